@@ -1,0 +1,113 @@
+// Package serve is what the benchmark's servers share: their flags, and their
+// side of the conversation with the harness on standard input and output.
+package serve
+
+import (
+	"bufio"
+	"context"
+	"flag"
+	"fmt"
+	"log"
+	"net"
+	"os"
+	"runtime/debug"
+	"runtime/pprof"
+	"slices"
+	"strings"
+)
+
+// The modes. In each of them a server returns the bytes that it was sent.
+const (
+	Echo     = "echo"     // as they come
+	Pipeline = "pipeline" // in one write for every Request bytes
+	Batch    = "batch"    // as Pipeline, but the handler gathers the replies into one write
+	Async    = "async"    // from a new goroutine
+	Busy     = "busy"     // after a call of Work
+	TLS      = "tls"      // under TLS 1.3
+	UDP      = "udp"      // in datagrams
+)
+
+// Request is the length of a pipelined request, and of its reply.
+const Request = 32
+
+// Addr is where every server listens.
+const Addr = "127.0.0.1:0"
+
+// The flags, valid after Init.
+var (
+	Mode  string
+	Loops int
+	Size  int
+)
+
+// Init parses the flags and exits unless -mode is one of modes.
+func Init(modes ...string) {
+	log.SetFlags(0)
+	log.SetPrefix(os.Args[0] + ": ")
+	flag.StringVar(&Mode, "mode", Echo, "one of "+strings.Join(modes, ", "))
+	flag.IntVar(&Loops, "loops", 1, "event loops; 0 for the library's own choice on several cores")
+	flag.IntVar(&Size, "size", 512, "`bytes` in a message, for servers that must size a buffer per connection")
+	profile := flag.String("cpuprofile", "", "write a CPU profile to `file`")
+	flag.Parse()
+	if !slices.Contains(modes, Mode) {
+		log.Fatalf("no mode %q", Mode)
+	}
+	if *profile != "" {
+		Check(pprof.StartCPUProfile(Must(os.Create(*profile))))
+	}
+}
+
+// Ready announces the port, obeys the harness, and exits when standard input closes.
+func Ready(addr net.Addr) {
+	fmt.Println("listening on", addr)
+	in := os.Stdin
+	if Mode == Busy {
+		in = polledStdin()
+	}
+	var b bystander
+	for lines := bufio.NewScanner(in); lines.Scan(); {
+		switch verb, arg, _ := strings.Cut(lines.Text(), " "); verb {
+		case "collect":
+			debug.FreeOSMemory()
+			debug.FreeOSMemory() // a sync.Pool survives one collection
+			fmt.Println("collected")
+		case "watch":
+			b.watch()
+		case "stamp":
+			b.stamp(arg)
+		case "report":
+			b.report()
+		}
+	}
+	pprof.StopCPUProfile()
+	os.Exit(0)
+}
+
+// Listen returns the cheapest listener that package net can make: no
+// keep-alive options to set on each connection, and no Multipath TCP layer.
+func Listen() net.Listener {
+	lc := net.ListenConfig{KeepAlive: -1}
+	lc.SetMultipathTCP(false)
+	return Must(lc.Listen(context.Background(), "tcp", Addr))
+}
+
+// Gather appends to out the reply to each request in data.
+func Gather(out, data []byte) []byte {
+	for request := range slices.Chunk(data, Request) {
+		out = append(out, request...)
+	}
+	return out
+}
+
+// Check exits if err is not nil.
+func Check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+// Must returns v, or exits if err is not nil.
+func Must[T any](v T, err error) T {
+	Check(err)
+	return v
+}
