@@ -1,0 +1,42 @@
+package main
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+
+	"github.com/reactor/reactor/bench/internal/micro"
+)
+
+// microAgainst runs the program in micro/ that has the workload's name, for
+// reactor and for rival in turn. It gets one P, so that its times include the
+// collector's work and whatever the runtime's timers put off.
+func microAgainst(rival string) func(*bench, *table) error {
+	return func(b *bench, t *table) error {
+		path, err := b.build(t.name, ".", "./micro/"+t.name, "")
+		if err != nil {
+			return err
+		}
+		sides := []contestant{{row: t.row("reactor", subject)}, {row: t.row(rival, peer)}}
+		return inTurn(b.rounds, sides, func(c contestant) error {
+			cmd := exec.Command(path, c.name)
+			cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
+			cmd.Stderr = os.Stderr
+			p, err := start(cmd, b.cores.server)
+			if err != nil {
+				return err
+			}
+			defer p.stop()
+			line, err := p.await(`.+`)
+			if err != nil {
+				return err
+			}
+			var v micro.Values
+			err = json.Unmarshal([]byte(line), &v)
+			for _, m := range t.metrics {
+				c.add(m, v[m.name])
+			}
+			return err
+		})
+	}
+}
