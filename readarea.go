@@ -1,0 +1,73 @@
+package reactor
+
+const (
+	readSize = 64 << 10 // the most that one connection reads in one turn
+	carry    = 16 << 10 // leftovers up to this size are copied in front of a read
+)
+
+// A readArea is the memory that all connections of a loop read into. A
+// connection keeps only what its handler leaves, so an idle one holds nothing.
+type readArea struct {
+	mem  []byte // carry bytes, then readSize bytes
+	view Buffer
+}
+
+// space returns where to read to.
+func (a *readArea) space() []byte {
+	if a.mem == nil {
+		a.mem = make([]byte, carry+readSize)
+	}
+	return a.mem[carry:]
+}
+
+// join returns a Buffer of leftover, which may be nil, followed by the n bytes
+// just read.
+func (a *readArea) join(leftover *Buffer, n int) *Buffer {
+	fresh := a.space()[:n]
+	switch {
+	case leftover == nil:
+		a.view = Buffer{buf: a.mem[:carry+n], r: carry}
+	case n > 0 && leftover.Len() <= carry:
+		a.view = *leftover
+		a.view.moveTo(a.mem, carry-leftover.Len())
+		a.view.buf = a.mem[:carry+n]
+	default:
+		leftover.Write(fresh)
+		return leftover
+	}
+	return &a.view
+}
+
+// keep returns what remains of in, the result of join, in storage that is the
+// connection's own and not much too large; nil if nothing remains.
+func (a *readArea) keep(leftover, in *Buffer) *Buffer {
+	n := in.Len()
+	if n == 0 {
+		return nil
+	}
+	if leftover == nil || leftover.Cap() < headroom+n || leftover.Cap()/4 > n+minChunk {
+		leftover = &Buffer{buf: make([]byte, 0, headroom+n)}
+	}
+	if leftover != in {
+		storage := leftover.buf
+		*leftover = *in
+		leftover.moveTo(storage, headroom)
+	}
+	return leftover
+}
+
+// poison overwrites the bytes that a callback was lent, all but those that
+// live on in kept, so that a slice held too long fails at once.
+func poison(lent []byte, in, kept *Buffer) {
+	if in == kept {
+		consumed := max(0, len(lent)-in.Len())
+		lent = in.buf[max(0, in.r-consumed):in.r]
+	}
+	scribble(lent)
+}
+
+func scribble(p []byte) {
+	for i := range p {
+		p[i] = 0xDD
+	}
+}
