@@ -1,0 +1,48 @@
+// Package reactor is an event-loop network library in the manner of muduo: as
+// safe as package net, at the cost of a bare epoll loop.
+//
+// # The model
+//
+// A [Loop] is one goroutine that waits for many sockets and runs their
+// callbacks. A [Reactor] is a base loop that accepts, and a pool of loops that
+// serve. Each [Conn] stays on one loop, and a [Handler] is its callbacks:
+//
+//	r.Listen("tcp", "127.0.0.1:7000", func(c *reactor.Conn) reactor.Handler {
+//		return reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+//			_, err := in.WriteTo(c)
+//			return err
+//		}}
+//	})
+//
+// There is one rule. Every method is safe from any goroutine, except [Buffer]'s.
+// Callbacks run one at a time on their loop, never from inside one of your own
+// calls ([Loop.RunInLoop] aside), and must not block: give slow work to [Conn.Go].
+//
+// # Reading
+//
+// OnData gets a Buffer. What it leaves there comes again with the next bytes,
+// and [Frames] turns that into whole messages. Slices from the Buffer expire
+// when the callback returns.
+//
+// # Writing
+//
+// [Conn.Write] never blocks: it queues what the kernel cannot take. While too
+// much is queued the connection stops reading, so a peer that does not read
+// cannot fill your memory. Output that has another source is paced with
+// [Conn.ThrottleBy], [Conn.Congested] or [Conn.BlockingWriter].
+//
+// # Closing
+//
+// [Conn.Close] and [Reactor.Shutdown] deliver what was written first;
+// [Conn.Abort] and [Reactor.Close] do not. OnClose comes exactly once, last, and
+// with an error if any output was lost.
+//
+// # Platforms
+//
+// Linux is the target. macOS and the BSDs get a poller on poll(2) that is meant
+// for development: it is tested on Linux under the build tag reactor_poll, and
+// only compiled for the others. On Windows and wasm the package compiles and
+// Buffer works, but [New] and [NewLoop] return errors.ErrUnsupported.
+package reactor
+
+//go:generate go run mksyscall.go

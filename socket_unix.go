@@ -1,0 +1,178 @@
+//go:build unix && !aix && !solaris
+
+package reactor
+
+import (
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// recv reads into p, which is not empty. The end of the stream is io.EOF.
+func (s socket) recv(p []byte) (int, error) {
+	n, err := sys("recv", func() (int, error) { return s.recvOnce(p[:injectedLength("recv", len(p))]) })
+	if err != nil {
+		return 0, err
+	}
+	s.raceAcquire()
+	if n == 0 {
+		return 0, io.EOF
+	}
+	return n, nil
+}
+
+// send writes as much of p as the kernel takes.
+func (s socket) send(p []byte) (int, error) {
+	raceRelease()
+	return sys("send", func() (int, error) { return s.sendOnce(p[:injectedLength("send", min(len(p), maxIO))]) })
+}
+
+// The race detector learns that a write to a socket happens before the read of
+// it from package syscall's Write and Read, which we bypass. A call of each
+// that moves nothing tells it the same.
+
+func raceRelease() {
+	if raceEnabled {
+		syscall.Write(-1, nil)
+	}
+}
+
+func (s socket) raceAcquire() {
+	if raceEnabled {
+		syscall.Read(int(s), nil)
+	}
+}
+
+// accept returns the next connection and its peer's address. It skips those
+// that failed while they waited, but only a few: some of the same errors can
+// mean that the call itself is refused, for ever.
+func (s socket) accept() (conn socket, peer net.Addr, err error) {
+	for range 16 {
+		var fd int
+		fd, err = sys("accept", func() (fd int, err error) {
+			fd, peer, err = s.acceptOnce()
+			return fd, err
+		})
+		if err == nil || err == errWouldBlock || !spoilsOneConnection(err) {
+			return socket(fd), peer, err
+		}
+	}
+	return noSocket, nil, err
+}
+
+func spoilsOneConnection(err error) bool {
+	switch errors.Unwrap(err) {
+	case unix.ECONNABORTED, unix.EPERM, unix.ENETDOWN, unix.EPROTO, unix.ENOPROTOOPT,
+		unix.EHOSTDOWN, errNoNetwork, unix.EHOSTUNREACH, unix.EOPNOTSUPP, unix.ENETUNREACH:
+		return true
+	}
+	return false
+}
+
+func (s socket) prepareStream() error {
+	kind, err := s.option(unix.SOL_SOCKET, unix.SO_TYPE)
+	if err != nil {
+		return err
+	}
+	if kind != unix.SOCK_STREAM {
+		return errors.New("not a stream socket")
+	}
+	return sysDo("fcntl", func() error { return unix.SetNonblock(int(s), true) })
+}
+
+func (s socket) closeWrite() error {
+	raceRelease()
+	return sysDo("shutdown", func() error { return unix.Shutdown(int(s), unix.SHUT_WR) })
+}
+
+// resetOnClose makes close drop unsent output and send a reset.
+func (s socket) resetOnClose() {
+	unix.SetsockoptLinger(int(s), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+}
+
+// failure returns why a connection that is known to have failed did. The kernel
+// tells only the first call that asks.
+func (s socket) failure() error {
+	errno, _ := s.option(unix.SOL_SOCKET, unix.SO_ERROR)
+	if errno == 0 {
+		errno = int(unix.ECONNRESET)
+	}
+	return os.NewSyscallError("socket", unix.Errno(errno))
+}
+
+func (s socket) setBacklog(n int) error {
+	return sysDo("listen", func() error { return unix.Listen(int(s), n) })
+}
+
+func (s socket) setReusePort() error { return s.setOption(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) }
+
+func (s socket) setNoDelay(on bool) error {
+	value := 0
+	if on {
+		value = 1
+	}
+	return s.setOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, value)
+}
+
+func (s socket) option(level, name int) (int, error) {
+	return sys("getsockopt", func() (int, error) { return unix.GetsockoptInt(int(s), level, name) })
+}
+
+func (s socket) setOption(level, name, value int) error {
+	return sysDo("setsockopt", func() error { return unix.SetsockoptInt(int(s), level, name, value) })
+}
+
+// localAddr returns nil if the kernel cannot say.
+func (s socket) localAddr() net.Addr {
+	sa, err := unix.Getsockname(int(s))
+	if err != nil {
+		return nil
+	}
+	return streamAddr(sa)
+}
+
+func streamAddr(sa unix.Sockaddr) net.Addr {
+	if sa, ok := sa.(*unix.SockaddrUnix); ok {
+		return &net.UnixAddr{Net: "unix", Name: sa.Name}
+	}
+	return net.TCPAddrFromAddrPort(addrPort(sa))
+}
+
+func addrPort(sa unix.Sockaddr) netip.AddrPort {
+	switch sa := sa.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrPortFrom(netip.AddrFrom4(sa.Addr), uint16(sa.Port))
+	case *unix.SockaddrInet6:
+		return netip.AddrPortFrom(addr6(sa.Addr, sa.ZoneId), uint16(sa.Port))
+	}
+	return netip.AddrPort{}
+}
+
+// addr6 gives a dual-stack socket's IPv4 peers their IPv4 form. It spells a
+// zone as its number, which package net accepts and which needs no look-up.
+func addr6(ip [16]byte, zone uint32) netip.Addr {
+	addr := netip.AddrFrom16(ip).Unmap()
+	if zone != 0 {
+		addr = addr.WithZone(strconv.Itoa(int(zone)))
+	}
+	return addr
+}
+
+func zoneIndex(zone string) uint32 {
+	if zone == "" {
+		return 0
+	}
+	index, err := strconv.Atoi(zone)
+	if err != nil {
+		if ifi, err := net.InterfaceByName(zone); err == nil {
+			index = ifi.Index
+		}
+	}
+	return uint32(index)
+}

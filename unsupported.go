@@ -1,0 +1,44 @@
+//go:build !(unix && !aix && !solaris)
+
+package reactor
+
+import (
+	"errors"
+	"net"
+	"time"
+)
+
+// There is no poller here. New and NewLoop fail, so the rest is never called.
+
+var errWouldBlock = errors.New("would block")
+
+const optionsAreInherited = false
+
+type poller struct{}
+
+func newPoller(sleepFunc) (*poller, error)              { return nil, errors.ErrUnsupported }
+func (*poller) update(int, token, Events, Events) error { return errors.ErrUnsupported }
+func (*poller) wait(bool) ([]event, error)              { return nil, errors.ErrUnsupported }
+func (*poller) wake()                                   {}
+func (*poller) close()                                  {}
+
+func dup(int) (int, error)                  { return 0, errors.ErrUnsupported }
+func pread(int, []byte, int64) (int, error) { return 0, errors.ErrUnsupported }
+func closeFD(int)                           {}
+
+func (socket) recv([]byte) (int, error)                { return 0, errors.ErrUnsupported }
+func (socket) send([]byte) (int, error)                { return 0, errors.ErrUnsupported }
+func (socket) sendVector([][]byte) (int, error)        { return 0, errors.ErrUnsupported }
+func (socket) sendFile(int, int64, int) (int, error)   { return 0, errors.ErrUnsupported }
+func (socket) recvBatch([]datagram) (int, error)       { return 0, errors.ErrUnsupported }
+func (socket) sendBatch([]datagram, bool) (int, error) { return 0, errors.ErrUnsupported }
+func (socket) accept() (socket, net.Addr, error)       { return noSocket, nil, errors.ErrUnsupported }
+func (socket) prepareStream() error                    { return errors.ErrUnsupported }
+func (socket) closeWrite() error                       { return errors.ErrUnsupported }
+func (socket) failure() error                          { return errors.ErrUnsupported }
+func (socket) setBacklog(int) error                    { return errors.ErrUnsupported }
+func (socket) setReusePort() error                     { return errors.ErrUnsupported }
+func (socket) setNoDelay(bool) error                   { return errors.ErrUnsupported }
+func (socket) setKeepAlive(time.Duration) error        { return errors.ErrUnsupported }
+func (socket) localAddr() net.Addr                     { return nil }
+func (socket) resetOnClose()                           {}
