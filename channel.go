@@ -1,0 +1,204 @@
+package reactor
+
+import "net"
+
+// A Channel joins a descriptor to a loop: it holds the events of interest and
+// whom to tell. It never owns the descriptor.
+type Channel struct {
+	// Fixed once attached; a dialled connection sets fd before any interest.
+	loop  *Loop
+	owner owner
+	fd    int32
+	slot  int32
+
+	// Guarded by loop.mu.
+	interest Events
+	attached bool
+}
+
+// An owner is what stands behind a Channel: a connection, an acceptor, a packet
+// socket or a user's Watch. The loop calls it with no lock held.
+type owner interface {
+	handle(ready Events) // ready is 0 for a visit that poke asked for
+	shutdown()           // finish gracefully, then close the Channel
+	abort(cause error)   // close the Channel, now or on the next visit
+}
+
+// Watch has the loop call f while fd is ready for any of interest. That is
+// level-triggered: f comes again every turn until it reads, writes or changes
+// the interest. With no interest nothing is delivered; otherwise Hangup and
+// Failed come unasked. f may run before Watch returns.
+//
+// fd should be non-blocking, and stays the caller's. Close the Channel before
+// the descriptor.
+func (l *Loop) Watch(fd int, interest Events, f func(ready Events)) (*Channel, error) {
+	if f == nil {
+		return nil, errNoFunc
+	}
+	if fd < 0 || fd != int(int32(fd)) {
+		return nil, opError("Watch", errBadDescriptor)
+	}
+	w := &watch{f: f}
+	if err := l.attach(&w.ch, w, fd, interest); err != nil {
+		return nil, opError("Watch", err)
+	}
+	return &w.ch, nil
+}
+
+type watch struct {
+	ch Channel
+	f  func(Events)
+}
+
+func (w *watch) handle(ready Events) { w.ch.loop.callback(func() { w.f(ready) }) }
+func (w *watch) shutdown()           {}
+func (w *watch) abort(error)         { w.ch.Close() }
+
+// isSocket reports whether Shutdown waits for o, and refuses more of its kind.
+func isSocket(o owner) bool {
+	_, isWatch := o.(*watch)
+	return !isWatch
+}
+
+func (l *Loop) attach(ch *Channel, o owner, fd int, interest Events) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.state != loopLive || l.drained != nil && isSocket(o) {
+		return net.ErrClosed
+	}
+	*ch = Channel{loop: l, owner: o, fd: int32(fd)}
+	l.channels.add(ch)
+	if err := ch.update(interest); err != nil {
+		l.channels.remove(ch)
+		return err
+	}
+	ch.attached = true
+	if isSocket(o) {
+		l.sockets++
+	}
+	return nil
+}
+
+// SetInterest replaces the events of interest. After Close, or the loop's end,
+// it returns net.ErrClosed.
+func (ch *Channel) SetInterest(e Events) error {
+	l := ch.loop
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !ch.attached || l.state == loopEnded {
+		return net.ErrClosed
+	}
+	return ch.update(e)
+}
+
+func (ch *Channel) update(e Events) error {
+	if e > Readable|Writable|Hangup|Failed {
+		return errBadEvents
+	}
+	if e == ch.interest {
+		return nil
+	}
+	err := ch.loop.poller.update(int(ch.fd), ch.loop.channels.tokenOf(ch), ch.interest, e)
+	if err == nil || e == 0 { // removal fails only if the descriptor is gone already
+		ch.interest = e
+	}
+	return err
+}
+
+// Active reports whether the Channel is open and its loop has not ended.
+func (ch *Channel) Active() bool {
+	ch.loop.mu.Lock()
+	defer ch.loop.mu.Unlock()
+	return ch.attached && ch.loop.state != loopEnded
+}
+
+// Close stops watching; the descriptor stays open. Called on the loop, it also
+// withholds events already polled. Called off it, it does not wait for a
+// callback that is under way. A second Close returns net.ErrClosed.
+func (ch *Channel) Close() (err error) {
+	l := ch.loop
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !ch.attached {
+		return net.ErrClosed
+	}
+	if l.state != loopEnded {
+		err = ch.update(0)
+	}
+	ch.attached = false
+	l.channels.remove(ch)
+	if isSocket(ch.owner) {
+		if l.sockets--; l.sockets == 0 && l.drained != nil {
+			l.queue(l.drained)
+		}
+	}
+	return err
+}
+
+// poke has the loop visit the owner in its next flush phase.
+func (ch *Channel) poke() {
+	l := ch.loop
+	l.mu.Lock()
+	l.poked = append(l.poked, ch)
+	l.wake()
+	l.mu.Unlock()
+}
+
+// dispatch looks each event up as its time comes, since an earlier callback may
+// have closed its channel or changed the interest.
+func (l *Loop) dispatch(events []event) int {
+	for _, ev := range events {
+		var ready Events
+		l.mu.Lock()
+		ch := l.channels.lookup(ev.token)
+		if ch != nil && ch.interest != 0 {
+			ready = ev.ready & (ch.interest | Hangup | Failed)
+		}
+		l.mu.Unlock()
+		if ready != 0 {
+			ch.owner.handle(ready)
+		}
+	}
+	return len(events)
+}
+
+// flush visits the poked channels. Pokes made meanwhile wait for the next turn.
+func (l *Loop) flush() int {
+	l.mu.Lock()
+	batch := l.poked
+	l.poked = l.flushing
+	l.mu.Unlock()
+	for _, ch := range batch {
+		ch.owner.handle(0)
+	}
+	l.flushing = emptied(batch)
+	return len(batch)
+}
+
+// drain refuses new sockets, asks the present ones to finish, and has the loop
+// call drained when they have. Only its first call counts.
+func (l *Loop) drain(drained func()) {
+	l.mu.Lock()
+	if l.drained != nil {
+		l.mu.Unlock()
+		return
+	}
+	if l.drained = drained; l.sockets == 0 {
+		l.queue(drained)
+	}
+	l.mu.Unlock()
+	for _, o := range l.owners() {
+		o.shutdown()
+	}
+}
+
+func (l *Loop) owners() (owners []owner) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, s := range l.channels.slots {
+		if s.ch != nil {
+			owners = append(owners, s.ch.owner)
+		}
+	}
+	return owners
+}

@@ -1,0 +1,41 @@
+package reactor
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"runtime/debug"
+	"time"
+)
+
+func (cfg *loopConfig) log() *slog.Logger { return cmp.Or(cfg.logger, slog.Default()) }
+
+// contain runs a user's function. If it panics, contain logs that with the stack
+// and the peer, and returns an error that wraps errPanic.
+func (cfg *loopConfig) contain(peer func() any, f func()) (err error) {
+	defer func() {
+		if v := recover(); v != nil {
+			cfg.log().Error("reactor: panic", "peer", fmt.Sprint(peer()), "panic", v, "stack", string(debug.Stack()))
+			err = fmt.Errorf("%w: %v", errPanic, v)
+		}
+	}()
+	f()
+	return nil
+}
+
+// A quietLog is for an error that the network can repeat at will. It writes a
+// line every few seconds at most, and counts the rest.
+type quietLog struct {
+	next    int64
+	skipped int
+}
+
+func (q *quietLog) error(cfg *loopConfig, msg string, addr fmt.Stringer, err error) {
+	now := clock()
+	if now < q.next {
+		q.skipped++
+		return
+	}
+	cfg.log().Error(msg, "addr", addr.String(), "err", err, "skipped", q.skipped)
+	q.next, q.skipped = after(now, 5*time.Second), 0
+}

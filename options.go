@@ -1,0 +1,121 @@
+package reactor
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"runtime"
+	"time"
+)
+
+// An Option configures [New] or [NewLoop]. A bad value is an error from that
+// call, and the error names the option.
+type Option struct {
+	name  string
+	apply func(*loopConfig) error
+}
+
+type loopConfig struct {
+	alone         bool // for NewLoop
+	loops         int
+	timerCapacity int
+	timerTick     time.Duration
+	busyPoll      time.Duration
+	lockOSThread  bool
+	logger        *slog.Logger
+}
+
+func newLoopConfig(alone bool, opts []Option) (*loopConfig, error) {
+	cfg := &loopConfig{
+		alone:         alone,
+		loops:         runtime.GOMAXPROCS(0),
+		timerCapacity: 256,
+		timerTick:     time.Millisecond,
+		busyPoll:      50 * time.Microsecond,
+	}
+	for _, opt := range opts {
+		if opt.apply == nil {
+			return nil, errors.New("reactor: zero Option")
+		}
+		if err := opt.apply(cfg); err != nil {
+			return nil, opError(opt.name, err)
+		}
+	}
+	return cfg, nil
+}
+
+// WithLoops sets the number of loops that serve connections, beside the base
+// loop that accepts them. With 0 the base loop serves too. The default is
+// GOMAXPROCS. It does not fit NewLoop.
+func WithLoops(n int) Option {
+	return Option{"WithLoops", func(cfg *loopConfig) error {
+		if cfg.alone {
+			return errors.New("does not fit NewLoop")
+		}
+		return setAtLeast(&cfg.loops, n, 0)
+	}}
+}
+
+// WithTimerCapacity sets the slots in each level of a loop's timing wheel, from
+// 2 to 65536, rounded up to a power of two. More slots cost memory and move
+// long timers between levels less often; they never limit the number of timers
+// or their delay. The default is 256.
+func WithTimerCapacity(slots int) Option {
+	return Option{"WithTimerCapacity", func(cfg *loopConfig) error {
+		return setBetween(&cfg.timerCapacity, slots, 2, 65536)
+	}}
+}
+
+// WithTimerTick sets the resolution of timers: on an idle loop, the most by
+// which one is late. An idle loop does not wake for ticks. The default is 1ms.
+func WithTimerTick(d time.Duration) Option {
+	return Option{"WithTimerTick", func(cfg *loopConfig) error { return setAtLeast(&cfg.timerTick, d, 1) }}
+}
+
+// WithBusyPoll sets how long a loop may keep polling before it sleeps, up to
+// 1ms; 0 turns that off. A loop polls only while a single peer keeps answering
+// within that time, and gives up when it stops paying. The default is 50µs.
+func WithBusyPoll(d time.Duration) Option {
+	return Option{"WithBusyPoll", func(cfg *loopConfig) error {
+		return setBetween(&cfg.busyPoll, d, 0, time.Millisecond)
+	}}
+}
+
+// WithLockOSThread gives each loop an OS thread of its own for as long as it
+// runs, for callbacks that depend on thread-local state. Waking such a loop
+// costs more.
+func WithLockOSThread() Option {
+	return Option{"WithLockOSThread", func(cfg *loopConfig) error {
+		cfg.lockOSThread = true
+		return nil
+	}}
+}
+
+// WithLogger sets where panics in callbacks and errors that no caller can
+// receive, such as accept's, are logged. The default is slog.Default().
+func WithLogger(l *slog.Logger) Option {
+	return Option{"WithLogger", func(cfg *loopConfig) error { return setPointer(&cfg.logger, l) }}
+}
+
+func setAtLeast[T int | time.Duration](field *T, v, least T) error {
+	if v < least {
+		return fmt.Errorf("%v is less than %v", v, least)
+	}
+	*field = v
+	return nil
+}
+
+func setBetween[T int | time.Duration](field *T, v, least, most T) error {
+	if v > most {
+		return fmt.Errorf("%v is more than %v", v, most)
+	}
+	return setAtLeast(field, v, least)
+}
+
+func setPointer[T any](field **T, v *T) error {
+	if v == nil {
+		return errors.New("nil")
+	}
+	*field = v
+	return nil
+}

@@ -1,0 +1,82 @@
+package reactor
+
+import (
+	"errors"
+	"os"
+	"sync/atomic"
+	"time"
+)
+
+// Stats describes a loop, or all of a Reactor's. The counters are always on and
+// each loop has its own. Fields are read one by one, not as one snapshot.
+type Stats struct {
+	Conns  int64 // connections now open, opening or closing
+	Queued int64 // bytes of output that now wait for the kernel
+	Tasks  int64 // tasks now waiting to run
+	Timers int64 // timers now pending, including those behind timeouts
+
+	Accepted int64         // connections that an Acceptor has given to the loop
+	BytesIn  int64         // bytes received, counting TLS framing and datagrams
+	BytesOut int64         // bytes that the kernel took, likewise
+	Busy     time.Duration // time spent working rather than waiting
+
+	// Closed connections, by the error that OnClose got.
+	ClosedClean   int64 // nil
+	ClosedNetwork int64 // a system call's: reset, refused, unreachable
+	ClosedTimeout int64 // os.ErrDeadlineExceeded
+	ClosedLimit   int64 // ErrInputLimit or ErrOutputLimit
+	ClosedPanic   int64 // a panic in a callback or in Go work
+	ClosedOther   int64 // Abort, Quit, a callback's own error, a TLS failure
+}
+
+type counters struct {
+	conns, queued, tasks              atomic.Int64
+	accepted, bytesIn, bytesOut, busy atomic.Int64
+
+	closedClean, closedNetwork, closedTimeout atomic.Int64
+	closedLimit, closedPanic, closedOther     atomic.Int64
+}
+
+func (c *counters) countClose(err error) {
+	reason := &c.closedOther
+	switch _, isSyscall := errors.AsType[*os.SyscallError](err); {
+	case err == nil:
+		reason = &c.closedClean
+	case errors.Is(err, errPanic):
+		reason = &c.closedPanic
+	case errors.Is(err, ErrInputLimit), errors.Is(err, ErrOutputLimit):
+		reason = &c.closedLimit
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		reason = &c.closedTimeout
+	case isSyscall:
+		reason = &c.closedNetwork
+	}
+	reason.Add(1)
+	c.conns.Add(-1)
+}
+
+// Stats returns the loop's figures.
+func (l *Loop) Stats() (s Stats) {
+	s.add(l)
+	return s
+}
+
+func (s *Stats) add(l *Loop) {
+	l.mu.Lock()
+	s.Timers += int64(l.wheel.count)
+	l.mu.Unlock()
+	c := &l.counters
+	s.Conns += c.conns.Load()
+	s.Queued += c.queued.Load()
+	s.Tasks += c.tasks.Load()
+	s.Accepted += c.accepted.Load()
+	s.BytesIn += c.bytesIn.Load()
+	s.BytesOut += c.bytesOut.Load()
+	s.Busy += time.Duration(c.busy.Load())
+	s.ClosedClean += c.closedClean.Load()
+	s.ClosedNetwork += c.closedNetwork.Load()
+	s.ClosedTimeout += c.closedTimeout.Load()
+	s.ClosedLimit += c.closedLimit.Load()
+	s.ClosedPanic += c.closedPanic.Load()
+	s.ClosedOther += c.closedOther.Load()
+}
