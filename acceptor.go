@@ -1,0 +1,212 @@
+package reactor
+
+import (
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+)
+
+// An Acceptor is a listening socket on a Reactor's base loop, which deals its
+// connections out to the serving loops.
+//
+// When accept fails, for want of descriptors say, the Acceptor logs that, leaves
+// clients waiting in the backlog and tries again shortly. It never gives up.
+type Acceptor struct {
+	// Fixed.
+	ch       Channel
+	pool     *pool
+	cfg      *socketConfig
+	addr     net.Addr
+	wildcard bool // connections have local addresses of their own
+	tuneEach bool // rather than let them inherit their options
+
+	// mu guards what follows. It is held across accept, so that Close can close
+	// sock from any goroutine. Its holder may take a loop's lock.
+	mu       sync.Mutex
+	sock     socket // noSocket once closed
+	open     int    // connections
+	backoff  time.Duration
+	retry    *Timer // pending while backing off
+	path     string // of a Unix socket that is ours to remove
+	pathInfo os.FileInfo
+
+	// Loop only.
+	log quietLog
+}
+
+const (
+	acceptBudget     = 64 // connections in one turn
+	minAcceptBackoff = 5 * time.Millisecond
+	maxAcceptBackoff = 250 * time.Millisecond
+)
+
+// newAcceptor takes over ln's socket and closes ln, or fails and leaves it open.
+func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error) {
+	s, err := streamOf(ln)
+	if err != nil {
+		return nil, err
+	}
+	a := &Acceptor{pool: p, cfg: cfg, addr: ln.Addr(), sock: s}
+	// Connections that reached a caller's listener have missed their inheritance.
+	a.tuneEach = !optionsAreInherited || cfg.origin == byServe
+	cfg.closed = a.connClosed
+	if tcp, ok := a.addr.(*net.TCPAddr); ok {
+		a.wildcard = tcp.IP.IsUnspecified()
+	} else if name := a.addr.String(); cfg.origin == byListen && !strings.HasPrefix(name, "@") {
+		a.path, _ = filepath.Abs(name)
+		a.pathInfo, _ = os.Lstat(a.path)
+	}
+	if cfg.backlog > 0 {
+		err = s.setBacklog(cfg.backlog)
+	}
+	if err == nil {
+		err = p.all[0].attach(&a.ch, a, int(s), Readable)
+	}
+	if err != nil {
+		s.close()
+		return nil, err
+	}
+	if ln, ok := ln.(interface{ SetUnlinkOnClose(bool) }); ok {
+		ln.SetUnlinkOnClose(false)
+	}
+	ln.Close()
+	return a, nil
+}
+
+// Addr returns the address listened on, with the real port if 0 was asked for.
+func (a *Acceptor) Addr() net.Addr { return a.addr }
+
+// File returns a duplicate of the listening socket, which the caller must close.
+// A process that inherits it can pass it to net.FileListener and then to
+// [Reactor.Serve], so that a restart refuses no connection. For that reason,
+// after File, Close no longer removes a Unix socket's path.
+func (a *Acceptor) File() (*os.File, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.sock == noSocket {
+		return nil, net.ErrClosed
+	}
+	f, err := a.sock.file()
+	if err == nil {
+		a.pathInfo = nil
+	}
+	return f, opError("File", err)
+}
+
+// Close stops accepting. The port is free when it returns; open connections live
+// on. It removes a Unix socket's path if Listen made it and it is still the same
+// file. A second Close returns net.ErrClosed.
+func (a *Acceptor) Close() error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.sock == noSocket {
+		return net.ErrClosed
+	}
+	// While the socket is open, no other file can have its inode.
+	if a.pathInfo != nil {
+		if info, err := os.Lstat(a.path); err == nil && os.SameFile(info, a.pathInfo) {
+			os.Remove(a.path)
+		}
+	}
+	a.retry.Stop()
+	a.ch.Close()
+	a.sock.close()
+	a.sock = noSocket
+	return nil
+}
+
+func (a *Acceptor) shutdown()   { a.Close() }
+func (a *Acceptor) abort(error) { a.Close() }
+
+func (a *Acceptor) handle(Events) {
+	for range acceptBudget {
+		s, remote, err := a.accept()
+		if err == errWouldBlock {
+			return
+		}
+		if err != nil {
+			a.log.error(a.ch.loop.cfg, "reactor: accept failed; will retry", a.addr, err)
+			return
+		}
+		if a.deal(s, remote) != nil {
+			s.resetOnClose()
+			s.close()
+			a.connClosed()
+		}
+	}
+}
+
+func (a *Acceptor) accept() (socket, net.Addr, error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.sock == noSocket {
+		return noSocket, nil, errWouldBlock
+	}
+	if a.open == a.cfg.maxConns {
+		a.ch.SetInterest(0)
+		return noSocket, nil, errWouldBlock
+	}
+	s, remote, err := a.sock.accept()
+	if err == nil {
+		a.open, a.backoff = a.open+1, 0
+	} else if err != errWouldBlock {
+		a.backOff() // the listener is still readable, and would make the loop spin
+	}
+	return s, remote, err
+}
+
+func (a *Acceptor) backOff() {
+	a.ch.SetInterest(0)
+	a.retry.Stop()
+	a.backoff = min(max(2*a.backoff, minAcceptBackoff), maxAcceptBackoff)
+	a.retry = a.ch.loop.AfterFunc(a.backoff, func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.resume()
+	})
+}
+
+func (a *Acceptor) resume() {
+	if a.sock != noSocket && a.ch.SetInterest(Readable) != nil {
+		a.backOff()
+	}
+}
+
+func (a *Acceptor) connClosed() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.open--; a.open == a.cfg.maxConns-1 {
+		a.resume()
+	}
+}
+
+// deal gives an accepted socket to a loop.
+func (a *Acceptor) deal(s socket, remote net.Addr) error {
+	var l *Loop
+	if a.cfg.pick != nil {
+		err := a.ch.loop.cfg.contain(func() any { return remote }, func() { l = a.cfg.pick(a.pool.serving, remote) })
+		if err != nil {
+			return err
+		}
+	}
+	if l == nil {
+		l = a.pool.next()
+	}
+	if a.tuneEach {
+		a.cfg.tune(s) // fails only if the peer has gone, which the first read reports
+	}
+	local := a.addr
+	if a.wildcard {
+		if own := s.localAddr(); own != nil {
+			local = own
+		}
+	}
+	_, err := l.newConn(a.cfg, local, remote, func(c *Conn) {
+		l.counters.accepted.Add(1)
+		c.connect(s)
+	})
+	return err
+}

@@ -1,0 +1,283 @@
+package reactor
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"time"
+)
+
+// A SocketOption configures the sockets of one call to Listen, Serve, Dial,
+// Connect, Adopt or ListenPacket. Unless it says otherwise, an option fits all
+// but ListenPacket, and a zero timeout means none. A bad value, or an option on
+// a call that it does not fit, is an error from that call which names it.
+type SocketOption struct {
+	name  string
+	fits  origin
+	apply func(*socketConfig) error
+}
+
+// An origin is a call that makes sockets.
+type origin uint8
+
+const (
+	byListen origin = 1 << iota
+	byServe
+	byDial
+	byConnect
+	byAdopt
+	byListenPacket
+	notUnix // in SocketOption.fits: only for TCP and UDP
+
+	accepted  = byListen | byServe
+	dialled   = byDial | byConnect
+	anyStream = accepted | dialled | byAdopt
+)
+
+// A socketConfig is shared by the connections of one call, and then fixed.
+type socketConfig struct {
+	origin origin
+	unix   bool
+	setup  func(*Conn) Handler
+	closed func() // if not nil, called as each connection closes
+	host   string // as dialled
+
+	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
+	lowMark, highMark, inputLimit, outputLimit          int
+	maxInFlight, maxConns, backlog                      int
+	keepAlive                                           time.Duration // negative: as package net set it
+	minBackoff, maxBackoff                              time.Duration
+	reusePort, nagle                                    bool
+	tls                                                 *tls.Config
+	dialer                                              *net.Dialer
+	input                                               []byte
+	pick                                                func([]*Loop, net.Addr) *Loop
+}
+
+func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts []SocketOption) (*socketConfig, error) {
+	switch {
+	case by == byListenPacket:
+		if network != "udp" && network != "udp4" && network != "udp6" {
+			return nil, net.UnknownNetworkError(network)
+		}
+	case network != "tcp" && network != "tcp4" && network != "tcp6" && network != "unix":
+		return nil, net.UnknownNetworkError(network)
+	case setup == nil:
+		return nil, errors.New("nil setup function")
+	}
+	cfg := &socketConfig{
+		origin:       by,
+		unix:         network == "unix",
+		setup:        setup,
+		openTimeout:  10 * time.Second,
+		closeTimeout: 30 * time.Second,
+		lowMark:      64 << 10,
+		highMark:     256 << 10,
+		inputLimit:   16 << 20,
+		outputLimit:  64 << 20,
+		maxInFlight:  1,
+		maxConns:     math.MaxInt,
+		keepAlive:    -1,
+		minBackoff:   100 * time.Millisecond,
+		maxBackoff:   30 * time.Second,
+	}
+	if by&accepted != 0 {
+		cfg.keepAlive = defaultKeepAlive
+	}
+	for _, opt := range opts {
+		var err error
+		switch {
+		case opt.apply == nil:
+			return nil, errors.New("zero SocketOption")
+		case opt.fits&by == 0:
+			err = errors.New("does not fit this call")
+		case opt.fits&notUnix != 0 && cfg.unix:
+			err = errors.New("does not fit a Unix socket")
+		default:
+			err = opt.apply(cfg)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", opt.name, err)
+		}
+	}
+	return cfg, nil
+}
+
+// tune sets the TCP options on a connection, or on a listener that hands them down.
+func (cfg *socketConfig) tune(s socket) error {
+	if cfg.unix {
+		return nil
+	}
+	if err := s.setNoDelay(!cfg.nagle); err != nil || cfg.keepAlive < 0 {
+		return err
+	}
+	return s.setKeepAlive(cfg.keepAlive)
+}
+
+// beforeBind sets the options of a socket that is about to listen.
+func (cfg *socketConfig) beforeBind(s socket) error {
+	if cfg.reusePort {
+		if err := s.setReusePort(); err != nil {
+			return err
+		}
+	}
+	if cfg.origin == byListen && optionsAreInherited {
+		return cfg.tune(s)
+	}
+	return nil
+}
+
+// WithIdleTimeout aborts an open connection on which no byte has moved either
+// way for d. The default is none.
+func WithIdleTimeout(d time.Duration) SocketOption {
+	return SocketOption{"WithIdleTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.idleTimeout, d, 0) }}
+}
+
+// WithReadTimeout aborts an open connection that has received nothing for d.
+// Time with reading paused, or after the peer's EOF, does not count. The
+// default is none.
+func WithReadTimeout(d time.Duration) SocketOption {
+	return SocketOption{"WithReadTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.readTimeout, d, 0) }}
+}
+
+// WithOpenTimeout limits resolving, connecting and the TLS handshake, taken
+// together. The default is 10s.
+func WithOpenTimeout(d time.Duration) SocketOption {
+	return SocketOption{"WithOpenTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.openTimeout, d, 0) }}
+}
+
+// WithCloseTimeout aborts a closing connection whose peer has acknowledged no
+// output for d. The default is 30s.
+func WithCloseTimeout(d time.Duration) SocketOption {
+	return SocketOption{"WithCloseTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.closeTimeout, d, 0) }}
+}
+
+// WithWatermarks makes a connection congested from when more than high bytes of
+// output are queued until no more than low are; see [Conn.Congested]. It needs
+// 0 <= low <= high. The defaults are 64 KiB and 256 KiB.
+func WithWatermarks(low, high int) SocketOption {
+	return SocketOption{"WithWatermarks", anyStream, func(cfg *socketConfig) error {
+		return cmp.Or(setAtLeast(&cfg.lowMark, low, 0), setAtLeast(&cfg.highMark, high, low))
+	}}
+}
+
+// WithInputLimit aborts a connection with [ErrInputLimit] if OnData returns,
+// with reading not paused, leaving more than n bytes. The default is 16 MiB.
+func WithInputLimit(n int) SocketOption {
+	return SocketOption{"WithInputLimit", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.inputLimit, n, 1) }}
+}
+
+// WithOutputLimit aborts a connection with [ErrOutputLimit] if a Write finds
+// more than n bytes queued. The largest queued Write does not count, so one
+// message of any size is fine. Keep n well above the high watermark. The
+// default is 64 MiB.
+func WithOutputLimit(n int) SocketOption {
+	return SocketOption{"WithOutputLimit", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.outputLimit, n, 1) }}
+}
+
+// WithMaxInFlight pauses reading while n calls of [Conn.Go] are unfinished. With
+// the default, 1, each request sees the effects of the one before it.
+func WithMaxInFlight(n int) SocketOption {
+	return SocketOption{"WithMaxInFlight", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.maxInFlight, n, 1) }}
+}
+
+// WithMaxConns makes Listen or Serve stop accepting while n of its connections
+// are open; newcomers wait in the backlog. The default is no limit.
+func WithMaxConns(n int) SocketOption {
+	return SocketOption{"WithMaxConns", accepted, func(cfg *socketConfig) error { return setAtLeast(&cfg.maxConns, n, 1) }}
+}
+
+// WithBacklog sets how many connections the kernel holds for Listen or Serve
+// to accept. The default for Listen, and the ceiling, is the system's maximum.
+func WithBacklog(n int) SocketOption {
+	return SocketOption{"WithBacklog", accepted, func(cfg *socketConfig) error { return setBetween(&cfg.backlog, n, 1, math.MaxInt32) }}
+}
+
+// WithLoopPicker makes Listen or Serve put each connection on the loop that
+// pick returns, which must be one of loops. pick runs on the base loop and must
+// not change the slice. If it returns nil, or without this option, the loops
+// take turns. [FewestConns] is a ready-made pick.
+func WithLoopPicker(pick func(loops []*Loop, remote net.Addr) *Loop) SocketOption {
+	return SocketOption{"WithLoopPicker", accepted, func(cfg *socketConfig) error {
+		if cfg.pick = pick; pick == nil {
+			return errors.New("nil")
+		}
+		return nil
+	}}
+}
+
+// WithReusePort lets Listen or ListenPacket share its port with other sockets
+// that set SO_REUSEPORT, in any process of the same user. Linux spreads clients
+// among them.
+func WithReusePort() SocketOption {
+	return SocketOption{"WithReusePort", byListen | byListenPacket | notUnix, func(cfg *socketConfig) error {
+		cfg.reusePort = true
+		return nil
+	}}
+}
+
+// WithKeepAlive sets the idle time before the first TCP keep-alive probe, and
+// between probes, in whole seconds rounded up; 0 turns them off. The default is
+// 15s when accepting, the dialer's when dialling, and unchanged on Adopt.
+func WithKeepAlive(period time.Duration) SocketOption {
+	return SocketOption{"WithKeepAlive", anyStream | notUnix, func(cfg *socketConfig) error {
+		return setBetween(&cfg.keepAlive, period, 0, math.MaxInt16*time.Second)
+	}}
+}
+
+// WithNagle lets TCP hold small writes back while earlier ones are
+// unacknowledged. By default TCP_NODELAY is set, as in package net.
+func WithNagle() SocketOption {
+	return SocketOption{"WithNagle", anyStream | notUnix, func(cfg *socketConfig) error {
+		cfg.nagle = true
+		return nil
+	}}
+}
+
+// WithTLS speaks TLS from the first byte: as the client on Dial and Connect,
+// which fill in an empty ServerName from the address, and otherwise as the
+// server. The handler sees plain text, and OnOpen follows the handshake. The
+// config's functions run on the handshake's goroutine, not on a loop.
+// Renegotiation is not supported.
+func WithTLS(cfg *tls.Config) SocketOption {
+	return SocketOption{"WithTLS", anyStream, func(sc *socketConfig) error {
+		sc.tls = cfg
+		return checkTLS(cfg, sc.tlsRole())
+	}}
+}
+
+// WithDialer makes Dial or Connect use a copy of d, for its source address,
+// resolver or socket hook.
+func WithDialer(d *net.Dialer) SocketOption {
+	return SocketOption{"WithDialer", dialled, func(cfg *socketConfig) error {
+		if d == nil {
+			return errors.New("nil")
+		}
+		cfg.dialer = new(*d)
+		return nil
+	}}
+}
+
+// WithBackoff sets how long Connect waits to dial again: up to first, doubling
+// with each failure up to limit. Each wait is drawn from the upper half of that
+// range. The defaults are 100ms and 30s.
+func WithBackoff(first, limit time.Duration) SocketOption {
+	return SocketOption{"WithBackoff", byConnect, func(cfg *socketConfig) error {
+		return cmp.Or(setAtLeast(&cfg.minBackoff, first, 1), setAtLeast(&cfg.maxBackoff, limit, first))
+	}}
+}
+
+// WithInput gives Adopt bytes that were already read from the socket. It copies
+// them, and they come before the rest: to OnData or, with WithTLS, to the
+// handshake.
+func WithInput(p []byte) SocketOption {
+	p = bytes.Clone(p)
+	return SocketOption{"WithInput", byAdopt, func(cfg *socketConfig) error {
+		cfg.input = p
+		return nil
+	}}
+}

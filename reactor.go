@@ -1,0 +1,140 @@
+package reactor
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"slices"
+	"time"
+)
+
+// A Reactor is a base loop that accepts connections and a pool of loops that
+// serve them. Its methods are safe from any goroutine.
+type Reactor struct {
+	pool *pool
+}
+
+// New returns a Reactor whose loops are running. End it with Shutdown or Close.
+// Where there is no poller, as on Windows, the error is errors.ErrUnsupported.
+func New(opts ...Option) (*Reactor, error) {
+	cfg, err := newLoopConfig(false, opts)
+	if err != nil {
+		return nil, err
+	}
+	p, err := startPool(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return &Reactor{pool: p}, nil
+}
+
+// Listen accepts connections on network "tcp", "tcp4", "tcp6" or "unix", at an
+// address spelt as for net.Listen. It waits while a host name is resolved.
+//
+// setup is called for each connection, on that connection's loop and before any
+// callback, possibly before Listen returns. It is the place for the connection's
+// own state: the callbacks it returns can close over it without a lock.
+func (r *Reactor) Listen(network, address string, setup func(*Conn) Handler, opts ...SocketOption) (*Acceptor, error) {
+	cfg, err := newSocketConfig(byListen, network, setup, opts)
+	if err != nil {
+		return nil, opError("Listen", err)
+	}
+	ln, err := listenConfig(cfg.beforeBind).Listen(context.Background(), network, address)
+	if err != nil {
+		return nil, opError("Listen", err)
+	}
+	a, err := newAcceptor(r.pool, ln, cfg)
+	if err != nil {
+		ln.Close()
+	}
+	return a, opError("Listen", err)
+}
+
+// Serve is Listen on a *net.TCPListener or a stream *net.UnixListener that
+// exists already, from socket activation or [Acceptor.File] say. On success ln
+// is closed and its socket lives on in the Acceptor; on an error ln stays the
+// caller's. A wrapper, such as tls.NewListener's, is refused: use [WithTLS].
+func (r *Reactor) Serve(ln net.Listener, setup func(*Conn) Handler, opts ...SocketOption) (*Acceptor, error) {
+	cfg, err := newSocketConfig(byServe, networkOf(ln), setup, opts)
+	if err != nil {
+		return nil, opError("Serve", err)
+	}
+	a, err := newAcceptor(r.pool, ln, cfg)
+	return a, opError("Serve", err)
+}
+
+// ListenPacket calls f, on the next loop, for each datagram that arrives on
+// network "udp", "udp4" or "udp6" at address. A panic in f is logged and costs
+// that datagram alone. To use several loops, call ListenPacket once for each,
+// with [WithReusePort].
+func (r *Reactor) ListenPacket(network, address string, f func(*PacketConn, Packet), opts ...SocketOption) (*PacketConn, error) {
+	if f == nil {
+		return nil, errNoFunc
+	}
+	cfg, err := newSocketConfig(byListenPacket, network, nil, opts)
+	if err != nil {
+		return nil, opError("ListenPacket", err)
+	}
+	pc, err := listenPacket(r.NextLoop(), network, address, f, cfg)
+	return pc, opError("ListenPacket", err)
+}
+
+// BaseLoop returns the loop that accepts.
+func (r *Reactor) BaseLoop() *Loop { return r.pool.all[0] }
+
+// Loops returns the loops that serve, in a new slice. With WithLoops(0) that is
+// the base loop.
+func (r *Reactor) Loops() []*Loop { return slices.Clone(r.pool.serving) }
+
+// NextLoop returns the serving loops in turn.
+func (r *Reactor) NextLoop() *Loop { return r.pool.next() }
+
+// Stats returns the sum of every loop's figures, the base loop's included.
+func (r *Reactor) Stats() (s Stats) {
+	for _, l := range r.pool.all {
+		s.add(l)
+	}
+	return s
+}
+
+// Shutdown stops the Reactor gracefully. It closes the acceptors and packet
+// sockets, refuses new Dials, calls every connection's OnShutdown, and waits for
+// them all to close. If ctx ends first, it aborts the rest and returns ctx's
+// error.
+//
+// When it returns, every OnClose has run and no descriptor or goroutine is left,
+// but for Go work that outlasts its ctx by a quarter of a second. It may be
+// repeated. On any loop it would wait for itself, and returns an error instead.
+func (r *Reactor) Shutdown(ctx context.Context) error {
+	if loopOf(goroutineID()) != nil {
+		return errOnLoop
+	}
+	// On the base loop, so that no connection is between accept and its loop.
+	r.BaseLoop().QueueInLoop(r.pool.drain)
+	var err error
+	select {
+	case <-r.Done():
+	case <-ctx.Done():
+		if r.BaseLoop().live() {
+			err = ctx.Err()
+		}
+		r.Close()
+		<-r.Done()
+	}
+	r.pool.awaitHelpers(250 * time.Millisecond)
+	return cmp.Or(err, r.Err())
+}
+
+// Close aborts every connection and ends the loops, without waiting; Done tells
+// when they have ended. It may be repeated, and always returns nil.
+func (r *Reactor) Close() error {
+	r.pool.stop()
+	return nil
+}
+
+// Done returns a channel that is closed when every loop has ended.
+func (r *Reactor) Done() <-chan struct{} { return r.pool.done }
+
+// Err returns the failure of a poller that ended the Reactor. It is nil while
+// the Reactor runs, and after Shutdown or Close.
+func (r *Reactor) Err() error { return r.pool.failure() }

@@ -1,0 +1,102 @@
+package reactor
+
+import (
+	"cmp"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A pool is a base loop and the loops that serve, each on its own goroutine.
+// They end together.
+type pool struct {
+	// Fixed.
+	all     []*Loop // the base loop first
+	serving []*Loop
+	done    chan struct{}
+
+	turn atomic.Uint64
+
+	mu      sync.Mutex // guards running and err
+	running int
+	err     error
+}
+
+func startPool(cfg *loopConfig) (*pool, error) {
+	p := &pool{done: make(chan struct{})}
+	for len(p.all) <= cfg.loops {
+		l, err := newLoop(cfg)
+		if err != nil {
+			for _, l := range p.all {
+				l.closePoller()
+			}
+			return nil, err
+		}
+		p.all = append(p.all, l)
+	}
+	p.serving, p.running = p.all[min(1, cfg.loops):], len(p.all)
+	for _, l := range p.all {
+		go p.run(l)
+	}
+	return p, nil
+}
+
+func (p *pool) run(l *Loop) {
+	err := l.run()
+	p.stop()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.err = cmp.Or(p.err, err)
+	if p.running--; p.running == 0 {
+		close(p.done)
+	}
+}
+
+func (p *pool) stop() {
+	for _, l := range p.all {
+		l.Quit()
+	}
+}
+
+// drain asks every socket to finish, and stops the loops when all have. Till
+// then even an empty loop runs on, since others may send it tasks.
+func (p *pool) drain() {
+	var left atomic.Int64
+	left.Store(int64(len(p.all)))
+	for _, l := range p.all {
+		l.drain(func() {
+			if left.Add(-1) == 0 {
+				p.stop()
+			}
+		})
+	}
+}
+
+// awaitHelpers waits for the goroutines of closed connections to notice. It
+// polls because it has to give up: a user's function may never return.
+func (p *pool) awaitHelpers(limit time.Duration) {
+	giveUp := after(clock(), limit)
+	for _, l := range p.all {
+		for l.helpers.Load() > 0 && clock() < giveUp {
+			time.Sleep(time.Millisecond)
+		}
+	}
+}
+
+func (p *pool) failure() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.err
+}
+
+func (p *pool) next() *Loop { return p.serving[(p.turn.Add(1)-1)%uint64(len(p.serving))] }
+
+// FewestConns, given to [WithLoopPicker], picks the loop that has the fewest
+// connections.
+func FewestConns(loops []*Loop, _ net.Addr) *Loop {
+	return slices.MinFunc(loops, func(a, b *Loop) int {
+		return cmp.Compare(a.counters.conns.Load(), b.counters.conns.Load())
+	})
+}
