@@ -1,0 +1,141 @@
+// Proxy relays TCP connections to another address.
+//
+//	go run ./examples/echo
+//	go run ./examples/proxy -to 127.0.0.1:7000
+//	nc 127.0.0.1 7002
+//
+// Each side sees what the other did: a half-close as a half-close, a failure as
+// a reset, and a slow reader as a full socket, so the proxy's memory stays flat.
+// At shutdown, open streams get time to finish.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/reactor/reactor"
+)
+
+const usage = `Usage: proxy [-addr HOST:PORT] -to HOST:PORT
+
+Proxy relays TCP connections. After SIGINT or SIGTERM it accepts no more, and
+gives the open ones 30 seconds to finish.
+
+`
+
+var grace = 30 * time.Second // a variable, so that tests need not wait this long
+
+// proxyTo returns the setup for accepted connections.
+func proxyTo(addr string) func(*reactor.Conn) reactor.Handler {
+	return func(client *reactor.Conn) reactor.Handler {
+		// Dial returns at once, and what the client sends meanwhile is queued.
+		// Sharing a loop saves waking another for each write.
+		server, err := client.Loop().Dial("tcp", addr, func(server *reactor.Conn) reactor.Handler {
+			return relay(server, client)
+		})
+		if err != nil {
+			client.Abort(err)
+			return reactor.Handler{}
+		}
+		return relay(client, server)
+	}
+}
+
+// relay is one direction. A connection closes itself when both have ended.
+func relay(src, dst *reactor.Conn) reactor.Handler {
+	src.ThrottleBy(dst)
+	return reactor.Handler{
+		// Errors from dst are left to its OnClose, which resets src. Returning
+		// one would close src gracefully, and its peer would think all was well.
+		OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
+			dst.Write(in.Bytes())
+			in.Reset()
+			return nil
+		},
+		OnEOF: func(*reactor.Conn, *reactor.Buffer) error {
+			dst.CloseWrite()
+			return nil
+		},
+		// Carry on: without this, Shutdown would close src in mid-stream.
+		OnShutdown: func(*reactor.Conn) error { return nil },
+		OnClose: func(_ *reactor.Conn, err error) {
+			if err != nil && err != errOtherSide {
+				log.Printf("%v: %v", src.RemoteAddr(), err)
+				dst.Abort(errOtherSide)
+			}
+		},
+	}
+}
+
+var errOtherSide = errors.New("the other side failed")
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // so that a second signal kills
+	if err := run(ctx, os.Args[1:], os.Stdout); err != nil {
+		fmt.Fprintln(os.Stderr, "proxy:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, args []string, stdout io.Writer) error {
+	flags := flag.NewFlagSet("proxy", flag.ContinueOnError)
+	addr := flags.String("addr", "127.0.0.1:7002", "listen on `HOST:PORT`; port 0 picks a free one")
+	to := flags.String("to", "", "relay to `HOST:PORT` (required)")
+	flags.SetOutput(io.Discard) // main reports errors
+	switch err := flags.Parse(args); {
+	case errors.Is(err, flag.ErrHelp):
+		fmt.Fprint(stdout, usage)
+		flags.SetOutput(stdout)
+		flags.PrintDefaults()
+		return nil
+	case err != nil:
+		return fmt.Errorf("%w; try -h", err)
+	case flags.NArg() > 0:
+		return fmt.Errorf("unexpected argument %q; try -h", flags.Arg(0))
+	case *to == "":
+		return errors.New("-to is required; try -h")
+	}
+	_, toPort, _ := net.SplitHostPort(*to)
+	if n, err := net.LookupPort("tcp", toPort); err != nil || n == 0 {
+		return fmt.Errorf("-to %q is not HOST:PORT", *to)
+	}
+
+	r, err := reactor.New()
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	a, err := r.Listen("tcp", *addr, proxyTo(*to))
+	if err != nil {
+		return err
+	}
+	if *to == a.Addr().String() {
+		return errors.New("-to is the proxy's own address")
+	}
+	host, port, _ := net.SplitHostPort(a.Addr().String())
+	fmt.Fprintln(stdout, "proxy: listening on", a.Addr())
+	fmt.Fprintf(stdout, "try, to reach %s: nc %s %s\n", *to, host, port)
+
+	select {
+	case <-ctx.Done():
+	case <-r.Done():
+		return r.Err()
+	}
+	fmt.Fprintf(stdout, "stopping within %v; signal again to kill\n", grace)
+	ctx, cancel := context.WithTimeout(context.Background(), grace)
+	defer cancel()
+	if err := r.Shutdown(ctx); err != nil {
+		return fmt.Errorf("connections were cut short: %w", err)
+	}
+	return nil
+}
