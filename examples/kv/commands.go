@@ -1,0 +1,168 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"math"
+	"strconv"
+	"time"
+
+	"github.com/reactor/reactor"
+)
+
+const maxSleep = 5 * time.Second
+
+// serve sets up one connection. Frames stops between requests while the client
+// is behind with its replies or a SLEEP is running, and the replies to a
+// pipeline leave in one system call.
+func (s *store) serve(c *reactor.Conn) reactor.Handler {
+	var p parser
+	split := func(in *reactor.Buffer) ([]byte, bool, error) {
+		ok, err := p.next(in)
+		if err != nil {
+			// The error closes the connection, which delivers this first.
+			c.WriteString("-ERR Protocol error: " + err.Error() + "\r\n")
+		}
+		return nil, ok, err // the request is in p.args
+	}
+	return reactor.Handler{OnData: reactor.Frames(split, func(c *reactor.Conn, _ []byte) error {
+		if len(p.args) > 0 {
+			s.execute(c, p.args[0], p.args[1:])
+		}
+		clear(p.args) // or an idle connection would pin its last request
+		return nil
+	})}
+}
+
+// execute answers one request. It ignores errors from Write: they mean that c is
+// closing already.
+func (s *store) execute(c *reactor.Conn, name []byte, args [][]byte) {
+	var scratch [24]byte
+	switch command := upper(scratch[:0], name); string(command) {
+	case "GET":
+		if arity(c, args, 1, 1) {
+			c.Write(s.get(args[0]))
+		}
+	case "SET":
+		if !arity(c, args, 2, maxArgs) {
+			return
+		}
+		ttl, problem := expiry(args[2:])
+		if problem != "" {
+			c.WriteString(problem)
+			return
+		}
+		s.set(args[0], bulk(args[1]), ttl, c.Loop())
+		c.WriteString("+OK\r\n")
+	case "DEL":
+		if arity(c, args, 1, maxArgs) {
+			c.Write(appendNumber(scratch[:0], ':', s.del(args)))
+		}
+	case "INCR":
+		if !arity(c, args, 1, 1) {
+			return
+		}
+		if n, err := s.incr(args[0]); err != nil {
+			c.WriteString("-ERR " + err.Error() + "\r\n")
+		} else {
+			c.Write(appendNumber(scratch[:0], ':', n))
+		}
+	case "PING":
+		if len(args) == 0 {
+			c.WriteString("+PONG\r\n")
+			return
+		}
+		fallthrough
+	case "ECHO":
+		if arity(c, args, 1, 1) {
+			c.Write(bulk(args[0]))
+		}
+	case "SLEEP":
+		if arity(c, args, 1, 1) {
+			c.Go(args[0], sleep)
+		}
+	default:
+		// Quoted, so that a name cannot forge a second reply.
+		fmt.Fprintf(c, "-ERR unknown command %+.64q\r\n", name)
+	}
+}
+
+// sleep stands for any slow work. It runs on a goroutine, and its reply keeps its
+// place among the others. ctx ends if the connection fails.
+func sleep(ctx context.Context, arg []byte, reply *reactor.Buffer) error {
+	seconds, err := strconv.ParseFloat(string(arg), 64)
+	if err != nil || math.IsNaN(seconds) || seconds < 0 || seconds > maxSleep.Seconds() {
+		fmt.Fprintf(reply, "-ERR SLEEP takes 0 to %g seconds\r\n", maxSleep.Seconds())
+		return nil
+	}
+	select {
+	case <-time.After(time.Duration(seconds * float64(time.Second))):
+		reply.WriteString("+OK\r\n")
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// arity reports whether the number of args is in range, and replies if it is not.
+func arity(c *reactor.Conn, args [][]byte, least, most int) bool {
+	if len(args) < least || len(args) > most {
+		c.WriteString("-ERR wrong number of arguments\r\n")
+		return false
+	}
+	return true
+}
+
+// expiry returns the lifetime that SET's options ask for, 0 if none, or an error reply.
+func expiry(opts [][]byte) (ttl time.Duration, problem string) {
+	if len(opts) == 0 {
+		return 0, ""
+	}
+	if len(opts) != 2 || !bytes.EqualFold(opts[0], []byte("EX")) {
+		return 0, "-ERR syntax error\r\n"
+	}
+	seconds, ok := integer(opts[1])
+	if !ok || seconds <= 0 || seconds > int64(math.MaxInt64/time.Second) {
+		return 0, "-ERR invalid expire time\r\n"
+	}
+	return time.Duration(seconds) * time.Second, ""
+}
+
+// upper appends as much of name as fits in dst, in capitals.
+func upper(dst, name []byte) []byte {
+	for _, b := range name[:min(len(name), cap(dst))] {
+		if 'a' <= b && b <= 'z' {
+			b -= 'a' - 'A'
+		}
+		dst = append(dst, b)
+	}
+	return dst
+}
+
+// integer parses b if it is a number in its plainest form: not "+1" or "01".
+func integer(b []byte) (int64, bool) {
+	var plain [20]byte
+	if len(b) > len(plain) {
+		return 0, false
+	}
+	n, err := strconv.ParseInt(string(b), 10, 64)
+	return n, err == nil && bytes.Equal(b, strconv.AppendInt(plain[:0], n, 10))
+}
+
+func appendNumber(dst []byte, kind byte, n int64) []byte {
+	return append(strconv.AppendInt(append(dst, kind), n, 10), "\r\n"...)
+}
+
+// bulk returns a copy of value in the form of a reply: "$5\r\nhello\r\n".
+func bulk(value []byte) []byte {
+	var scratch [24]byte
+	head := appendNumber(scratch[:0], '$', int64(len(value)))
+	reply := make([]byte, 0, len(head)+len(value)+2)
+	return append(append(append(reply, head...), value...), "\r\n"...)
+}
+
+// unbulk returns the value in a reply that bulk made.
+func unbulk(reply []byte) []byte {
+	return reply[bytes.IndexByte(reply, '\n')+1 : len(reply)-2]
+}
