@@ -1,0 +1,260 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"math"
+	"net"
+	"runtime"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"testing"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+// flood writes up to 256 MiB to p, until p is closed.
+func flood(p peer) {
+	go func() {
+		for i := 0; i < 256 && errOf(p.Write(noise(MiB))) == nil; i++ {
+		}
+	}()
+}
+
+func TestAClientThatNeverReadsCostsItsHighWatermarkAndOneRead(t *testing.T) {
+	s := serve(t, echoHandler)
+	other, _ := s.connect()
+	before := heapInUse()
+	p, c := s.connect()
+	flood(p)
+	eventually(t, "congestion", c.Congested)
+	fallsAsleep(t, c.Loop())
+	if queued, grown := c.Buffered(), heapInUse()-before; queued > (256+64)*KiB || grown > 600*KiB {
+		t.Errorf("%d bytes queued, and the heap grew by %d", queued, grown)
+	}
+	other.ping()
+	sameBytes(t, p.read(MiB), noise(MiB))
+}
+
+func TestPipelinedRequestsWithLargeRepliesAreAnsweredAsFastAsTheyAreRead(t *testing.T) {
+	const requests, size = 200, 200 * KiB
+	most := 0
+	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+		_, err := c.Write(allNoise()[must(strconv.Atoi(string(line)))*size:][:size])
+		most = max(most, c.Buffered())
+		return err
+	})}, reactor.WithOutputLimit(MiB))
+	p, c := s.connect()
+	var lines []byte
+	for i := range requests {
+		lines = fmt.Appendln(lines, i)
+	}
+	p.sendAll(lines)
+	eventually(t, "congestion", c.Congested)
+	p.expectRest(noise(requests * size))
+	ok(t, s.closeErr())
+	equal(t, most <= 256*KiB+size, true)
+}
+
+func TestBroadcastDropsOnlyTheStalledSubscriber(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", reactor.Handler{}, reactor.WithOutputLimit(MiB))
+	stalled, c0 := s.connect()
+	p1, c1 := s.connect()
+	p2, c2 := s.connect()
+	for message := range slices.Chunk(noise(16*MiB), 64*KiB) {
+		onLoop(t, c0.Loop(), func() {
+			for _, c := range []*reactor.Conn{c0, c1, c2} {
+				c.Write(message)
+			}
+		})
+		sameBytes(t, p1.read(len(message)), message)
+		sameBytes(t, p2.read(len(message)), message)
+	}
+	wantErr(t, s.closeErr(), reactor.ErrOutputLimit)
+	stalled.expectReset()
+	equal(t, len(s.closed), 0)
+}
+
+func TestOutputLimitSparesTheLargestWrite(t *testing.T) {
+	s := serve(t, reactor.Handler{}, reactor.WithOutputLimit(1000))
+	_, c := s.connect()
+	ok(t, errOf(c.Write(noise(32*MiB))))
+	ok(t, errOf(c.Write(noise(1000))))
+	ok(t, errOf(c.Write(noise(1))))
+	n, err := c.Write(noise(1))
+	equal(t, n, 0)
+	wantErr(t, err, reactor.ErrOutputLimit)
+	wantErr(t, s.closeErr(), reactor.ErrOutputLimit)
+}
+
+func TestAProducerPacedByOnDrain(t *testing.T) {
+	rest, drains := noise(32*MiB), 0
+	produce := func(c *reactor.Conn) error {
+		if drains++; c.Buffered() > 2*KiB {
+			t.Errorf("OnDrain with %d bytes queued", c.Buffered())
+		}
+		for ; len(rest) > 0; rest = rest[4*KiB:] {
+			if c.Congested() {
+				return nil
+			}
+			c.Write(rest[:4*KiB])
+		}
+		return c.Close()
+	}
+	s := serve(t, reactor.Handler{OnOpen: produce, OnDrain: produce}, reactor.WithWatermarks(2*KiB, 32*KiB), reactor.WithOutputLimit(40*KiB))
+	p, _ := s.connect()
+	p.expectRestSlowly(noise(32 * MiB))
+	p.Close()
+	ok(t, s.closeErr())
+	equal(t, drains > 1, true)
+}
+
+func TestLeftoverInputComesAgainOnResume(t *testing.T) {
+	lines := make(chan string, 8)
+	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+		c.PauseRead()
+		lines <- string(line)
+		return nil
+	})}, reactor.WithInputLimit(1)) // which does not apply while paused
+	p, c := s.connect()
+	p.sendAll([]byte("a\nb\nc\n"))
+	for _, want := range []string{"a", "b", "c"} {
+		equal(t, await(t, lines), want)
+		onLoop(t, c.Loop(), func() {})
+		equal(t, len(lines)+len(s.closed), 0)
+		c.ResumeRead()
+	}
+	ok(t, s.closeErr())
+}
+
+func TestThrottleByPausesASourceOnAnotherLoop(t *testing.T) {
+	var sink atomic.Pointer[reactor.Conn]
+	atEOF := make(chan bool, 1)
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", reactor.Handler{
+		OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
+			sink.Load().Write(in.Bytes())
+			in.Reset()
+			return nil
+		},
+		OnEOF: func(*reactor.Conn, *reactor.Buffer) error { atEOF <- true; return nil },
+	})
+	from, source := s.connect()
+	to, c := s.connect()
+	sink.Store(c)
+	source.ThrottleBy(c, c, nil)
+	sent := from.sendAll(noise(64 * MiB))
+	stall := func() {
+		eventually(t, "congestion", c.Congested)
+		fallsAsleep(t, source.Loop())
+		equal(t, c.Buffered() <= (256+64)*KiB, true)
+	}
+	stall()
+	sameBytes(t, to.read(8*MiB), noise(8*MiB))
+	stall()
+	c.Abort(nil) // a sink that closes is let go
+	ok(t, await(t, sent))
+	await(t, atEOF)
+}
+
+func TestThrottleByNothingKeepsReading(t *testing.T) {
+	s := serve(t, echoHandler)
+	p, c := s.connect()
+	sent := p.sendAll(noise(48 * MiB))
+	eventually(t, "congestion", c.Congested)
+	c.ThrottleBy()
+	ok(t, await(t, sent))
+	p.expectRest(noise(48 * MiB))
+}
+
+func TestEndlessInputHitsTheInputLimit(t *testing.T) {
+	never := func(*reactor.Conn, []byte) error { t.Error("a frame"); return nil }
+	t.Run("a line, a byte at a time", func(t *testing.T) {
+		offered := make(chan int, 1)
+		frames := reactor.Frames(reactor.Lines, never)
+		s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+			offered <- in.Len()
+			return frames(c, in)
+		}}, reactor.WithInputLimit(500))
+		p, _ := s.connect()
+		for i := range 501 {
+			p.send("x")
+			equal(t, await(t, offered), i+1)
+		}
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+	})
+	t.Run("a line, at the default limit", func(t *testing.T) {
+		s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, never)})
+		p, _ := s.connect()
+		p.Write(make([]byte, 16*MiB+1))
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+	})
+	t.Run("a prefix of 4 GiB", func(t *testing.T) {
+		s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.LengthPrefixed(math.MaxInt), never)}, reactor.WithInputLimit(KiB))
+		p, _ := s.connect()
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		p.sendAll(bytes.Repeat([]byte{0xff}, 2*KiB))
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+		runtime.ReadMemStats(&after)
+		equal(t, after.TotalAlloc-before.TotalAlloc < MiB, true)
+	})
+}
+
+func TestMemoryComesBackAfterALargeMessage(t *testing.T) {
+	const size = 64*MiB - 4
+	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.LengthPrefixed(size), func(c *reactor.Conn, frame []byte) error {
+		return errOf(c.Write(frame))
+	})}, reactor.WithInputLimit(64*MiB))
+	p, c := s.connect()
+	before := heapInUse()
+	// The start of a next frame must not pin the storage of this one.
+	must((&net.Buffers{binary.BigEndian.AppendUint32(nil, size), noise(size), {0}}).WriteTo(p.Conn))
+	sameBytes(t, p.read(size), noise(size))
+	fallsAsleep(t, c.Loop())
+	if grown := heapInUse() - before; grown > 256*KiB {
+		t.Errorf("an idle connection holds %d bytes", grown)
+	}
+}
+
+func TestIdleConnectionsCostTheSameHoweverMany(t *testing.T) {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); limit.Cur < 10_100 {
+		t.Skip("needs 10,100 descriptors")
+	}
+	each := func(n int) int {
+		r := newReactor(t)
+		a := must(r.Listen("tcp", loopback, use(echoHandler)))
+		dial(t, a.Addr()).ping()
+		before := heapInUse()
+		clients := startChild(t, "idle clients", a.Addr().String(), strconv.Itoa(n))
+		clients.expect("connected")
+		cost := (heapInUse() - before) / n
+		r.Close()
+		await(t, r.Done())
+		return cost
+	}
+	few, many := each(1000), each(10_000)
+	if many > few*11/10 || epoll && many > 420 {
+		t.Errorf("each of 1,000 connections costs %d bytes, and each of 10,000 costs %d", few, many)
+	}
+}
+
+func TestRaceBuildsPoisonExpiredInput(t *testing.T) {
+	if !reactor.RaceEnabled {
+		t.Skip("needs -race")
+	}
+	var kept []byte
+	s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		kept = in.Bytes()
+		return echo(c, in)
+	}})
+	p, c := s.connect()
+	p.ping()
+	onLoop(t, c.Loop(), func() { kept = bytes.Clone(kept) })
+	equal(t, kept, bytes.Repeat([]byte{0xDD}, len(kept)))
+}

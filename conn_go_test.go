@@ -1,0 +1,165 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+type work = func(context.Context, []byte, *reactor.Buffer) error
+
+func echoWork(_ context.Context, request []byte, reply *reactor.Buffer) error {
+	return errOf(reply.Write(request))
+}
+
+func reply(s string) work {
+	return func(_ context.Context, _ []byte, reply *reactor.Buffer) error { return errOf(reply.WriteString(s)) }
+}
+
+func gated(gate <-chan struct{}, then work) work {
+	return func(ctx context.Context, request []byte, reply *reactor.Buffer) error {
+		select {
+		case <-gate:
+			return then(ctx, request, reply)
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func TestGoRepliesLeaveInRequestOrder(t *testing.T) {
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		gate, request := make(chan struct{}), []byte("1")
+		s, p, c := connect(reactor.Handler{})
+		c.WriteString("0")
+		c.Go(request, gated(gate, echoWork))
+		request[0] = 'x' // the work has its own copy
+		c.WriteString("2")
+		c.Go(nil, reply(""))
+		c.Go(nil, func(ctx context.Context, _ []byte, out *reactor.Buffer) error {
+			defer close(gate)
+			return reply("3")(ctx, nil, out)
+		})
+		c.Close()
+		p.expectRest([]byte("0123"))
+		p.Close()
+		ok(t, s.closeErr())
+	})
+}
+
+func TestReadingPausesAtTheInFlightLimit(t *testing.T) {
+	for _, limit := range []int{1, 3} {
+		gate, started := make(chan struct{}), make(chan bool, 8)
+		s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+			started <- true
+			return c.Go(line, gated(gate, echoWork))
+		})}, reactor.WithMaxInFlight(limit))
+		p, c := s.connect()
+		p.sendAll([]byte("a\nb\nc\nd\ne\n")) // the FIN must not cancel the work
+		for range limit {
+			await(t, started)
+		}
+		fallsAsleep(t, c.Loop())
+		equal(t, len(started), 0)
+		close(gate)
+		p.expectRest([]byte("abcde"))
+		ok(t, s.closeErr())
+	}
+}
+
+func TestGoContextEndsWithTheConnection(t *testing.T) {
+	short := 20 * time.Millisecond
+	for name, tc := range map[string]struct {
+		end  func(peer, *reactor.Conn)
+		opt  reactor.SocketOption
+		want error
+	}{
+		"reset while paused": {func(p peer, _ *reactor.Conn) { p.reset() }, reactor.WithMaxInFlight(1), unix.ECONNRESET},
+		"abort":              {func(_ peer, c *reactor.Conn) { c.Abort(errBoom) }, reactor.WithMaxInFlight(1), errBoom},
+		"idle timeout":       {func(peer, *reactor.Conn) {}, reactor.WithIdleTimeout(short), os.ErrDeadlineExceeded},
+		"close timeout":      {func(_ peer, c *reactor.Conn) { c.Close() }, reactor.WithCloseTimeout(short), os.ErrDeadlineExceeded},
+	} {
+		t.Run(name, func(t *testing.T) {
+			ended := make(chan struct{})
+			s := serve(t, reactor.Handler{OnOpen: func(c *reactor.Conn) error {
+				return c.Go(nil, func(ctx context.Context, _ []byte, _ *reactor.Buffer) error {
+					<-ctx.Done()
+					close(ended)
+					return ctx.Err()
+				})
+			}}, tc.opt)
+			tc.end(s.connect())
+			await(t, ended)
+			wantErr(t, s.closeErr(), tc.want)
+		})
+	}
+}
+
+func TestFailedWorkDeliversTheRepliesBeforeIt(t *testing.T) {
+	for name, failure := range map[string]work{
+		"boom":   func(_ context.Context, _ []byte, out *reactor.Buffer) error { out.WriteString("half"); return errBoom },
+		"Goexit": func(context.Context, []byte, *reactor.Buffer) error { runtime.Goexit(); return nil },
+	} {
+		for _, writeLost := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, "/writeLost=", writeLost), func(t *testing.T) {
+				s, gate := serve(t, reactor.Handler{}), make(chan struct{})
+				p, c := s.connect()
+				c.Go(noise(8*MiB), gated(gate, echoWork))
+				c.Go(nil, gated(gate, failure))
+				c.Go(nil, reply("later"))
+				if writeLost {
+					c.WriteString("accepted, and so must not end in a clean EOF")
+				}
+				close(gate)
+				if writeLost {
+					sameBytes(t, p.read(8*MiB), noise(8*MiB))
+					wantErr(t, errOf(p.Read(make([]byte, 1))), unix.ECONNRESET)
+				} else {
+					p.expectRest(noise(8 * MiB))
+				}
+				p.Close()
+				wantErrText(t, s.closeErr(), name)
+			})
+		}
+	}
+}
+
+func TestShutdownWaitsForGoWork(t *testing.T) {
+	gate := make(chan struct{})
+	s := serve(t, reactor.Handler{OnShutdown: func(c *reactor.Conn) error { defer close(gate); return c.Close() }})
+	p, c := s.connect()
+	c.Go(nil, gated(gate, reply("done")))
+	done := async(func() error { return shutdown(s.r) })
+	p.expectRest([]byte("done"))
+	p.Close()
+	ok(t, await(t, done))
+}
+
+func TestShutdownDoesNotHangOnWorkThatIgnoresItsContext(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	_, c := s.connect()
+	c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error { <-t.Context().Done(); return nil })
+	c.Abort(nil)
+	ok(t, shutdown(s.r))
+}
+
+func TestWaitSentInGoWork(t *testing.T) {
+	s, results := serve(t, reactor.Handler{}), make(chan error, 2)
+	_, c := s.connect()
+	_, other := s.connect()
+	c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error {
+		results <- c.WaitSent(context.Background())
+		results <- other.WaitSent(context.Background())
+		return nil
+	})
+	wantErrText(t, await(t, results), "its own connection")
+	ok(t, await(t, results))
+}

@@ -1,0 +1,70 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"github.com/reactor/reactor"
+)
+
+const timeout = 300 * time.Millisecond
+
+// keepDoing repeats f for longer than timeout.
+func keepDoing(f func()) {
+	for start := time.Now(); time.Since(start) < timeout*3/2; time.Sleep(timeout / 30) {
+		f()
+	}
+}
+
+func TestIdleTimeoutCountsFromTheLastByteEitherWay(t *testing.T) {
+	s := serve(t, reactor.Handler{}, reactor.WithIdleTimeout(timeout))
+	sender, _ := s.connect()
+	receiver, c := s.connect()
+	var last time.Time
+	keepDoing(func() {
+		last = time.Now()
+		sender.send("x")
+		c.WriteString("x")
+		receiver.expect("x")
+	})
+	equal(t, len(s.closed), 0)
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+	equal(t, time.Since(last) >= timeout, true)
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+}
+
+func TestReadTimeoutIgnoresWritesAndPauses(t *testing.T) {
+	s := serve(t, reactor.Handler{}, reactor.WithReadTimeout(timeout))
+	_, paused := s.connect()
+	paused.PauseRead()
+	_, talker := s.connect()
+	keepDoing(func() { talker.WriteString("x") })
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+	ok(t, errOf(paused.WriteString("still open")))
+
+	resumed := time.Now()
+	paused.ResumeRead()
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+	equal(t, time.Since(resumed) >= timeout, true)
+}
+
+func TestReadTimeoutSparesInputThatWaitedForAStalledLoop(t *testing.T) {
+	s := serve(t, echoHandler, reactor.WithReadTimeout(timeout))
+	p, c := s.connect()
+	release := hold(t, c.Loop())
+	keepDoing(func() { p.send("x") })
+	release()
+	p.expect("x")
+	equal(t, len(s.closed), 0)
+}
+
+func TestIdleTimeoutEndsAStalledReader(t *testing.T) {
+	s := serve(t, reactor.Handler{OnOpen: func(c *reactor.Conn) error { return errOf(c.Write(noise(16 * MiB))) }},
+		reactor.WithIdleTimeout(20*time.Millisecond))
+	p, _ := s.connect()
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+	p.expectReset()
+}

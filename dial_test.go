@@ -1,0 +1,188 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/http"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+func TestDialQueuesWhatIsWrittenBeforeOnOpen(t *testing.T) {
+	eachNetwork(t, func(t *testing.T, network string) {
+		ln, l, s := listen(t, network), newLoop(t), newSpy(t, echoHandler)
+		c := must(l.Dial(network, ln.Addr().String(), s.setup))
+		equal(t, c.RemoteAddr().String(), ln.Addr().String())
+		c.WriteString("early")
+		p := accept(t, ln)
+		p.expect("early")
+		p.ping()
+		equal(t, s.conn() == c && c.Loop() == l, true)
+
+		c = must(l.Dial(network, ln.Addr().String(), s.setup))
+		c.Write(noise(8 * MiB))
+		ok(t, c.Close())
+		p = accept(t, ln)
+		p.expectRest(noise(8 * MiB))
+		p.Close()
+		ok(t, s.closeErr())
+	})
+}
+
+// silentDialer's resolver fails with err, or waits until it is cancelled.
+func silentDialer(err error) reactor.SocketOption {
+	return reactor.WithDialer(&net.Dialer{Resolver: &net.Resolver{PreferGo: true,
+		Dial: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			if err == nil {
+				<-ctx.Done()
+			}
+			return nil, cmp.Or(err, ctx.Err())
+		},
+	}})
+}
+
+func TestDialFailuresArriveAtOnClose(t *testing.T) {
+	l, s := newLoop(t), newSpy(t, echoHandler)
+	closed := listen(t, "tcp")
+	closed.Close()
+	must(l.Dial("tcp", closed.Addr().String(), s.setup))
+	wantErr(t, s.closeErr(), unix.ECONNREFUSED)
+
+	must(l.Dial("unix", freeAddress(t, "unix"), s.setup))
+	wantErr(t, s.closeErr(), unix.ENOENT)
+
+	must(l.Dial("tcp", "nowhere.test:1", s.setup, silentDialer(errBoom)))
+	_, isDNS := errors.AsType[*net.DNSError](s.closeErr())
+	equal(t, isDNS, true)
+
+	c := must(l.Dial("tcp", "nowhere.test:1", s.setup, silentDialer(nil), reactor.WithOpenTimeout(20*time.Millisecond)))
+	c.WriteString("lost")
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+	equal(t, []string{c.LocalAddr().String(), c.RemoteAddr().String()}, []string{"", "nowhere.test:1"})
+	equal(t, len(s.opened), 0)
+}
+
+func TestDialToAFullBacklogTimesOut(t *testing.T) {
+	full := serve(t, echoHandler, reactor.WithBacklog(1))
+	hold(t, full.r.BaseLoop())
+	dial(t, full.Addr())
+	dial(t, full.Addr())
+	s := newSpy(t, echoHandler)
+	must(full.r.NextLoop().Dial("tcp", full.Addr().String(), s.setup, reactor.WithOpenTimeout(30*time.Millisecond)))
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+}
+
+func TestCloseAbortAndShutdownCancelADial(t *testing.T) {
+	r, s := newReactor(t), newSpy(t, echoHandler)
+	for _, cancel := range []func(*reactor.Conn){
+		func(c *reactor.Conn) { ok(t, c.Close()) },
+		func(c *reactor.Conn) { c.Abort(nil) },
+		func(*reactor.Conn) { ok(t, shutdown(r)) },
+	} {
+		c := must(r.NextLoop().Dial("tcp", "nowhere.test:1", s.setup, silentDialer(nil), reactor.WithOpenTimeout(0)))
+		onLoop(t, c.Loop(), func() {}) // the loop is not the one that waits
+		wantErrText(t, c.Control(func(uintptr) {}), "not connected")
+		cancel(c)
+		wantErr(t, s.closeErr(), net.ErrClosed)
+	}
+}
+
+func TestWithDialerSetsTheSource(t *testing.T) {
+	source := listen(t, "tcp")
+	source.Close()
+	ln, s := listen(t, "tcp"), newSpy(t, echoHandler)
+	must(newLoop(t).Dial("tcp", ln.Addr().String(), s.setup, reactor.WithDialer(&net.Dialer{LocalAddr: source.Addr()})))
+	equal(t, s.conn().LocalAddr().String(), source.Addr().String())
+}
+
+func TestTwoPeersOnThisLibraryDoNotDeadlock(t *testing.T) {
+	s := serve(t, echoHandler)
+	var got reactor.Buffer
+	client := newSpy(t, reactor.Handler{OnData: func(_ *reactor.Conn, in *reactor.Buffer) error { return errOf(in.WriteTo(&got)) }})
+	c := must(s.r.NextLoop().Dial("tcp", s.Addr().String(), client.setup))
+	c.Write(noise(32 * MiB))
+	c.CloseWrite()
+	ok(t, client.closeErr())
+	sameBytes(t, got.Bytes(), noise(32*MiB))
+}
+
+func TestAdoptAConnectionHijackedFromNetHTTP(t *testing.T) {
+	l, ln, s := newLoop(t), listen(t, "tcp"), newSpy(t, echoHandler)
+	web := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		nc, rw, _ := http.NewResponseController(w).Hijack()
+		must(l.Adopt(nc, s.setup, reactor.WithInput(must(rw.Peek(rw.Reader.Buffered())))))
+	})}
+	go web.Serve(ln)
+	defer web.Close()
+	p := dial(t, ln.Addr())
+	p.send("GET / HTTP/1.1\r\nHost: x\r\n\r\nalready read")
+	p.expect("already read")
+	p.ping()
+	p.closeWrite()
+	p.expectRest(nil)
+	ok(t, s.closeErr())
+}
+
+func TestAFailedAdoptLeavesTheSocketWithTheCaller(t *testing.T) {
+	p, _ := serve(t, echoHandler).connect()
+	l, s := newLoop(t), newSpy(t, echoHandler)
+	wantErrText(t, errOf(l.Adopt(tls.Client(p.Conn, clientTLS()), s.setup)), "*tls.Conn")
+	wantErrText(t, errOf(l.Adopt(p, s.setup)), "peer")
+	wantErrText(t, errOf(l.Adopt(nil, s.setup)), "nil")
+	datagrams := must(net.ListenUnixgram("unixgram", &net.UnixAddr{Name: freeAddress(t, "unix")}))
+	defer datagrams.Close()
+	wantErrText(t, errOf(l.Adopt(datagrams, s.setup)), "not a stream")
+	l.Quit()
+	wantErr(t, errOf(l.Adopt(p.Conn, s.setup)), net.ErrClosed)
+	p.ping()
+	equal(t, len(s.closed), 0)
+}
+
+func TestConnectorReconnectsUntilClosed(t *testing.T) {
+	path, l, s := freeAddress(t, "unix"), newLoop(t), newSpy(t, echoHandler)
+	k := must(l.Connect("unix", path, s.setup, reactor.WithBackoff(time.Millisecond, 4*time.Millisecond)))
+	wantErr(t, s.closeErr(), unix.ENOENT)
+	equal(t, k.Conn() == nil, true)
+
+	ln := must(net.Listen("unix", path))
+	defer ln.Close()
+	accept(t, ln).Close()
+	first := s.conn()
+	p := accept(t, ln)
+	equal(t, s.conn() == k.Conn() && k.Conn() != first, true)
+	k.Conn().WriteString("goodbye")
+	ok(t, k.Close())
+	wantErr(t, k.Close(), net.ErrClosed)
+	p.expectRest([]byte("goodbye"))
+	p.Close()
+	eventually(t, "the connection closes", func() bool { return l.Stats().Conns == 0 })
+	fallsAsleep(t, l)
+	equal(t, l.Stats().Conns+l.Stats().Timers, 0)
+}
+
+func TestConnectorBacksOffAndDoesNotHoldUpShutdown(t *testing.T) {
+	const first, limit = 4 * time.Millisecond, 16 * time.Millisecond
+	r, attempts := newReactor(t), make(chan time.Time, 64)
+	must(r.NextLoop().Connect("unix", freeAddress(t, "unix"), func(*reactor.Conn) reactor.Handler {
+		attempts <- time.Now()
+		return reactor.Handler{}
+	}, reactor.WithBackoff(first, limit)))
+	last := await(t, attempts)
+	for i := range 20 { // without the cap, the last wait would be over a quarter of an hour
+		at := await(t, attempts)
+		if least := min(first<<i, limit) / 2; at.Sub(last) < least {
+			t.Errorf("wait %d was %v, want at least %v", i, at.Sub(last), least)
+		}
+		last = at
+	}
+	ok(t, shutdown(r))
+}

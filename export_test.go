@@ -1,0 +1,6 @@
+package reactor
+
+const (
+	RaceEnabled   = raceEnabled
+	MaxHandshakes = maxHandshakes
+)

@@ -1,0 +1,5 @@
+//go:build unix && (!linux || reactor_poll)
+
+package reactor_test
+
+const epoll = false

@@ -1,0 +1,363 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"bytes"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	crand "crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/reactor/reactor"
+)
+
+var certificate = sync.OnceValue(func() tls.Certificate {
+	key := must(ecdsa.GenerateKey(elliptic.P256(), nil))
+	template := &x509.Certificate{
+		DNSNames:    []string{"localhost"},
+		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		NotAfter:    time.Now().Add(24 * time.Hour),
+	}
+	der := must(x509.CreateCertificate(crand.Reader, template, template, key.Public(), key))
+	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: must(x509.ParseCertificate(der))}
+})
+
+func roots() *x509.CertPool {
+	pool := x509.NewCertPool()
+	pool.AddCert(certificate().Leaf)
+	return pool
+}
+
+func serverTLS() *tls.Config { return &tls.Config{Certificates: []tls.Certificate{certificate()}} }
+func clientTLS() *tls.Config { return &tls.Config{RootCAs: roots(), ServerName: "localhost"} }
+
+func (p peer) secure(cfg *tls.Config) peer {
+	p.t.Helper()
+	tc := tls.Client(p.Conn, cfg)
+	ok(p.t, tc.Handshake())
+	return peer{p.t, tc}
+}
+
+type connectFunc func(reactor.Handler, ...reactor.SocketOption) (*server, peer, *reactor.Conn)
+
+// eachTransport runs f over plain TCP and over both versions of TLS.
+func eachTransport(t *testing.T, f func(*testing.T, connectFunc)) {
+	t.Run("plain", func(t *testing.T) {
+		f(t, func(h reactor.Handler, opts ...reactor.SocketOption) (*server, peer, *reactor.Conn) {
+			s := serve(t, h, opts...)
+			p, c := s.connect()
+			return s, p, c
+		})
+	})
+	eachVersion(t, func(t *testing.T, client *tls.Config) {
+		f(t, func(h reactor.Handler, opts ...reactor.SocketOption) (*server, peer, *reactor.Conn) {
+			s := serve(t, h, append(opts, reactor.WithTLS(serverTLS()))...)
+			return s, dial(t, s.Addr()).secure(client), s.conn()
+		})
+	})
+}
+
+func eachVersion(t *testing.T, f func(t *testing.T, client *tls.Config)) {
+	for _, version := range []uint16{tls.VersionTLS12, tls.VersionTLS13} {
+		t.Run(tls.VersionName(version), func(t *testing.T) {
+			client := clientTLS()
+			client.MinVersion, client.MaxVersion = version, version
+			f(t, client)
+		})
+	}
+}
+
+func TestEchoWithFlowControlAndHalfCloseOnEveryTransport(t *testing.T) {
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		s, p, c := connect(echoHandler)
+		sent := p.sendAll(noise(12 * MiB))
+		eventually(t, "congestion", c.Congested)
+		fallsAsleep(t, c.Loop())
+		equal(t, c.Buffered() <= (256+65)*KiB, true)
+		p.expectRest(noise(12 * MiB))
+		ok(t, await(t, sent))
+		ok(t, s.closeErr())
+	})
+}
+
+func TestTLSNegotiatesALPNAndSNIAndClientCertificates(t *testing.T) {
+	eachVersion(t, func(t *testing.T, client *tls.Config) {
+		server := serverTLS()
+		server.NextProtos, server.ClientAuth, server.ClientCAs = []string{"b"}, tls.RequireAndVerifyClientCert, roots()
+		s := serve(t, echoHandler, reactor.WithTLS(server))
+
+		anonymous := newSpy(t, echoHandler)
+		must(s.r.NextLoop().Dial("tcp", s.Addr().String(), anonymous.setup, reactor.WithTLS(client.Clone())))
+		wantErrText(t, s.closeErr(), "TLS handshake")
+		wantErrText(t, anonymous.closeErr(), "remote error") // the alert, not just the reset
+
+		client.NextProtos, client.Certificates = []string{"a", "b"}, server.Certificates
+		dial(t, s.Addr()).secure(client).ping()
+		c := s.conn()
+		state, secure := c.TLS()
+		equal(t, []any{secure, state.Version, state.NegotiatedProtocol, state.ServerName, len(state.VerifiedChains)},
+			[]any{true, client.MaxVersion, "b", "localhost", 1})
+		wantErr(t, c.Detach(func(net.Conn, []byte) {}), errors.ErrUnsupported)
+	})
+}
+
+func TestDialWithTLSInfersTheServerNameAndVerifiesIt(t *testing.T) {
+	eachVersion(t, func(t *testing.T, client *tls.Config) {
+		l, ln, s := newLoop(t), tls.NewListener(listen(t, "tcp"), serverTLS()), newSpy(t, echoHandler)
+		client.ServerName = ""
+		c := must(l.Dial("tcp", ln.Addr().String(), s.setup, reactor.WithTLS(client)))
+		c.WriteString("early")
+		_, secure := c.TLS()
+		equal(t, secure, false)
+		p := accept(t, ln)
+		p.expect("early")
+		p.ping()
+		p.closeWrite()
+		p.expectRest(nil)
+		ok(t, s.closeErr())
+		equal(t, client.ServerName, "")
+
+		client.ServerName = "other.test"
+		must(l.Dial("tcp", ln.Addr().String(), s.setup, reactor.WithTLS(client)))
+		accept(t, ln).Read(make([]byte, 1))
+		_, refused := errors.AsType[*tls.CertificateVerificationError](s.closeErr())
+		equal(t, refused, true)
+	})
+}
+
+// A tap lets a test come between a tls.Conn and its socket.
+type tap struct {
+	net.Conn
+	write  func([]byte) (int, error)
+	sawEOF bool
+}
+
+func (c *tap) Write(p []byte) (int, error) { return c.write(p) }
+
+func (c *tap) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	c.sawEOF = c.sawEOF || err == io.EOF
+	return n, err
+}
+
+// The library relies on tls.Conn's Read resuming after a temporary error, at any
+// point of a record. That is not documented, so this test pins it.
+func TestTLSResumesAfterEveryByte(t *testing.T) {
+	eachVersion(t, func(t *testing.T, client *tls.Config) {
+		s := serve(t, echoHandler, reactor.WithTLS(serverTLS()))
+		raw := dial(t, s.Addr())
+		wire := &tap{Conn: raw, write: raw.Write}
+		p, _ := peer{t, wire}.secure(client), s.conn()
+		p.ping()
+		wire.write = func(record []byte) (int, error) {
+			for i := range record {
+				before := s.r.Stats().BytesIn
+				raw.Write(record[i : i+1])
+				eventually(t, "the byte is read", func() bool { return s.r.Stats().BytesIn > before })
+			}
+			return len(record), nil
+		}
+		p.ping()
+		p.closeWrite()
+		p.expectRest(nil)
+		equal(t, wire.sawEOF, false) // close_notify ended it
+		ok(t, s.closeErr())
+	})
+}
+
+func TestTLSRecordsThatArriveTogetherAreAllDelivered(t *testing.T) {
+	eachVersion(t, func(t *testing.T, client *tls.Config) {
+		s := serve(t, echoHandler, reactor.WithTLS(serverTLS()))
+		raw := dial(t, s.Addr())
+		wire := &tap{Conn: raw, write: raw.Write}
+		p := peer{t, wire}.secure(client)
+		var held bytes.Buffer
+		wire.write = held.Write
+		for piece := range slices.Chunk(noise(200*KiB), 300) {
+			p.Write(piece)
+		}
+		p.closeWrite()
+		raw.SetWriteDeadline(time.Time{})
+		must(held.WriteTo(raw))
+		p.expectRest(noise(200 * KiB))
+	})
+}
+
+func TestACutOrCorruptTLSRecordIsAnError(t *testing.T) {
+	for want, damage := range map[string]func([]byte) []byte{
+		"unexpected EOF": func(record []byte) []byte { return record[:len(record)-1] },
+		"bad record MAC": func(record []byte) []byte { record[len(record)-1]++; return record },
+	} {
+		s := serve(t, reactor.Handler{OnData: echo, OnEOF: keepOpen}, reactor.WithTLS(serverTLS()))
+		raw := dial(t, s.Addr())
+		wire := &tap{Conn: raw, write: raw.Write}
+		p := peer{t, wire}.secure(clientTLS())
+		p.ping()
+		wire.write = func(record []byte) (int, error) { return raw.Write(damage(bytes.Clone(record))) }
+		p.Write([]byte("damaged"))
+		raw.closeWrite()
+		wantErrText(t, s.closeErr(), want)
+	}
+}
+
+// clientHello returns a real first flight.
+func clientHello() (hello []byte) {
+	tls.Client(&tap{write: func(p []byte) (int, error) {
+		if hello == nil {
+			hello = bytes.Clone(p)
+		}
+		return 0, errBoom
+	}}, clientTLS()).Handshake()
+	return hello
+}
+
+func TestASilentOrGarbageHandshakeEndsInAnError(t *testing.T) {
+	s := serve(t, echoHandler, reactor.WithTLS(serverTLS()), reactor.WithOpenTimeout(50*time.Millisecond))
+	for _, stalls := range [][]byte{nil, clientHello()[:20], clientHello()} {
+		dial(t, s.Addr()).Write(stalls)
+		wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+	}
+	equal(t, len(s.opened), 0)
+
+	s = serve(t, echoHandler, reactor.WithTLS(serverTLS()))
+	for _, garbage := range [][]byte{[]byte("GET / HTTP/1.1\r\n\r\n"), noise(64 * KiB), {22, 3, 1, 0, 1, 0}, {22}, nil} {
+		dial(t, s.Addr()).sendAll(garbage)
+		wantErrText(t, s.closeErr(), "TLS handshake")
+	}
+	equal(t, len(s.opened), 0)
+}
+
+func TestNoGoroutineForAnEstablishedOrSilentTLSConnection(t *testing.T) {
+	s := serve(t, echoHandler, reactor.WithTLS(serverTLS()), reactor.WithOpenTimeout(0))
+	before := runtime.NumGoroutine()
+	for range 10 {
+		dial(t, s.Addr())
+		dial(t, s.Addr()).Write(clientHello()[:20])
+		dial(t, s.Addr()).secure(clientTLS()).ping()
+	}
+	eventually(t, "the handshakes' goroutines end", func() bool { return runtime.NumGoroutine() <= before })
+}
+
+func TestRunningHandshakesAreBoundedAndStalledOnesBlockNobody(t *testing.T) {
+	const clients = reactor.MaxHandshakes + 8
+	gate, running := make(chan struct{}), make(chan bool, clients+1)
+	s := serve(t, echoHandler, reactor.WithOpenTimeout(0), reactor.WithTLS(&tls.Config{
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+			running <- true
+			<-gate
+			return new(certificate()), nil
+		},
+	}))
+	hello := clientHello()
+	for range clients {
+		dial(t, s.Addr()).Write(hello)
+	}
+	eventually(t, "the slots fill", func() bool { return len(running) >= reactor.MaxHandshakes })
+	fallsAsleep(t, s.r.NextLoop())
+	equal(t, len(running), reactor.MaxHandshakes)
+	close(gate)
+	dial(t, s.Addr()).secure(clientTLS()).ping()
+	ok(t, shutdownClosing(s.r))
+}
+
+// shutdownClosing aborts what is open, and waits as Shutdown does.
+func shutdownClosing(r *reactor.Reactor) error {
+	r.Close()
+	return shutdown(r)
+}
+
+func TestPanicInATLSConfigFunctionIsContained(t *testing.T) {
+	var log logBuffer
+	s := serveOn(t, newReactor(t, log.option()), "tcp", echoHandler,
+		reactor.WithTLS(&tls.Config{GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { panic("boom") }}))
+	dial(t, s.Addr()).Write(clientHello())
+	wantErrText(t, s.closeErr(), "panic: boom")
+}
+
+var startTLSServer = reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+	for line, ok := in.Line(); ok; line, ok = in.Line() {
+		if _, secure := c.TLS(); secure || string(line) != "STARTTLS" {
+			echoLine(c, line)
+			continue
+		}
+		c.WriteString("go ahead\n")
+		if err := c.StartTLS(serverTLS(), reactor.TLSServer); err != nil {
+			return err
+		}
+		c.WriteString("secret\n")
+	}
+	return nil
+}}
+
+func TestStartTLSAsServer(t *testing.T) {
+	s := serve(t, startTLSServer)
+	p, c := s.connect()
+	p.ping()
+	p.send("STARTTLS\n")
+	p.expect("go ahead\n")
+	p = p.secure(clientTLS())
+	p.expect("secret\n")
+	p.ping()
+	wantErrText(t, c.StartTLS(serverTLS(), reactor.TLSServer), "already")
+	wantErrText(t, c.StartTLS(serverTLS(), 0), "role")
+	p.Close()
+	ok(t, s.closeErr())
+	equal(t, len(s.opened), 0)
+}
+
+func TestInputBehindStartTLSGoesToTheHandshakeNeverToOnData(t *testing.T) {
+	s := serve(t, startTLSServer)
+	p, _ := s.connect()
+	p.send("STARTTLS\ninjected\n")
+	wantErrText(t, s.closeErr(), "TLS handshake")
+	got, _ := io.ReadAll(p)
+	equal(t, string(got), "go ahead\n")
+
+	// A hello sent without waiting for the go-ahead is not lost.
+	raw, _ := s.connect()
+	wire := &tap{Conn: raw}
+	wire.write = func(hello []byte) (int, error) {
+		wire.write = raw.Write
+		raw.send("STARTTLS\n" + string(hello))
+		raw.expect("go ahead\n")
+		return len(hello), nil
+	}
+	peer{t, wire}.secure(clientTLS()).expect("secret\n")
+}
+
+func TestStartTLSAsClientFromAGoroutine(t *testing.T) {
+	s, lines := serve(t, startTLSServer), make(chan string, 4)
+	client := newSpy(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(_ *reactor.Conn, line []byte) error {
+		lines <- string(line)
+		return nil
+	})})
+	c := must(s.r.NextLoop().Dial("tcp", s.Addr().String(), client.setup))
+	c.WriteString("STARTTLS\n")
+	equal(t, await(t, lines), "go ahead")
+	ok(t, c.StartTLS(&tls.Config{RootCAs: roots()}, reactor.TLSClient))
+	c.WriteString("hello\n")
+	c.CloseWrite()
+	equal(t, []string{await(t, lines), await(t, lines)}, []string{"secret", "hello"})
+	ok(t, client.closeErr())
+}
+
+func TestAdoptWithTLSFeedsItsInputToTheHandshake(t *testing.T) {
+	ln, l := listen(t, "tcp"), newLoop(t)
+	p := peer{t, tls.Client(dial(t, ln.Addr()).Conn, clientTLS())}
+	shaken := async(p.Conn.(*tls.Conn).Handshake)
+	sniffed := accept(t, ln)
+	must(l.Adopt(sniffed.Conn, use(echoHandler), reactor.WithInput(sniffed.read(3)), reactor.WithTLS(serverTLS())))
+	ok(t, await(t, shaken))
+	p.ping()
+}
