@@ -59,6 +59,7 @@ func (w *wheel[T]) set(e *wheelEntry[T], when, now int64) {
 	w.remove(e)
 	w.count++
 	if when <= now {
+		w.advance(now) // or e would overtake those that are overdue
 		w.due.push(e)
 	} else {
 		w.file(e)
@@ -129,7 +130,7 @@ func (w *wheel[T]) advance(now int64) {
 			w.file(e)
 		}
 	}
-	w.current = now / w.tick
+	w.current = max(w.current, now/w.tick) // callers read their clocks at different moments
 }
 
 // popDue removes and returns the first due entry. One that was set after now
