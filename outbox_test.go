@@ -1,0 +1,77 @@
+package reactor
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"slices"
+	"testing"
+)
+
+// FuzzOutbox reads its input as pairs of an operation and an argument, and does
+// each to an outbox and to a plain list of writes.
+func FuzzOutbox(f *testing.F) {
+	for seed := range byte(8) {
+		script := make([]byte, 300)
+		rand.NewChaCha8([32]byte{seed}).Read(script)
+		f.Add(script)
+	}
+	source := make([]byte, 3*maxChunk)
+	rand.NewChaCha8([32]byte{}).Read(source)
+
+	f.Fuzz(func(t *testing.T, script []byte) {
+		type item struct {
+			p        []byte
+			reserved *segment // nil once filled
+		}
+		var o outbox
+		var want []item
+		for script = script[:min(len(script), 600)]; len(script) >= 2; script = script[2:] {
+			arg := int(script[1])
+			p := source[len(script):][:1+2*arg*arg]
+			place := slices.IndexFunc(want, func(it item) bool { return it.reserved != nil })
+			switch op := script[0] % 10; {
+			case op < 4:
+				o.write(p)
+				want = append(want, item{p: p})
+			case op == 4:
+				want = append(want, item{reserved: &segment{kind: segmentReserved}})
+				o.push(want[len(want)-1].reserved)
+			case op == 5 && place >= 0 && arg < 32:
+				lostWrite := slices.ContainsFunc(want[place:], func(it item) bool { return it.p != nil })
+				if lost := o.truncate(want[place].reserved); lost != lostWrite {
+					t.Fatalf("truncate = %v, want %v", lost, lostWrite)
+				}
+				want = want[:place]
+			case op <= 6 && place >= 0:
+				p = p[:len(p)*min(arg%8, 1)] // some replies are empty
+				o.fill(want[place].reserved, p)
+				want[place] = item{p: p}
+			case o.front() != nil:
+				vec, size := o.gather(make([][]byte, 0, 4))
+				sent := bytes.Join(vec, nil)[:min(size, 2*len(p))]
+				o.consume(len(sent))
+				for len(sent) > 0 {
+					n := min(len(sent), len(want[0].p))
+					if want[0].reserved != nil || !bytes.Equal(sent[:n], want[0].p[:n]) {
+						t.Fatal("the wrong bytes left")
+					}
+					if sent, want[0].p = sent[n:], want[0].p[n:]; len(want[0].p) == 0 {
+						want = want[1:]
+					}
+				}
+			}
+
+			total, largest := 0, 0
+			for _, it := range want {
+				total, largest = total+len(it.p), max(largest, len(it.p))
+			}
+			// A write that has partly left may still be spared in full, up to a chunk.
+			if o.size() != int64(total) || o.exceeds(total-largest) || total-largest > maxChunk && !o.exceeds(total-largest-maxChunk-1) {
+				t.Fatalf("size %d, or the limit, is wrong for %d bytes of which %d are one write", o.size(), total, largest)
+			}
+		}
+		if o.clear(); !o.empty() || o.size() != 0 {
+			t.Fatal("clear left something")
+		}
+	})
+}
