@@ -52,9 +52,6 @@ type event struct {
 	ready Events
 }
 
-// maxEvents bounds the I/O of one turn. The rest come first in the next.
-const maxEvents = 128
-
 var epoch = time.Now()
 
 // clock returns monotonic nanoseconds, the time of every deadline here.

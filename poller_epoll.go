@@ -31,6 +31,9 @@ type poller struct {
 	events [maxEvents]event
 }
 
+// maxEvents bounds the I/O of one turn. The rest come first in the next.
+const maxEvents = 128
+
 const wakeSlot, timerSlot = -1, -2
 
 func newPoller(maySleep sleepFunc) (*poller, error) {
