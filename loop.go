@@ -43,7 +43,8 @@ type Loop struct {
 	running  []func() // tasks swapped out of the queue
 	ran      int      // how many of them have run
 	flushing []*Channel
-	pacer    pacer
+	yielder  yielder
+	spinner  spinner
 	area     readArea
 
 	handshakeSlots chan struct{} // fixed; see tls_handshake.go
@@ -75,7 +76,7 @@ func newLoop(cfg *loopConfig) (l *Loop, err error) {
 		cfg:            cfg,
 		claimed:        !cfg.alone,
 		wheel:          newWheel[timerJob](cfg.timerCapacity, int64(cfg.timerTick)),
-		pacer:          pacer{window: int64(cfg.busyPoll)},
+		spinner:        spinner{window: int64(cfg.busyPoll)},
 		handshakeSlots: make(chan struct{}, maxHandshakes),
 	}
 	l.timers.loop = l
@@ -129,14 +130,15 @@ func (l *Loop) run() (err error) {
 
 // turn is the reactor pattern.
 func (l *Loop) turn() (live bool, err error) {
-	events, err := l.poller.wait(l.pacer.shouldYield())
+	events, err := l.poller.wait(l.yielder.due())
 	if err != nil {
 		return false, opError("poll", err)
 	}
 	live = l.awake()
 	work := l.dispatch(events) + l.runTimers() + l.runTasks() + l.flush()
 	end := clock()
-	l.pacer.observe(events, l.now, end)
+	l.yielder.observe(l.now, end)
+	l.spinner.observe(events, l.now, end)
 	if work > 0 {
 		l.counters.busy.Add(end - l.now)
 	}
@@ -146,17 +148,16 @@ func (l *Loop) turn() (live bool, err error) {
 // maySleep is the poller's sleepFunc. From here until awake, whoever gives the
 // loop work must wake it.
 func (l *Loop) maySleep() (until int64, ok bool) {
-	if l.pacer.polling() {
+	if l.spinner.polling() {
 		return 0, false
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	until = l.wheel.next()
-	if l.state != loopLive || len(l.tasks)+len(l.running)+len(l.poked) > 0 || until <= l.pacer.turnEnd {
+	if l.state != loopLive || len(l.tasks)+len(l.running)+len(l.poked) > 0 || until <= l.yielder.turnEnd {
 		return 0, false
 	}
-	l.wakeBy = until
-	l.pacer.slept = true
+	l.wakeBy, l.yielder.rested = until, true
 	return until, true
 }
 
@@ -268,7 +269,7 @@ func (l *Loop) RunInLoop(f func()) error {
 
 // QueueInLoop has the loop call f, after the tasks queued before it. Either f
 // runs exactly once or, after Quit, the result is net.ErrClosed. The queue has
-// no bound; it never keeps the loop from its sockets.
+// no bound. The loop serves its sockets at least once in 1,024 tasks.
 func (l *Loop) QueueInLoop(f func()) error {
 	if f == nil {
 		return errNoFunc

@@ -7,11 +7,11 @@ import (
 
 const microsecond = int64(time.Microsecond)
 
-// timePolling feeds a pacer 10,000 messages on a fake clock, and returns the share
+// timePolling feeds a spinner 10,000 messages on a fake clock, and returns the share
 // of the gaps between them in which it polled.
 func timePolling(window int64, peers int, gap func(i int) int64) float64 {
 	const messages = 10_000
-	p, now, polled := pacer{window: window}, int64(0), 0
+	p, now, polled := spinner{window: window}, int64(0), 0
 	for i := range messages {
 		p.observe([]event{{token: token{slot: int32(i % peers)}}}, now, now+microsecond)
 		now += microsecond
@@ -46,6 +46,35 @@ func TestLoopPollsOnlyWhileItPays(t *testing.T) {
 	} {
 		if got := timePolling(tt.window*microsecond, tt.peers, tt.gap); got < tt.least || got > tt.most {
 			t.Errorf("%s: polled in %v of the gaps, want %v to %v", tt.name, got, tt.least, tt.most)
+		}
+	}
+}
+
+func TestABusyLoopYieldsOftenButKeepsItsShare(t *testing.T) {
+	var y yielder
+	var now int64
+	// run returns how long the loop works until its next yield, which takes away.
+	run := func(away time.Duration) (ran time.Duration) {
+		for ; ; ran += 10 * time.Microsecond {
+			due := y.due()
+			if due {
+				now += int64(away)
+			}
+			y.observe(now, now+10*microsecond)
+			if now += 10 * microsecond; due {
+				return (ran + 10*time.Microsecond).Round(100 * time.Microsecond)
+			}
+		}
+	}
+	for i, tt := range []struct{ wantRun, away time.Duration }{
+		{500 * time.Microsecond, 0},
+		{500 * time.Microsecond, 10 * time.Millisecond},
+		{5 * time.Millisecond, time.Second},
+		{10 * time.Millisecond, 0},
+		{500 * time.Microsecond, 0},
+	} {
+		if got := run(tt.away); got != tt.wantRun {
+			t.Errorf("run %d lasted %v, want %v", i, got, tt.wantRun)
 		}
 	}
 }
