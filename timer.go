@@ -105,8 +105,7 @@ func (l *Loop) runTimers() (n int) {
 			break
 		}
 		if e.job.every {
-			now, period := clock(), max(e.job.period, 1)
-			l.wheel.set(e, after(now, period-time.Duration(now-e.when)%period), now)
+			l.wheel.repeat(e, int64(max(e.job.period, 1)), clock())
 		} else {
 			e.job.group.untrack(e)
 		}

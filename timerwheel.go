@@ -66,6 +66,13 @@ func (w *wheel[T]) set(e *wheelEntry[T], when, now int64) {
 	}
 }
 
+// repeat sets an entry that was due for its next beat, skipping those missed.
+// One that falls in the present tick was not missed, only rounded up.
+func (w *wheel[T]) repeat(e *wheelEntry[T], period, now int64) {
+	now = max(now-now%w.tick, e.when)
+	w.set(e, now+min(period-(now-e.when)%period, never-now), now)
+}
+
 func (w *wheel[T]) file(e *wheelEntry[T]) {
 	tick := (e.when-1)/w.tick + 1 // rounded up: never early
 	if tick <= w.current {

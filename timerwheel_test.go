@@ -148,3 +148,24 @@ func TestWheelMatchesASortedSliceOverYears(t *testing.T) {
 		}
 	})
 }
+
+func TestARepeatingEntryKeepsItsBeatInEveryPhase(t *testing.T) {
+	const tick, wakeUp = 1000, 50
+	for _, period := range []int64{tick, tick + 10, 3 * tick} {
+		for phase := int64(0); phase < tick; phase += 7 {
+			w, e := newWheel[int64](8, tick), new(wheelEntry[int64])
+			w.set(e, phase+period, phase)
+			for beat := int64(1); beat < 200; {
+				now := w.next() + wakeUp
+				if w.advance(now); w.popDue(now) == nil {
+					continue
+				}
+				if e.when != phase+beat*period {
+					t.Fatalf("period %d, phase %d: beat %d was for %d", period, phase, beat, e.when)
+				}
+				w.repeat(e, period, now)
+				beat++
+			}
+		}
+	}
+}
