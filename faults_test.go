@@ -248,6 +248,37 @@ func TestAFullPacketSocketIsAnErrorButAcceptedRepliesAreKept(t *testing.T) {
 	p.expect("ab")
 }
 
+func TestRepliesThatOutrunTheLinkDoNotPileUp(t *testing.T) {
+	const replies = 5000
+	var sends atomic.Int64
+	inject(t, func(call string) error {
+		if (call == "sendmmsg" || call == "sendto") && sends.Add(1)%2 == 0 {
+			return unix.EAGAIN
+		}
+		return nil
+	})
+	oneAtATime := func(string, int) int { return 1 }
+	reactor.LengthHook.Store(&oneAtATime)
+	defer reactor.LengthHook.Store(nil)
+
+	r, grown, closed := newReactor(t), make(chan int, 1), make(chan error, 1)
+	pc := must(r.ListenPacket("udp", loopback, func(pc *reactor.PacketConn, p reactor.Packet) {
+		before := heapInUse()
+		for range replies {
+			pc.WriteTo(noise(KiB), p.From)
+		}
+		grown <- heapInUse() - before
+		failNext(t, 1, unix.EAGAIN, "sendmmsg", "sendto")
+		closed <- pc.Close()
+	}))
+	p, release := dial(t, pc.LocalAddr()), hold(t, pc.Loop())
+	p.send("a batch")
+	p.send("of two")
+	release()
+	equal(t, await(t, grown) < 256*KiB, true)
+	wantErr(t, await(t, closed), unix.EAGAIN)
+}
+
 // countCalls returns how many system calls the library makes during f.
 func countCalls(t *testing.T, f func()) map[string]int {
 	var mu sync.Mutex

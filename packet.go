@@ -30,6 +30,7 @@ type PacketConn struct {
 	sock     socket // noSocket once closed
 	batching bool   // more callbacks follow in this turn
 	staged   []datagram
+	sent     int    // how many of them have left; their places are reused when all have
 	storage  []byte // of the staged datagrams
 	sendErr  error  // about one of them, to be logged
 
@@ -40,6 +41,8 @@ type PacketConn struct {
 const (
 	maxDatagram = 64 << 10 // no UDP payload is larger, so none is cut short
 	maxStaged   = 2 << 10  // a larger datagram is not worth copying to batch it
+
+	datagramLost = "reactor: datagram lost"
 )
 
 // packetBatches lends receive buffers to a loop for the length of one event.
@@ -71,6 +74,27 @@ func listenPacket(l *Loop, network, address string, f func(*PacketConn, Packet),
 
 // LocalAddr returns the socket's address, with the real port if 0 was asked for.
 func (pc *PacketConn) LocalAddr() net.Addr { return pc.addr }
+
+// Loop returns the loop that runs the socket's callback.
+func (pc *PacketConn) Loop() *Loop { return pc.ch.loop }
+
+// Control calls f with a descriptor of the socket, to set SO_RCVBUF or join a
+// multicast group, say. f must not keep or close it. After Close the error is
+// net.ErrClosed.
+func (pc *PacketConn) Control(f func(fd uintptr)) error {
+	pc.mu.Lock()
+	fd, err := 0, net.ErrClosed
+	if pc.sock != noSocket {
+		fd, err = dup(int(pc.sock)) // so that Close need not wait for f
+	}
+	pc.mu.Unlock()
+	if err != nil {
+		return opError("Control", err)
+	}
+	defer closeFD(fd)
+	f(uintptr(fd))
+	return nil
+}
 
 func (pc *PacketConn) ipv6() bool { return len(pc.addr.IP) == net.IPv6len }
 
@@ -116,45 +140,51 @@ func totalSize(batch []datagram) (size int64) {
 
 // flush sends the staged datagrams, or returns false if the socket is full.
 func (pc *PacketConn) flush() bool {
-	for len(pc.staged) > 0 {
-		n, err := pc.send(pc.staged)
+	for pc.sent < len(pc.staged) {
+		n, err := pc.send(pc.staged[pc.sent:])
 		if err == errWouldBlock {
 			return false
 		}
 		if err != nil {
 			n, pc.sendErr = 1, err
 		}
-		pc.staged = append(pc.staged[:0], pc.staged[n:]...)
+		pc.sent += n
 	}
-	pc.storage = pc.storage[:0]
+	pc.staged, pc.sent, pc.storage = pc.staged[:0], 0, pc.storage[:0]
 	return true
 }
 
 // Close closes the socket; the port is free when it returns. Called off the
-// loop, it does not wait for a callback that is under way. A second Close
-// returns net.ErrClosed.
+// loop, it does not wait for a callback that is under way. An error says that a
+// batched reply could not be sent. A second Close returns net.ErrClosed.
 func (pc *PacketConn) Close() error {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
 	if pc.sock == noSocket {
 		return net.ErrClosed
 	}
-	pc.flush()
+	if !pc.flush() {
+		pc.sendErr = errWouldBlock
+	}
 	pc.ch.Close()
 	pc.sock.close()
 	pc.sock = noSocket
-	return nil
+	return opError("Close", pc.sendErr)
 }
 
-func (pc *PacketConn) shutdown()   { pc.Close() }
 func (pc *PacketConn) abort(error) { pc.Close() }
+
+func (pc *PacketConn) shutdown() {
+	if err := pc.Close(); err != nil && err != net.ErrClosed {
+		new(quietLog).error(pc.ch.loop.cfg, datagramLost, pc.addr, err) // pc.log is its loop's
+	}
+}
 
 func (pc *PacketConn) handle(Events) {
 	batch := packetBatches.Get().(*[maxBatch]datagram)
 	defer packetBatches.Put(batch)
-	l := pc.ch.loop
 	if err := pc.serve(batch[:]); err != nil {
-		pc.log.error(l.cfg, "reactor: datagram lost", pc.addr, err)
+		pc.log.error(pc.ch.loop.cfg, datagramLost, pc.addr, err)
 	}
 }
 

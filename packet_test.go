@@ -89,3 +89,18 @@ func TestPanicCostsOneDatagramAndCloseEndsTheBatch(t *testing.T) {
 	onLoop(t, r.NextLoop(), func() {})
 	equal(t, strings.Count(log.String(), "panic="), 1)
 }
+
+func TestPacketConnLoopAndControl(t *testing.T) {
+	onOwnLoop := make(chan bool, 1)
+	pc := must(newReactor(t).ListenPacket("udp", loopback, func(pc *reactor.PacketConn, _ reactor.Packet) { onOwnLoop <- pc.Loop().InLoop() }))
+	dial(t, pc.LocalAddr()).send("x")
+	equal(t, await(t, onOwnLoop), true)
+
+	var bound unix.Sockaddr
+	ok(t, pc.Control(func(fd uintptr) {
+		ok(t, pc.Close())
+		bound = must(unix.Getsockname(int(fd)))
+	}))
+	equal(t, bound.(*unix.SockaddrInet4).Port, pc.LocalAddr().(*net.UDPAddr).Port)
+	wantErr(t, pc.Control(func(uintptr) {}), net.ErrClosed)
+}
