@@ -4,6 +4,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -17,7 +18,6 @@ import (
 type Acceptor struct {
 	// Fixed.
 	ch       Channel
-	pool     *pool
 	cfg      *socketConfig
 	addr     net.Addr
 	wildcard bool // connections have local addresses of their own
@@ -34,7 +34,9 @@ type Acceptor struct {
 	pathInfo os.FileInfo
 
 	// Loop only.
-	log quietLog
+	loops []*Loop // a copy of the pool's, since the user's picker sees it
+	dealt int     // modulo len(loops); our own, or callers of NextLoop would make us skip loops
+	log   quietLog
 }
 
 const (
@@ -49,7 +51,7 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 	if err != nil {
 		return nil, err
 	}
-	a := &Acceptor{pool: p, cfg: cfg, addr: ln.Addr(), sock: s}
+	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s}
 	// Connections that reached a caller's listener have missed their inheritance.
 	a.tuneEach = !optionsAreInherited || cfg.origin == byServe
 	cfg.closed = a.connClosed
@@ -187,13 +189,13 @@ func (a *Acceptor) connClosed() {
 func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	var l *Loop
 	if a.cfg.pick != nil {
-		err := a.ch.loop.cfg.contain(func() any { return remote }, func() { l = a.cfg.pick(a.pool.serving, remote) })
+		err := a.ch.loop.cfg.contain(func() any { return remote }, func() { l = a.cfg.pick(a.loops, remote) })
 		if err != nil {
 			return err
 		}
 	}
-	if l == nil {
-		l = a.pool.next()
+	if l == nil || !slices.Contains(a.loops, l) {
+		l, a.dealt = a.loops[a.dealt], (a.dealt+1)%len(a.loops)
 	}
 	if a.tuneEach {
 		a.cfg.tune(s) // fails only if the peer has gone, which the first read reports

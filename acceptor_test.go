@@ -148,3 +148,13 @@ func TestServeTakesOverAListenerAndRefusesAWrapper(t *testing.T) {
 		accept(t, ln) // still the caller's
 	})
 }
+
+func TestNextLoopAndAStrayPickLeaveTheDealEven(t *testing.T) {
+	r, stray := newReactor(t, reactor.WithLoops(2)), newLoop(t)
+	s := serveOn(t, r, "tcp", echoHandler, reactor.WithLoopPicker(func([]*reactor.Loop, net.Addr) *reactor.Loop { return stray }))
+	for i := range 6 {
+		_, c := s.connect()
+		equal(t, c.Loop() == r.Loops()[i%2], true)
+		r.NextLoop()
+	}
+}

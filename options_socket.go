@@ -198,9 +198,9 @@ func WithBacklog(n int) SocketOption {
 }
 
 // WithLoopPicker makes Listen or Serve put each connection on the loop that
-// pick returns, which must be one of loops. pick runs on the base loop and must
-// not change the slice. If it returns nil, or without this option, the loops
-// take turns. [FewestConns] is a ready-made pick.
+// pick returns. pick runs on the base loop and must not change the slice. If its
+// result is not one of loops, or without this option, the loops take turns.
+// [FewestConns] is a ready-made pick.
 func WithLoopPicker(pick func(loops []*Loop, remote net.Addr) *Loop) SocketOption {
 	return SocketOption{"WithLoopPicker", accepted, func(cfg *socketConfig) error {
 		if cfg.pick = pick; pick == nil {
