@@ -27,6 +27,7 @@ type Acceptor struct {
 	// sock from any goroutine. Its holder may take a loop's lock.
 	mu       sync.Mutex
 	sock     socket // noSocket once closed
+	shared   bool   // others may hold the socket
 	open     int    // connections
 	backoff  time.Duration
 	retry    *Timer // pending while backing off
@@ -51,7 +52,7 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 	if err != nil {
 		return nil, err
 	}
-	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s}
+	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s, shared: cfg.origin == byServe}
 	// Connections that reached a caller's listener have missed their inheritance.
 	a.tuneEach = !optionsAreInherited || cfg.origin == byServe
 	cfg.closed = a.connClosed
@@ -93,7 +94,7 @@ func (a *Acceptor) File() (*os.File, error) {
 	}
 	f, err := a.sock.file()
 	if err == nil {
-		a.pathInfo = nil
+		a.pathInfo, a.shared = nil, true
 	}
 	return f, opError("File", err)
 }
@@ -150,6 +151,9 @@ func (a *Acceptor) accept() (socket, net.Addr, error) {
 	if a.open == a.cfg.maxConns {
 		a.ch.SetInterest(0)
 		return noSocket, nil, errWouldBlock
+	}
+	if a.shared {
+		a.sock.setNonblock() // passing the File of a net.Listener to a child clears it
 	}
 	s, remote, err := a.sock.accept()
 	if err == nil {

@@ -158,3 +158,12 @@ func TestNextLoopAndAStrayPickLeaveTheDealEven(t *testing.T) {
 		r.NextLoop()
 	}
 }
+
+func TestAListenerThatAnotherHolderMakesBlockingDoesNotStallTheLoop(t *testing.T) {
+	r, ln := newReactor(t, reactor.WithLoops(0)), listen(t, "tcp")
+	f := must(ln.(*net.TCPListener).File())
+	defer f.Close()
+	a := must(r.Serve(ln, use(echoHandler)))
+	ok(t, unix.SetNonblock(int(f.Fd()), false))
+	dial(t, a.Addr()).ping()
+}

@@ -6,8 +6,8 @@
 //	//sys name(parameters) = SYS_NUMBER
 //
 // A slice becomes a pointer and a length, and arguments left out are zero.
-// Every wrapper returns (int, error) and enters the kernel without telling the
-// scheduler, so it must be a call that does not block.
+// Every wrapper returns (int, error). With //sysnb in place of //sys, it enters
+// the kernel without telling the scheduler, so the call must never block.
 package main
 
 import (
@@ -35,7 +35,7 @@ import (
 
 const wrapper = `
 func %s(%s) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.%s, %s)
+	r, _, errno := unix.%s(unix.%s, %s)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -43,7 +43,7 @@ func %s(%s) (int, error) {
 }
 `
 
-var prototype = regexp.MustCompile(`^//sys\s+(\w+)\((.+)\) = (SYS_\w+)\n$`)
+var prototype = regexp.MustCompile(`^//sys(nb)?\s+(\w+)\((.+)\) = (SYS_\w+)\n$`)
 
 func main() {
 	source, err := os.ReadFile("syscall_linux.go")
@@ -59,7 +59,11 @@ func main() {
 		if m == nil {
 			log.Fatalf("malformed prototype: %s", line)
 		}
-		fmt.Fprintf(out, wrapper, m[1], m[2], m[3], arguments(m[2]))
+		entry, name, parameters, number := "Syscall6", m[2], m[3], m[4]
+		if m[1] == "nb" {
+			entry = "RawSyscall6"
+		}
+		fmt.Fprintf(out, wrapper, name, parameters, entry, number, arguments(parameters))
 	}
 	formatted, err := format.Source(out.Bytes())
 	if err != nil {

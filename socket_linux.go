@@ -56,7 +56,7 @@ func (s socket) sendFile(fd int, offset int64, n int) (int, error) {
 func (s socket) acceptOnce() (int, net.Addr, error) {
 	var sa unix.RawSockaddrAny
 	size := uint32(unix.SizeofSockaddrAny)
-	fd, err := rawAccept4(int(s), &sa, &size, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	fd, err := accept4(int(s), &sa, &size, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
 	if err != nil {
 		return 0, nil, err
 	}

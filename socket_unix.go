@@ -83,6 +83,10 @@ func (s socket) prepareStream() error {
 	if kind != unix.SOCK_STREAM {
 		return errors.New("not a stream socket")
 	}
+	return s.setNonblock()
+}
+
+func (s socket) setNonblock() error {
 	return sysDo("fcntl", func() error { return unix.SetNonblock(int(s), true) })
 }
 

@@ -8,16 +8,20 @@ import "golang.org/x/sys/unix"
 // the scheduler's bookkeeping, which would also wake its monitor thread. Every
 // Linux port has these numbers; epoll_wait, for one, it does not.
 
-//sys rawRecv(fd int, p []byte, flags int) = SYS_RECVFROM
-//sys rawSend(fd int, p []byte, flags int) = SYS_SENDTO
-//sys rawSendmsg(fd int, msg *unix.Msghdr, flags int) = SYS_SENDMSG
-//sys rawRecvmmsg(fd int, msgs []mmsghdr, flags int) = SYS_RECVMMSG
-//sys rawSendmmsg(fd int, msgs []mmsghdr, flags int) = SYS_SENDMMSG
-//sys rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
-//sys rawEpollCtl(epfd int, op int, fd int, event *unix.EpollEvent) = SYS_EPOLL_CTL
-//sys rawEpollPoll(epfd int, events []unix.EpollEvent) = SYS_EPOLL_PWAIT
-//sys rawTimerfdSettime(fd int, flags int, value *unix.ItimerSpec) = SYS_TIMERFD_SETTIME
-//sys rawWrite(fd int, p []byte) = SYS_WRITE
+//sysnb rawRecv(fd int, p []byte, flags int) = SYS_RECVFROM
+//sysnb rawSend(fd int, p []byte, flags int) = SYS_SENDTO
+//sysnb rawSendmsg(fd int, msg *unix.Msghdr, flags int) = SYS_SENDMSG
+//sysnb rawRecvmmsg(fd int, msgs []mmsghdr, flags int) = SYS_RECVMMSG
+//sysnb rawSendmmsg(fd int, msgs []mmsghdr, flags int) = SYS_SENDMMSG
+//sysnb rawEpollCtl(epfd int, op int, fd int, event *unix.EpollEvent) = SYS_EPOLL_CTL
+//sysnb rawEpollPoll(epfd int, events []unix.EpollEvent) = SYS_EPOLL_PWAIT
+//sysnb rawTimerfdSettime(fd int, flags int, value *unix.ItimerSpec) = SYS_TIMERFD_SETTIME
+//sysnb rawWrite(fd int, p []byte) = SYS_WRITE
+
+// accept4 has no MSG_DONTWAIT, and another holder of the socket can make it block.
+// In a raw call that would stop the collector, and with it the whole process.
+
+//sys accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
 
 type mmsghdr struct {
 	unix.Msghdr

@@ -34,6 +34,7 @@ func (socket) recvBatch([]datagram) (int, error)       { return 0, errors.ErrUns
 func (socket) sendBatch([]datagram, bool) (int, error) { return 0, errors.ErrUnsupported }
 func (socket) accept() (socket, net.Addr, error)       { return noSocket, nil, errors.ErrUnsupported }
 func (socket) prepareStream() error                    { return errors.ErrUnsupported }
+func (socket) setNonblock() error                      { return errors.ErrUnsupported }
 func (socket) closeWrite() error                       { return errors.ErrUnsupported }
 func (socket) failure() error                          { return errors.ErrUnsupported }
 func (socket) setBacklog(int) error                    { return errors.ErrUnsupported }

@@ -50,14 +50,6 @@ func rawSendmmsg(fd int, msgs []mmsghdr, flags int) (int, error) {
 	return int(r), nil
 }
 
-func rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(addr)), uintptr(unsafe.Pointer(size)), uintptr(flags), 0, 0)
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(r), nil
-}
-
 func rawEpollCtl(epfd int, op int, fd int, event *unix.EpollEvent) (int, error) {
 	r, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_CTL, uintptr(epfd), uintptr(op), uintptr(fd), uintptr(unsafe.Pointer(event)), 0, 0)
 	if errno != 0 {
@@ -84,6 +76,14 @@ func rawTimerfdSettime(fd int, flags int, value *unix.ItimerSpec) (int, error) {
 
 func rawWrite(fd int, p []byte) (int, error) {
 	r, _, errno := unix.RawSyscall6(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), 0, 0, 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(r), nil
+}
+
+func accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int, error) {
+	r, _, errno := unix.Syscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(addr)), uintptr(unsafe.Pointer(size)), uintptr(flags), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
