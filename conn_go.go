@@ -38,6 +38,13 @@ func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte,
 	return nil
 }
 
+// hasWorker reports whether the goroutine is doing c's work. It takes mu.
+func (c *Conn) hasWorker(goroutine uint64) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.rare != nil && slices.Contains(c.rare.workers, goroutine)
+}
+
 type job struct {
 	c       *Conn
 	request []byte

@@ -163,3 +163,10 @@ func TestWaitSentInGoWork(t *testing.T) {
 	wantErrText(t, await(t, results), "its own connection")
 	ok(t, await(t, results))
 }
+
+func TestShutdownInGoWorkIsAnError(t *testing.T) {
+	s := serve(t, echoHandler)
+	_, c := s.connect()
+	ok(t, c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error { return shutdown(s.r) }))
+	wantErrText(t, s.closeErr(), "Go work cannot wait")
+}

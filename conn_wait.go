@@ -2,7 +2,6 @@ package reactor
 
 import (
 	"context"
-	"errors"
 	"io"
 	"slices"
 )
@@ -26,10 +25,8 @@ func (c *Conn) mayWait() error {
 	if loopOf(id) != nil {
 		return errOnLoop
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.rare != nil && slices.Contains(c.rare.workers, id) {
-		return errors.New("reactor: Go work cannot wait for its own connection's output")
+	if c.hasWorker(id) {
+		return errInWork
 	}
 	return nil
 }

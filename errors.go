@@ -26,6 +26,7 @@ var (
 
 	errPanic  = errors.New("reactor: panic")
 	errOnLoop = errors.New("reactor: a call that waits was made on a loop")
+	errInWork = errors.New("reactor: Go work cannot wait for its own connection")
 	errNoFunc = errors.New("reactor: nil function")
 
 	errBadDescriptor = errors.New("not a descriptor")

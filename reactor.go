@@ -100,29 +100,34 @@ func (r *Reactor) Stats() (s Stats) {
 // Shutdown stops the Reactor gracefully. It closes the acceptors and packet
 // sockets, refuses new Dials, calls every connection's OnShutdown, and waits for
 // them all to close. If ctx ends first, it aborts the rest and returns ctx's
-// error.
+// error; if Close or Quit cuts it short, it returns net.ErrClosed. Even then it
+// waits for a callback that is running.
 //
 // When it returns, every OnClose has run and no descriptor or goroutine is left,
 // but for Go work that outlasts its ctx by a quarter of a second. It may be
-// repeated. On any loop it would wait for itself, and returns an error instead.
+// repeated. On any loop, or in this Reactor's Go work, it would wait for itself
+// and returns an error instead: there, start it with a go statement.
 func (r *Reactor) Shutdown(ctx context.Context) error {
-	if loopOf(goroutineID()) != nil {
+	if id := goroutineID(); loopOf(id) != nil {
 		return errOnLoop
+	} else if r.pool.hasWorker(id) {
+		return errInWork
 	}
 	// On the base loop, so that no connection is between accept and its loop.
-	r.BaseLoop().QueueInLoop(r.pool.drain)
-	var err error
+	began := r.BaseLoop().QueueInLoop(r.pool.drain) == nil
+	cut := net.ErrClosed
 	select {
 	case <-r.Done():
 	case <-ctx.Done():
-		if r.BaseLoop().live() {
-			err = ctx.Err()
-		}
+		cut = ctx.Err()
 		r.Close()
 		<-r.Done()
 	}
 	r.pool.awaitHelpers(250 * time.Millisecond)
-	return cmp.Or(err, r.Err())
+	if began && !r.pool.drained.Load() {
+		return cmp.Or(r.Err(), cut)
+	}
+	return r.Err()
 }
 
 // Close aborts every connection and ends the loops, without waiting; Done tells

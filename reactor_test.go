@@ -322,3 +322,14 @@ func TestWaitingOnAnyLoopIsAnError(t *testing.T) {
 	}
 	p.ping()
 }
+
+func TestShutdownThatIsCutShortSaysSo(t *testing.T) {
+	began := make(chan struct{})
+	s := serve(t, reactor.Handler{OnShutdown: func(*reactor.Conn) error { close(began); return nil }})
+	s.connect()
+	done := async(func() error { return shutdown(s.r) })
+	await(t, began)
+	s.r.Close()
+	wantErr(t, await(t, done), net.ErrClosed)
+	ok(t, shutdown(s.r))
+}

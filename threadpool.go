@@ -17,7 +17,8 @@ type pool struct {
 	serving []*Loop
 	done    chan struct{}
 
-	turn atomic.Uint64
+	turn    atomic.Uint64
+	drained atomic.Bool // every socket finished before the loops were stopped
 
 	mu      sync.Mutex // guards running and err
 	running int
@@ -68,10 +69,23 @@ func (p *pool) drain() {
 	for _, l := range p.all {
 		l.drain(func() {
 			if left.Add(-1) == 0 {
+				p.drained.Store(true)
 				p.stop()
 			}
 		})
 	}
+}
+
+// hasWorker reports whether the goroutine is doing Go work for a connection.
+func (p *pool) hasWorker(goroutine uint64) bool {
+	for _, l := range p.all {
+		for _, o := range l.owners() {
+			if c, ok := o.(*Conn); ok && c.hasWorker(goroutine) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // awaitHelpers waits for the goroutines of closed connections to notice. It
