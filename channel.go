@@ -27,10 +27,12 @@ type owner interface {
 // Watch has the loop call f while fd is ready for any of interest. That is
 // level-triggered: f comes again every turn until it reads, writes or changes
 // the interest. With no interest nothing is delivered; otherwise Hangup and
-// Failed come unasked. f may run before Watch returns.
+// Failed come unasked; reading does not clear Hangup, so answer it with Close.
+// f may run before Watch returns.
 //
-// fd should be non-blocking, and stays the caller's. Close the Channel before
-// the descriptor.
+// fd should be a non-blocking socket, pipe or device, and stays the caller's: keep
+// its os.File from being collected. Close the Channel and then the descriptor,
+// both on the loop, or f may yet be called with a number that has been reused.
 func (l *Loop) Watch(fd int, interest Events, f func(ready Events)) (*Channel, error) {
 	if f == nil {
 		return nil, errNoFunc

@@ -10,8 +10,8 @@ import (
 )
 
 // A Conn is a TCP or Unix stream connection, served by one loop. Its methods are
-// safe from any goroutine, and only WaitSent blocks. A Conn is never reused:
-// after it closes, methods return net.ErrClosed or do nothing.
+// safe from any goroutine, and only WaitSent and a BlockingWriter block. A Conn is
+// never reused: after it closes, methods return net.ErrClosed or do nothing.
 type Conn struct {
 	// Fixed.
 	ch  Channel

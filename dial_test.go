@@ -149,7 +149,7 @@ func TestAFailedAdoptLeavesTheSocketWithTheCaller(t *testing.T) {
 
 func TestConnectorReconnectsUntilClosed(t *testing.T) {
 	path, l, s := freeAddress(t, "unix"), newLoop(t), newSpy(t, echoHandler)
-	k := must(l.Connect("unix", path, s.setup, reactor.WithBackoff(time.Millisecond, 4*time.Millisecond)))
+	k := must(l.Connect("unix", path, s.setup, reactor.WithReconnectDelay(time.Millisecond, 4*time.Millisecond)))
 	wantErr(t, s.closeErr(), unix.ENOENT)
 	equal(t, k.Conn() == nil, true)
 
@@ -175,7 +175,7 @@ func TestConnectorBacksOffAndDoesNotHoldUpShutdown(t *testing.T) {
 	must(r.NextLoop().Connect("unix", freeAddress(t, "unix"), func(*reactor.Conn) reactor.Handler {
 		attempts <- time.Now()
 		return reactor.Handler{}
-	}, reactor.WithBackoff(first, limit)))
+	}, reactor.WithReconnectDelay(first, limit)))
 	last := await(t, attempts)
 	for i := range 20 { // without the cap, the last wait would be over a quarter of an hour
 		at := await(t, attempts)

@@ -356,7 +356,7 @@ func ExampleLoop_Connect() {
 			}
 			return nil
 		}}
-	}, reactor.WithBackoff(time.Millisecond, time.Second)))
+	}, reactor.WithReconnectDelay(time.Millisecond, time.Second)))
 	defer k.Close()
 
 	<-done

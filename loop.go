@@ -62,7 +62,10 @@ const (
 const turnBudget = 1024
 
 // NewLoop returns a loop on its own, for timers, tasks, Watch, Dial and Adopt.
-// It does nothing until Run, and holds descriptors until Quit.
+// It does nothing until Run, and holds descriptors until Quit. Only Run closes
+// connections, so after Dial or Adopt it must be called, even after Quit.
+//
+// Quit aborts connections. To let one finish, call Quit from its OnClose.
 func NewLoop(opts ...Option) (*Loop, error) {
 	cfg, err := newLoopConfig(true, opts)
 	if err != nil {
@@ -114,6 +117,7 @@ func (l *Loop) run() (err error) {
 
 	returned := false
 	defer func() {
+		l.Quit() // should the caller recover, a dead loop must not accept tasks
 		if v := recover(); v != nil {
 			panic(v)
 		} else if !returned {

@@ -262,11 +262,11 @@ func WithDialer(d *net.Dialer) SocketOption {
 	}}
 }
 
-// WithBackoff sets how long Connect waits to dial again: up to first, doubling
+// WithReconnectDelay sets how long Connect waits to dial again: up to first, doubling
 // with each failure up to limit. Each wait is drawn from the upper half of that
 // range. The defaults are 100ms and 30s.
-func WithBackoff(first, limit time.Duration) SocketOption {
-	return SocketOption{"WithBackoff", byConnect, func(cfg *socketConfig) error {
+func WithReconnectDelay(first, limit time.Duration) SocketOption {
+	return SocketOption{"WithReconnectDelay", byConnect, func(cfg *socketConfig) error {
 		return cmp.Or(setAtLeast(&cfg.minBackoff, first, 1), setAtLeast(&cfg.maxBackoff, limit, first))
 	}}
 }

@@ -29,7 +29,8 @@ func New(opts ...Option) (*Reactor, error) {
 }
 
 // Listen accepts connections on network "tcp", "tcp4", "tcp6" or "unix", at an
-// address spelt as for net.Listen. It waits while a host name is resolved.
+// address spelt as for net.Listen. It waits while a host name is resolved. A
+// Unix path that exists is an error, even if a crash left it there.
 //
 // setup is called for each connection, on that connection's loop and before any
 // callback, possibly before Listen returns. It is the place for the connection's

@@ -122,7 +122,7 @@ func TestBadOptionIsAnErrorThatNamesIt(t *testing.T) {
 		"WithTLS: nil":       reactor.WithTLS(nil),
 		"WithTLS: a server":  reactor.WithTLS(new(tls.Config)),
 		"WithDialer":         reactor.WithDialer(new(net.Dialer)),
-		"WithBackoff":        reactor.WithBackoff(1, 2),
+		"WithReconnectDelay": reactor.WithReconnectDelay(1, 2),
 		"WithInput":          reactor.WithInput(nil),
 		"zero SocketOption":  {},
 	} {
@@ -132,7 +132,7 @@ func TestBadOptionIsAnErrorThatNamesIt(t *testing.T) {
 	wantErrText(t, errOf(r.Listen("unix", freeAddress(t, "unix"), setup, reactor.WithNagle())), "WithNagle")
 	wantErrText(t, errOf(r.Serve(listen(t, "tcp"), setup, reactor.WithReusePort())), "WithReusePort")
 	wantErrText(t, errOf(l.Dial("tcp", loopback, setup, reactor.WithMaxConns(1))), "WithMaxConns")
-	wantErrText(t, errOf(l.Connect("tcp", loopback, setup, reactor.WithBackoff(2, 1))), "WithBackoff")
+	wantErrText(t, errOf(l.Connect("tcp", loopback, setup, reactor.WithReconnectDelay(2, 1))), "WithReconnectDelay")
 	wantErrText(t, errOf(r.ListenPacket("udp", loopback, echoPacket, reactor.WithIdleTimeout(1))), "WithIdleTimeout")
 }
 

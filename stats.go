@@ -27,6 +27,8 @@ type Stats struct {
 	ClosedLimit   int64 // ErrInputLimit or ErrOutputLimit
 	ClosedPanic   int64 // a panic in a callback or in Go work
 	ClosedOther   int64 // Abort, Quit, a callback's own error, a TLS failure
+
+	_ struct{} // fields may be added
 }
 
 type counters struct {

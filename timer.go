@@ -4,7 +4,8 @@ import "time"
 
 // A Timer calls a function on a loop, once or repeatedly. It is never early,
 // and on an idle loop it is late by at most a tick; see [WithTimerTick].
-// Starting, stopping and resetting take constant time.
+// Timers that are due in the same tick run in no particular order. Starting,
+// stopping and resetting take constant time. Starting with a nil function panics.
 type Timer struct {
 	entry timerEntry // guarded by the loop's mu
 }
