@@ -30,7 +30,8 @@ func (c *Conn) PauseRead() {
 }
 
 // ResumeRead undoes PauseRead. Input that OnData left is offered again before
-// any more is read.
+// any more is read. So an OnData that waits for the rest of a message must not
+// pause: it would be offered the same bytes for ever.
 func (c *Conn) ResumeRead() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -47,6 +48,8 @@ func (c *Conn) resume() {
 	c.poke()
 }
 
+// paused also notes, if so, that leftover input is to be offered again: a sink
+// can recover before word of it reaches us.
 func (c *Conn) paused() bool {
 	paused := c.pausedByUser || c.ownSink && c.congested.Load()
 	if x := c.rare; x != nil && !paused {
@@ -156,6 +159,8 @@ func (c *Conn) queueChanged() {
 	case congested && n <= int64(c.cfg.lowMark):
 		c.congested.Store(false)
 		c.owed |= oweDrain
-		c.resume()
+		if c.poke(); c.ownSink {
+			c.resume()
+		}
 	}
 }

@@ -5,6 +5,7 @@ package reactor_test
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math"
 	"net"
@@ -13,6 +14,7 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/reactor/reactor"
 	"golang.org/x/sys/unix"
@@ -257,4 +259,41 @@ func TestRaceBuildsPoisonExpiredInput(t *testing.T) {
 	p.ping()
 	onLoop(t, c.Loop(), func() { kept = bytes.Clone(kept) })
 	equal(t, kept, bytes.Repeat([]byte{0xDD}, len(kept)))
+}
+
+func produce(c *reactor.Conn) error {
+	for !c.Congested() {
+		if _, err := c.Write(noise(8 * KiB)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sip reads slowly until the connection ends.
+func (p peer) sip() {
+	for buf := make([]byte, 256*KiB); errOf(p.Read(buf)) == nil; {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func TestAProducerThatAlwaysCongestsStillHearsItsPeer(t *testing.T) {
+	offered := make(chan string, 1)
+	s := serve(t, reactor.Handler{OnOpen: produce, OnDrain: produce, OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		if line, ok := in.Line(); ok {
+			return errors.New(string(line))
+		}
+		select {
+		case offered <- in.String():
+		default:
+		}
+		return nil
+	}})
+	p, _ := s.connect()
+	go p.sip()
+	p.send("ST")
+	equal(t, await(t, offered), "ST")
+	p.send("OP\n")
+	ok(t, p.closeWrite())
+	wantErrText(t, s.closeErr(), "STOP")
 }

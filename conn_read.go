@@ -35,7 +35,9 @@ func (c *Conn) receive(readable bool) {
 			c.beginClose()
 		}
 	case c.in != nil && c.owed&oweInput != 0:
-		c.offer(0)
+		if c.offer(0); c.owed&oweInput == 0 {
+			c.receive(readable)
+		}
 	case readable || c.owed&oweRecords != 0 || c.stage == stageBroken:
 		c.read()
 	}

@@ -122,7 +122,13 @@ func (c *Conn) visit(ready Events) {
 	if c.owed&^oweInput != 0 {
 		c.announce()
 	}
-	c.receive(ready&^Writable != 0)
+	// Input comes before OnDrain, which may well pause reading again. The poller
+	// could not report it during the pause, so it is looked for regardless.
+	c.receive(ready&^Writable != 0 || c.ownSink && c.owed&oweDrain != 0)
+	if c.pay(oweDrain) {
+		c.wakeSources()
+		c.notify(c.handler.OnDrain)
+	}
 	c.flush()
 	c.settle()
 }
@@ -137,7 +143,7 @@ func (c *Conn) notice(ready Events) {
 	c.flush()
 }
 
-// announce makes the callbacks that are owed, other than for input.
+// announce makes the callbacks that are owed and come before input.
 func (c *Conn) announce() {
 	if c.pay(oweSetup) {
 		var h Handler
@@ -152,10 +158,6 @@ func (c *Conn) announce() {
 			c.beginClose()
 		}
 		c.notify(c.handler.OnShutdown)
-	}
-	if c.pay(oweDrain) {
-		c.wakeSources()
-		c.notify(c.handler.OnDrain)
 	}
 }
 

@@ -68,3 +68,11 @@ func TestIdleTimeoutEndsAStalledReader(t *testing.T) {
 	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
 	p.expectReset()
 }
+
+func TestReadTimeoutRunsWhileADialledConnectionUploads(t *testing.T) {
+	l, ln := newLoop(t), listen(t, "tcp")
+	s := newSpy(t, reactor.Handler{OnOpen: produce, OnDrain: produce})
+	must(l.Dial("tcp", ln.Addr().String(), s.setup, reactor.WithReadTimeout(100*time.Millisecond)))
+	go accept(t, ln).sip()
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+}
