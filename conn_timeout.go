@@ -30,7 +30,8 @@ const (
 const (
 	lingerQuiet = 500 * time.Millisecond
 
-	// The kernel has no event for an acknowledgement, so a closing connection asks.
+	// The kernel has no event for an acknowledgement, so a connection asks: four
+	// times in an idle timeout, and this often while closing.
 	closeCheck = lingerQuiet / 4
 )
 
@@ -102,20 +103,21 @@ func (c *Conn) nextCheck(now int64) int64 {
 	case phaseOpening:
 		return deadline(w.began, c.cfg.openTimeout)
 	case phaseServing:
-		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.lastRead, c.cfg.readTimeout))
+		idle := c.cfg.idleTimeout
+		return min(deadline(now, idle/4), deadline(w.lastMoved, idle), deadline(w.lastRead, c.cfg.readTimeout))
 	default:
 		return min(after(now, closeCheck), deadline(w.began, c.cfg.closeTimeout))
 	}
 }
 
-// checkTimeouts is the timer's function. It takes mu. It judges by the time of
-// the poll, since input that came later has had no chance to be read.
+// checkTimeouts is the timer's function. It takes mu.
 func (c *Conn) checkTimeouts() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	w, now := c.watchdog, c.ch.loop.now
-	if c.stage >= stageBroken || w.phase != c.phase() {
-		return // a visit is coming
+	// A loop that is behind has not seen every event yet, which is no fault of the peer.
+	w, now := c.watchdog, clock()
+	if c.visit(Readable | Writable); c.watchdog != w || c.stage >= stageBroken {
+		return
 	}
 	switch w.phase {
 	case phaseOpening:
@@ -133,15 +135,14 @@ func (c *Conn) checkServing(now int64) {
 	if c.eof || c.paused() {
 		w.lastRead = now
 	}
+	// A slow reader can take a long time over what the kernel already holds.
+	if unacked, progressed := c.askKernel(); unacked > 0 && progressed {
+		w.lastMoved = max(w.lastMoved, now)
+	}
 	if now >= deadline(w.lastRead, c.cfg.readTimeout) {
 		c.drop(errReadTimeout)
 	} else if now >= deadline(w.lastMoved, c.cfg.idleTimeout) {
-		// A slow reader can take a long time over what the kernel already holds.
-		if unacked, progressed := c.askKernel(); unacked > 0 && progressed {
-			w.lastMoved = now
-		} else {
-			c.drop(errIdleTimeout)
-		}
+		c.drop(errIdleTimeout)
 	}
 }
 

@@ -76,3 +76,26 @@ func TestReadTimeoutRunsWhileADialledConnectionUploads(t *testing.T) {
 	go accept(t, ln).sip()
 	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
 }
+
+func TestTimeoutsSpareMoreWaitingConnectionsThanOnePollReports(t *testing.T) {
+	const timeout = 500 * time.Millisecond
+	s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, _ *reactor.Buffer) error { return c.Close() }},
+		reactor.WithReadTimeout(timeout), reactor.WithIdleTimeout(timeout))
+	loop, peers := s.r.Loops()[0], make([]peer, 200)
+	release := hold(t, loop)
+	for i := range peers {
+		peers[i] = dial(t, s.Addr())
+	}
+	eventually(t, "all are accepted", func() bool { return loop.Stats().Conns == int64(len(peers)) })
+	release()
+	s.conn() // they all open in this turn, before the next task
+	release = hold(t, loop)
+	for _, p := range peers {
+		ok(t, await(t, p.sendAll([]byte("in time"))))
+	}
+	time.Sleep(timeout)
+	release()
+	for range peers {
+		ok(t, s.closeErr())
+	}
+}
