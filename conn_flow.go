@@ -152,6 +152,9 @@ func (c *Conn) queueChanged() {
 		c.ch.loop.counters.queued.Add(n - c.counted)
 		c.counted = n
 	}
+	if n += c.out.upkeep; c.tls != nil {
+		n += c.tls.wire.upkeep
+	}
 	switch congested := c.congested.Load(); {
 	case !congested && n > int64(c.cfg.highMark):
 		c.congested.Store(true)

@@ -7,6 +7,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"net"
 	"runtime"
@@ -296,4 +297,36 @@ func TestAProducerThatAlwaysCongestsStillHearsItsPeer(t *testing.T) {
 	p.send("OP\n")
 	ok(t, p.closeWrite())
 	wantErrText(t, s.closeErr(), "STOP")
+}
+
+func TestTheInputLimitHoldsAfterAWriteHasFailed(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{OnData: keepOpen}, reactor.WithInputLimit(KiB))
+	p, c := s.connect()
+	release := hold(t, c.Loop())
+	ok(t, p.Conn.(*net.UnixConn).CloseRead())
+	ok(t, errOf(p.Write(noise(2*KiB))))
+	c.Write(noise(64 * KiB))
+	release()
+	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+}
+
+func TestOutputOfFewBytesButManyPiecesCongests(t *testing.T) {
+	file := noiseFile(t, 1)
+	for name, answer := range map[string]func(*reactor.Conn, []byte) error{
+		"files":         func(c *reactor.Conn, _ []byte) error { return c.SendFile(file, 0, 1) },
+		"empty replies": func(c *reactor.Conn, _ []byte) error { return c.Go(nil, reply("")) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, before := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, answer)}, reactor.WithMaxInFlight(16)), countResources()
+			p, c := s.connect()
+			gate := make(chan struct{})
+			c.Go(nil, gated(gate, reply("")))
+			ok(t, await(t, p.sendAll(bytes.Repeat([]byte("\n"), 3000))))
+			eventually(t, "congestion", c.Congested)
+			equal(t, countResources().descriptors < before.descriptors+40, true)
+			close(gate)
+			ok(t, errOf(io.Copy(io.Discard, p)))
+			ok(t, s.closeErr())
+		})
+	}
 }

@@ -95,7 +95,7 @@ func (c *Conn) offer(n int) {
 	}
 	c.lend(n, c.handler.OnData)
 	if c.in != nil && !c.paused() && c.owed&oweInput == 0 && c.in.Len() > c.cfg.inputLimit &&
-		c.stage == stageEstablished && !c.closing() {
+		c.stage != stageHandshaking && !c.closing() {
 		c.drop(ErrInputLimit)
 	}
 }

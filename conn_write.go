@@ -77,7 +77,7 @@ func (c *Conn) write(p []byte) error {
 // enqueued sees to it that new output is sent.
 func (c *Conn) enqueued() {
 	// During a visit, the coming flush brings the counts up to date.
-	if !c.poked || c.blocked || c.queued() > int64(c.cfg.highMark) {
+	if !c.poked || c.blocked || c.queued()+c.out.upkeep > int64(c.cfg.highMark) {
 		c.queueChanged()
 	}
 	if !c.blocked || c.interest&Writable == 0 {

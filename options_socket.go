@@ -158,7 +158,8 @@ func WithCloseTimeout(d time.Duration) SocketOption {
 
 // WithWatermarks makes a connection congested from when more than high bytes of
 // output are queued until no more than low are; see [Conn.Congested]. It needs
-// 0 <= low <= high. The defaults are 64 KiB and 256 KiB.
+// 0 <= low <= high. A queued file or reply of Go counts for somewhat more than
+// its bytes. The defaults are 64 KiB and 256 KiB.
 func WithWatermarks(low, high int) SocketOption {
 	return SocketOption{"WithWatermarks", anyStream, func(cfg *socketConfig) error {
 		return cmp.Or(setAtLeast(&cfg.lowMark, low, 0), setAtLeast(&cfg.highMark, high, low))

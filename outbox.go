@@ -11,6 +11,7 @@ type outbox struct {
 	largest    *segment // where exceeds last found the largest write
 	inMemory   int64
 	inFiles    int64
+	upkeep     int64 // of all the segments
 }
 
 type segmentKind uint8
@@ -27,12 +28,20 @@ const (
 type segment struct {
 	next    *segment
 	kind    segmentKind
+	upkeep  int32  // what it costs to hold, beyond its bytes
 	buf     []byte // buf[sent:] is still to go
 	sent    int
 	largest int // the largest write that ends here
 	file    *fileSpan
 	left    func(sent bool) // if not nil, called as the segment leaves the outbox
 }
+
+// Upkeep counts towards congestion, or requests for empty replies or tiny files
+// could pile up memory and descriptors.
+const (
+	replyUpkeep = 256
+	fileUpkeep  = 8 << 10
+)
 
 type fileSpan struct {
 	fd        int
@@ -100,17 +109,18 @@ func (o *outbox) push(s *segment) {
 	o.tail = s
 	o.inMemory += int64(len(s.buf))
 	if s.file != nil {
-		o.inFiles += s.file.n
+		s.upkeep = fileUpkeep
+		o.inFiles, o.upkeep = o.inFiles+s.file.n, o.upkeep+fileUpkeep
 	}
 }
 
 // fill puts p, which the outbox keeps, in a reserved place.
 func (o *outbox) fill(s *segment, p []byte) {
-	s.kind, s.buf, s.largest = segmentReply, p, len(p)
+	s.kind, s.buf, s.largest, s.upkeep = segmentReply, p, len(p), replyUpkeep
 	if len(p) == 0 {
 		s.kind = segmentMark
 	}
-	o.inMemory += int64(len(p))
+	o.inMemory, o.upkeep = o.inMemory+int64(len(p)), o.upkeep+replyUpkeep
 }
 
 // front lets go of the marks that have been reached and returns the first
@@ -182,7 +192,7 @@ func (o *outbox) clear() { o.truncate(o.head) }
 
 func (o *outbox) release(s *segment, sent bool) {
 	s.next = nil
-	o.inMemory -= int64(len(s.bytes()))
+	o.inMemory, o.upkeep = o.inMemory-int64(len(s.bytes())), o.upkeep-int64(s.upkeep)
 	if s.file != nil {
 		o.inFiles -= s.file.n
 	}

@@ -70,7 +70,7 @@ func FuzzOutbox(f *testing.F) {
 				t.Fatalf("size %d, or the limit, is wrong for %d bytes of which %d are one write", o.size(), total, largest)
 			}
 		}
-		if o.clear(); !o.empty() || o.size() != 0 {
+		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 {
 			t.Fatal("clear left something")
 		}
 	})
