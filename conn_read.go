@@ -7,12 +7,10 @@ func (c *Conn) wantsRead() bool {
 	switch {
 	case c.stage == stageHandshaking:
 		return c.tls.hungry
-	case c.eof:
-		return false
-	case c.output >= outputDetaching:
-		return c.output != outputDetaching
+	case c.output >= outputClosing:
+		return !c.fin
 	}
-	return !c.paused()
+	return !c.eof && c.output != outputDetaching && !c.paused()
 }
 
 // inputWaits reports whether there is input to deliver that no event will announce.
@@ -74,15 +72,15 @@ func (c *Conn) recv(p []byte) (int, error) {
 
 func (c *Conn) discard(readable bool) {
 	c.in = nil
-	if !readable || c.eof {
+	if !readable || c.fin {
 		return
 	}
 	switch _, err := c.recv(c.ch.loop.area.space()); err {
 	case nil, errWouldBlock:
 	case io.EOF:
-		c.eof = true
+		c.eof, c.fin = true, true
 	default:
-		c.drop(err)
+		c.fail(err)
 	}
 }
 
@@ -120,7 +118,7 @@ func (c *Conn) reachEOF() {
 			return // the EOF can be read again
 		}
 	}
-	c.eof = true
+	c.eof, c.fin = true, c.tls == nil
 	if c.handler.OnEOF != nil {
 		c.lend(0, c.handler.OnEOF)
 	} else {

@@ -61,6 +61,7 @@ type connState struct {
 	output output
 	owed   debt
 	eof    bool // the peer has finished sending, and we have read it all
+	fin    bool // the socket is at its end too; under TLS, eof can come first
 	lost   bool // output was dropped, so the peer must not see a clean EOF
 
 	// Flow control.
@@ -202,20 +203,21 @@ func (c *Conn) advanceOutput() {
 	if c.tls != nil && !c.tls.notifyClose() {
 		return
 	}
-	if !c.eof { // else the close that follows at once sends the FIN
-		if c.sock.closeWrite() != nil {
-			c.fail(c.sock.failure())
-			return
-		}
+	if !c.fin && c.sock.closeWrite() != nil { // after fin, the close that follows sends ours
+		c.fail(c.sock.failure())
 	}
-	c.output++
+	if c.output == outputEnding {
+		c.output = outputEnded
+	} else {
+		c.output = outputLingering
+	}
 }
 
 // done reports whether a graceful close or a Detach has nothing left to wait
 // for. Closing a socket that still has input to come would make the kernel
 // reset it and drop the output that the peer has not acknowledged.
 func (c *Conn) done() bool {
-	return c.output == outputLingering && (c.eof || c.watchdog.quiet()) ||
+	return c.output == outputLingering && (c.fin || c.watchdog.quiet()) ||
 		c.output == outputDetaching && c.flushed()
 }
 
@@ -285,6 +287,11 @@ func (c *Conn) beginClose() {
 // fail ends a connection whose socket or TLS layer has failed. As with package
 // net, input that arrived first is still delivered.
 func (c *Conn) fail(err error) {
+	if c.tls != nil && c.tls.notified && c.eof {
+		c.tls.wire.clear() // only close_notify, to a peer that has said its own and gone
+		c.fin = true
+		return
+	}
 	deliver := c.stage == stageEstablished && !c.closing()
 	if c.drop(err); deliver {
 		c.stage = stageBroken

@@ -183,8 +183,6 @@ func (c *Conn) sent(n, offered int, err error) {
 		c.blocked = err != nil || n < offered
 	case err == errShortFile:
 		c.drop(err)
-	case c.tls != nil && c.tls.notified && c.eof:
-		c.tls.wire.clear() // only close_notify, to a peer that has said its own and gone
 	default:
 		c.fail(err)
 	}

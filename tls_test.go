@@ -361,3 +361,20 @@ func TestAdoptWithTLSFeedsItsInputToTheHandshake(t *testing.T) {
 	ok(t, await(t, shaken))
 	p.ping()
 }
+
+func TestBytesAfterCloseNotifyCostNoOutput(t *testing.T) {
+	eof := make(chan struct{})
+	s := serve(t, reactor.Handler{OnEOF: func(*reactor.Conn, *reactor.Buffer) error { close(eof); return nil }}, reactor.WithTLS(serverTLS()))
+	raw := dial(t, s.Addr())
+	p, c := raw.secure(clientTLS()), s.conn()
+	ok(t, p.closeWrite())
+	await(t, eof)
+	raw.SetDeadline(time.Now().Add(patience))
+	raw.send("stray")
+	c.Write(noise(MiB))
+	c.Close()
+	fallsAsleep(t, c.Loop())
+	p.expectRest(noise(MiB))
+	raw.Close()
+	ok(t, s.closeErr())
+}
