@@ -43,17 +43,18 @@ type Conn struct {
 // connRare is what most connections never need, kept apart so that they do not
 // pay for it.
 type connRare struct {
-	err      error           // for OnClose
-	ctx      context.Context // ends when the connection fails or closes
-	cancel   context.CancelFunc
-	timers   timerGroup
-	inFlight int      // calls of Go that have not finished
-	workers  []uint64 // their goroutines
-	controls int      // calls of Control under way
-	sinks    []*Conn  // other connections whose congestion pauses this one
-	sources  map[*Conn]int
-	mark     *sentMark // the latest of WaitSent
-	detached func(net.Conn, []byte)
+	err        error           // for OnClose
+	ctx        context.Context // ends when the connection fails or closes
+	cancel     context.CancelFunc
+	timers     timerGroup
+	workFailed bool     // and the replies from its place on were dropped
+	inFlight   int      // calls of Go that have not finished
+	workers    []uint64 // their goroutines
+	controls   int      // calls of Control under way
+	sinks      []*Conn  // other connections whose congestion pauses this one
+	sources    map[*Conn]int
+	mark       *sentMark // the latest of WaitSent
+	detached   func(net.Conn, []byte)
 }
 
 func (c *Conn) extra() *connRare {

@@ -72,10 +72,6 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 
 // takeForDetach returns the call of the user's function, or nil after a failure.
 func (c *Conn) takeForDetach() func() {
-	if c.cause() != nil {
-		c.drop(nil)
-		return nil
-	}
 	nc, err := c.sock.netConn()
 	if err != nil {
 		c.drop(err)

@@ -18,8 +18,9 @@ import (
 // not end it, since the peer may be waiting for the reply.
 //
 // If work returns an error or panics, the output before its place is delivered,
-// the rest is dropped, and the connection closes with that error. work must not
-// keep reply.
+// the rest is dropped, and the connection closes with that error: by a reset if
+// the rest held a Write or a file, and otherwise by a FIN. work must not keep
+// reply.
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
@@ -82,6 +83,7 @@ func (j *job) finish(goroutine uint64, err error) {
 	switch {
 	case j.dropped:
 	case err != nil:
+		x.workFailed = true
 		c.addCause(err)
 		c.beginClose()
 		c.lost = c.out.truncate(&j.place) || c.lost

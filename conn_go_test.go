@@ -5,6 +5,7 @@ package reactor_test
 import (
 	"context"
 	"fmt"
+	"net"
 	"os"
 	"runtime"
 	"testing"
@@ -127,6 +128,7 @@ func TestFailedWorkDeliversTheRepliesBeforeIt(t *testing.T) {
 				}
 				p.Close()
 				wantErrText(t, s.closeErr(), name)
+				wantErrText(t, c.WaitSent(t.Context()), name)
 			})
 		}
 	}
@@ -169,4 +171,17 @@ func TestShutdownInGoWorkIsAnError(t *testing.T) {
 	_, c := s.connect()
 	ok(t, c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error { return shutdown(s.r) }))
 	wantErrText(t, s.closeErr(), "Go work cannot wait")
+}
+
+func TestWorkThatFailsDuringDetachClosesInstead(t *testing.T) {
+	s, gate := serve(t, reactor.Handler{}), make(chan struct{})
+	p, c := s.connect()
+	c.Write(noise(MiB))
+	c.Go(nil, gated(gate, func(context.Context, []byte, *reactor.Buffer) error { return errBoom }))
+	ok(t, c.Detach(func(net.Conn, []byte) { t.Error("detached") }))
+	close(gate)
+	fallsAsleep(t, c.Loop())
+	p.expectRest(noise(MiB))
+	p.Close()
+	wantErr(t, s.closeErr(), errBoom)
 }

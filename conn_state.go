@@ -268,9 +268,12 @@ func (c *Conn) setOutput(o output) error {
 	return nil
 }
 
-// beginClose is Close. It does nothing to a connection that is closing.
+// beginClose is Close. It does nothing to a connection that is closing, but an
+// error turns a Detach into a Close.
 func (c *Conn) beginClose() {
 	switch {
+	case c.output == outputDetaching && c.cause() != nil:
+		c.output = outputClosing
 	case c.closing():
 	case c.stage == stageBroken:
 		c.stage = stageAborted

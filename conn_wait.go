@@ -35,7 +35,7 @@ func (c *Conn) mayWait() error {
 func (c *Conn) waitSent(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.lost {
+	if c.lost || c.rare != nil && c.rare.workFailed {
 		return c.cause()
 	}
 	if c.queued() == 0 && c.out.empty() {
