@@ -135,7 +135,7 @@ func (a *Acceptor) handle(Events) {
 			return
 		}
 		if a.deal(s, remote) != nil {
-			s.resetOnClose()
+			s.resetOnClose(true)
 			s.close()
 			a.connClosed()
 		}

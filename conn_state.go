@@ -332,7 +332,7 @@ func (c *Conn) finish() {
 	if c.sock != noSocket {
 		c.ch.SetInterest(0) // first, or a duplicate of the descriptor would keep it in the set
 		if c.lost {
-			c.sock.resetOnClose()
+			c.sock.resetOnClose(true)
 		}
 		c.closeSocket()
 	}

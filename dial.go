@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"syscall"
 )
 
 // Dial starts a connection to address on network "tcp", "tcp4", "tcp6" or
@@ -52,7 +53,7 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 
 // dial runs on a goroutine, and takes mu.
 func (c *Conn) dial(ctx context.Context, network, address string) error {
-	nc, err := cmp.Or(c.cfg.dialer, new(net.Dialer)).DialContext(ctx, network, address)
+	nc, err := resetting(*cmp.Or(c.cfg.dialer, new(net.Dialer))).DialContext(ctx, network, address)
 	if err != nil {
 		return err
 	}
@@ -64,14 +65,31 @@ func (c *Conn) dial(ctx context.Context, network, address string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.stage != stageConnecting {
-		s.resetOnClose()
 		s.close()
 		return nil
 	}
+	s.resetOnClose(false)
 	c.local, c.remote = nc.LocalAddr(), nc.RemoteAddr()
 	c.connect(s)
 	c.poke()
 	return nil
+}
+
+// resetting makes d's sockets close with a reset. Package net closes one that
+// connects just as the dial is cancelled, and output may have been queued for it.
+func resetting(d net.Dialer) *net.Dialer {
+	control, controlContext := d.Control, d.ControlContext
+	d.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {
+		raw.Control(func(fd uintptr) { socket(fd).resetOnClose(true) })
+		switch {
+		case controlContext != nil:
+			return controlContext(ctx, network, address, raw)
+		case control != nil:
+			return control(network, address, raw)
+		}
+		return nil
+	}
+	return &d
 }
 
 // A textAddr stands in for an address that is not known yet.

@@ -132,6 +132,14 @@ func TestAConnectionThatCannotBeWatchedIsReset(t *testing.T) {
 	dial(t, s.Addr()).ping()
 }
 
+func TestADialThatFailsAfterConnectingResets(t *testing.T) {
+	l, ln, s := newLoop(t), listen(t, "tcp"), newSpy(t, reactor.Handler{})
+	failNext(t, 1, unix.EMFILE, "dup")
+	must(l.Dial("tcp", ln.Addr().String(), s.setup)).WriteString("lost")
+	wantErr(t, s.closeErr(), unix.EMFILE)
+	accept(t, ln).expectReset()
+}
+
 func TestAcceptSurvivesEveryErrno(t *testing.T) {
 	for errno, logged := range map[unix.Errno]bool{
 		unix.EINTR: false, unix.ECONNABORTED: false, unix.EPERM: false, unix.ENETDOWN: false,

@@ -95,9 +95,16 @@ func (s socket) closeWrite() error {
 	return sysDo("shutdown", func() error { return unix.Shutdown(int(s), unix.SHUT_WR) })
 }
 
-// resetOnClose makes close drop unsent output and send a reset.
-func (s socket) resetOnClose() {
-	unix.SetsockoptLinger(int(s), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+// resetOnClose sets whether close drops unsent output and sends a reset.
+func (s socket) resetOnClose(on bool) {
+	unix.SetsockoptLinger(int(s), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: flagValue(on)})
+}
+
+func flagValue(on bool) int32 {
+	if on {
+		return 1
+	}
+	return 0
 }
 
 // failure returns why a connection that is known to have failed did. The kernel
@@ -117,11 +124,7 @@ func (s socket) setBacklog(n int) error {
 func (s socket) setReusePort() error { return s.setOption(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) }
 
 func (s socket) setNoDelay(on bool) error {
-	value := 0
-	if on {
-		value = 1
-	}
-	return s.setOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, value)
+	return s.setOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, int(flagValue(on)))
 }
 
 func (s socket) option(level, name int) (int, error) {

@@ -42,4 +42,4 @@ func (socket) setReusePort() error                     { return errors.ErrUnsupp
 func (socket) setNoDelay(bool) error                   { return errors.ErrUnsupported }
 func (socket) setKeepAlive(time.Duration) error        { return errors.ErrUnsupported }
 func (socket) localAddr() net.Addr                     { return nil }
-func (socket) resetOnClose()                           {}
+func (socket) resetOnClose(bool)                       {}
