@@ -135,7 +135,7 @@ func (c *Conn) RemoteAddr() net.Addr {
 // Control calls f with the socket's descriptor, to set options or read TCP_INFO.
 // The descriptor stays open until f returns. f must not read, write or close it,
 // or make it blocking. Control fails before a dial has connected, and with
-// net.ErrClosed from OnClose on.
+// net.ErrClosed once the connection is aborted or has reached OnClose.
 func (c *Conn) Control(f func(fd uintptr)) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -60,7 +60,7 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.writable() && (c.tls != nil || c.cfg.tls != nil) {
+	if c.writable() && c.underTLS() {
 		return opError("Detach under TLS", errors.ErrUnsupported)
 	}
 	err := c.setOutput(outputDetaching)

@@ -59,6 +59,10 @@ func (c *Conn) read() {
 	case err == io.EOF:
 		c.reachEOF()
 	}
+	if t := c.tls; t != nil && t.storeTicket != nil {
+		c.call(t.storeTicket)
+		t.storeTicket = nil
+	}
 }
 
 func (c *Conn) recv(p []byte) (int, error) {

@@ -9,6 +9,7 @@ package reactor
 // close the publisher. A panic is logged and aborts this connection alone.
 //
 // Once a connection has been closed, aborted or detached, only OnClose follows.
+// Its timers run on while it is closing, so that one can Abort it.
 type Handler struct {
 	// OnOpen says that c is connected and its TLS handshake, if any, is done.
 	OnOpen func(c *Conn) error

@@ -242,7 +242,8 @@ func WithNagle() SocketOption {
 // WithTLS speaks TLS from the first byte: as the client on Dial and Connect,
 // which fill in an empty ServerName from the address, and otherwise as the
 // server. The handler sees plain text, and OnOpen follows the handshake. The
-// config's functions run on the handshake's goroutine, not on a loop.
+// config's functions run on the handshake's goroutine, and may block; but Time,
+// Rand and a ClientSessionCache's Put can also run on the loop, and must not.
 // Renegotiation is not supported.
 func WithTLS(cfg *tls.Config) SocketOption {
 	return SocketOption{"WithTLS", anyStream, func(sc *socketConfig) error {

@@ -58,7 +58,7 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	switch {
 	case !c.writable() || c.eof:
 		return net.ErrClosed
-	case c.tls != nil || c.cfg.tls != nil:
+	case c.underTLS():
 		return errors.New("reactor: StartTLS: already under TLS")
 	case c.stage == stageConnecting:
 		return errors.New("reactor: StartTLS: not connected yet")
@@ -72,6 +72,9 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	c.poke()
 	return nil
 }
+
+// underTLS is true from the start for a connection that is still being dialled.
+func (c *Conn) underTLS() bool { return c.tls != nil || c.cfg.tls != nil }
 
 // TLS returns the state of the TLS session, or false if no handshake has been
 // completed. It works after the connection has closed too.
@@ -99,11 +102,12 @@ type tlsLayer struct {
 
 	// Guarded by c.mu, which every use of conn holds but the handshake.
 	established bool
-	notified    bool   // close_notify has been written
-	early       Buffer // input that was read before conn was there to ask for it
-	wire        outbox // ready for the socket
-	readBudget  int    // how much Read may still take from the socket in this visit
-	readErr     error  // to report once the text before it is delivered
+	notified    bool         // close_notify has been written
+	early       Buffer       // input that was read before conn was there to ask for it
+	wire        outbox       // ready for the socket
+	readBudget  int          // how much Read may still take from the socket in this visit
+	readErr     error        // to report once the text before it is delivered
+	storeTicket func() error // a callback that is owed; see sessionCache
 	handshake
 }
 
@@ -113,9 +117,10 @@ func newTLSLayer(c *Conn, cfg *tls.Config, role TLSRole) *tlsLayer {
 		t.conn = tls.Server(t, cfg)
 		return t
 	}
-	if cfg.ServerName == "" {
-		cfg = cfg.Clone()
-		cfg.ServerName = c.cfg.host
+	cfg = cfg.Clone()
+	cfg.ServerName = cmp.Or(cfg.ServerName, c.cfg.host)
+	if cfg.ClientSessionCache != nil {
+		cfg.ClientSessionCache = sessionCache{cfg.ClientSessionCache, t}
 	}
 	t.conn = tls.Client(t, cfg)
 	return t
@@ -137,7 +142,8 @@ func (t *tlsLayer) decrypt(p []byte) (n int, err error) {
 		t.readErr = err
 	}
 	// Reading can write, to answer a key update, and the peer may not be reading.
-	if t.wire.inMemory-2*maxChunk > int64(t.c.cfg.outputLimit) && t.wire.exceeds(t.c.cfg.outputLimit) {
+	// What encrypt has put on the wire, up to two chunks and their framing, is not that.
+	if t.wire.exceeds(max(t.c.cfg.outputLimit, 3*maxChunk)) {
 		return 0, ErrOutputLimit
 	}
 	return n, err

@@ -2,6 +2,7 @@ package reactor
 
 import (
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"net"
@@ -142,5 +143,21 @@ func (t *tlsLayer) releaseSlot() {
 	if t.hasSlot {
 		t.hasSlot = false
 		<-t.c.ch.loop.handshakeSlots
+	}
+}
+
+// A sessionCache puts off storing a ticket that comes after the handshake, as
+// those of TLS 1.3 do: crypto/tls finds it on the loop, with the Conn locked.
+type sessionCache struct {
+	tls.ClientSessionCache
+	t *tlsLayer
+}
+
+func (s sessionCache) Put(key string, state *tls.ClientSessionState) {
+	put := func() error { s.ClientSessionCache.Put(key, state); return nil }
+	if s.t.established {
+		s.t.storeTicket = put // a connection has one key, so the latest is enough
+	} else {
+		put()
 	}
 }

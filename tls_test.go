@@ -378,3 +378,30 @@ func TestBytesAfterCloseNotifyCostNoOutput(t *testing.T) {
 	raw.Close()
 	ok(t, s.closeErr())
 }
+
+type hookedCache struct {
+	tls.ClientSessionCache
+	afterPut func()
+}
+
+func (c hookedCache) Put(key string, state *tls.ClientSessionState) {
+	c.ClientSessionCache.Put(key, state)
+	c.afterPut()
+}
+
+func TestASessionCacheResumesAndMayUseTheConnOrPanic(t *testing.T) {
+	eachVersion(t, func(t *testing.T, client *tls.Config) {
+		s, l := serve(t, echoHandler, reactor.WithTLS(serverTLS())), newLoop(t, new(logBuffer).option())
+		conns, dialled := make(chan *reactor.Conn, 1), newSpy(t, reactor.Handler{})
+		sessions := tls.NewLRUClientSessionCache(1)
+		client.ClientSessionCache = hookedCache{sessions, func() { panic((<-conns).RemoteAddr()) }}
+		conns <- must(l.Dial("tcp", s.Addr().String(), dialled.setup, reactor.WithTLS(client)))
+		wantErrText(t, dialled.closeErr(), "panic: "+s.Addr().String())
+
+		client, dialled = client.Clone(), newSpy(t, reactor.Handler{})
+		client.ClientSessionCache = sessions
+		must(l.Dial("tcp", s.Addr().String(), dialled.setup, reactor.WithTLS(client)))
+		state, _ := dialled.conn().TLS()
+		equal(t, state.DidResume, true)
+	})
+}
