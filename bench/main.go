@@ -1,7 +1,8 @@
 // Command bench measures reactor beside its peers and prints Markdown tables.
 //
 // Machines drift, so no figure is compared with one taken long before. Every
-// server runs in a process of its own, with one loop, on one core. This
+// server runs in a process of its own, with one loop, on one core, with
+// GOMAXPROCS=2 so that a loop blocked in a system call leaves a P free. This
 // process is the load: it runs on another core and visits the servers in turn,
 // 100 ms at a time. A ratio is the median of the rounds' ratios, and the best
 // peer is the one against which it is worst for reactor.

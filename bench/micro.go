@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"os/exec"
 
@@ -34,7 +35,11 @@ func microAgainst(rival string) func(*bench, *table) error {
 			var v micro.Values
 			err = json.Unmarshal([]byte(line), &v)
 			for _, m := range t.metrics {
-				c.add(m, v[m.name])
+				figure, ok := v[m.name]
+				if !ok {
+					return fmt.Errorf("no %q in %s: %v", m.name, line, err)
+				}
+				c.add(m, figure)
 			}
 			return err
 		})

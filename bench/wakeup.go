@@ -30,6 +30,9 @@ func (s scenario) wakeup(b *bench, t *table) error {
 			return err
 		})
 		for _, c := range all {
+			if err == nil && min(len(sleeps[c.name]), len(pipes[c.name])) == 0 {
+				err = fmt.Errorf("%s: the bystander never ran", c.name)
+			}
 			c.add(sleepP50, micros(quantile(sleeps[c.name], 0.5)))
 			c.add(sleepP99, micros(quantile(sleeps[c.name], 0.99)))
 			c.add(pipeP50, micros(quantile(pipes[c.name], 0.5)))

@@ -45,6 +45,7 @@ var (
 	onlyNet   = []string{"net"}
 	crowd     = load.Config{Conns: 1000, Size: 512}
 	workers   = load.Config{Conns: 64, Size: 512}
+	churn     = load.Config{Conns: 64, Size: 512, Churn: true}
 	pipelined = load.Config{Conns: 64, Size: serve.Request, Depth: 16}
 )
 
@@ -59,7 +60,7 @@ var workloads = []workload{{
 	name: "single", label: "Echo, 1 connection", about: "Echo, 1 connection, 64 B",
 	run:     scenario{Config: load.Config{Conns: 1, Size: 64}, mode: serve.Echo, against: peers}.traffic,
 	metrics: trafficMetrics,
-	targets: []target{{metric: rate, limit: 1.3, headline: true}},
+	targets: []target{{metric: rate, limit: 1.3, headline: true}, {metric: cpu}},
 }, {
 	name: "large", label: "Echo, 64 KiB", about: "Echo, 16 connections, 64 KiB",
 	run:     scenario{Config: load.Config{Conns: 16, Size: 64 << 10}, mode: serve.Echo, against: peers}.traffic,
@@ -84,7 +85,7 @@ var workloads = []workload{{
 	targets: []target{{metric: rate, limit: 1.15, headline: true}},
 }, {
 	name: "churn", label: "A connection per message", about: "A new connection for every message of 512 B, 64 at a time; the client closes",
-	run:     scenario{Config: load.Config{Conns: 64, Size: 512, Churn: true}, mode: serve.Echo, against: peers}.traffic,
+	run:     scenario{Config: churn, mode: serve.Echo, against: peers}.traffic,
 	metrics: trafficMetrics,
 	targets: []target{{metric: cpu, limit: 0.9, headline: true}},
 }, {
@@ -148,6 +149,11 @@ var workloads = []workload{{
 	run:     scenario{Config: workers, mode: serve.Async, against: peers, unpinned: true}.traffic,
 	metrics: trafficMetrics,
 	targets: []target{{metric: rate, headline: true}, {metric: cpu}},
+}, {
+	name: "churn-unpinned", label: "A connection per message, unpinned", about: "As churn, with nothing pinned and each library's loops for several cores",
+	run:     scenario{Config: churn, mode: serve.Echo, against: peers, unpinned: true}.traffic,
+	metrics: trafficMetrics,
+	targets: []target{{metric: cpu, headline: true}, {metric: rate}},
 }, {
 	name: "wakeup",
 	about: "A bystander goroutine's delay in waking from a sleep of 1 ms and from a read of a pipe, and the length of a collection, " +

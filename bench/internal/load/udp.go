@@ -16,7 +16,7 @@ import (
 const lossTimeout = 20 * time.Millisecond
 
 // A udpLoad sends a burst of Depth datagrams from each socket, and the next when that one is back.
-// A datagram is its burst's number, in 8 bytes, and then the payload of that number.
+// A datagram is its own number, in 8 bytes, and then the payload of that number.
 type udpLoad struct {
 	Config
 	socks []udpSock
@@ -27,8 +27,9 @@ type udpLoad struct {
 }
 
 type udpSock struct {
-	fd, burst, owed int
-	sent            time.Duration
+	fd, owed    int
+	first, last int // the burst's numbers that may yet come; those before first were lost
+	sent        time.Duration
 }
 
 // UDP opens sockets that send to addr.
@@ -76,13 +77,14 @@ func (l *udpLoad) Run(r *Result, more func(time.Duration) bool) error {
 }
 
 func (l *udpLoad) send(s *udpSock, now time.Duration) error {
-	l.seq++
 	l.out = l.out[:0]
+	s.first = l.seq + 1
 	for range l.Depth {
+		l.seq++
 		l.out = binary.LittleEndian.AppendUint64(l.out, uint64(l.seq))
 		l.out = append(l.out, payload(l.seq, l.Size-8)...)
 	}
-	s.burst, s.owed, s.sent = l.seq, l.Depth, now
+	s.last, s.owed, s.sent = l.seq, l.Depth, now
 	if _, errno := raw.Send(s.fd, l.out); errno != 0 {
 		return fmt.Errorf("send: %w", errno)
 	}
@@ -98,18 +100,15 @@ func (l *udpLoad) receive(s *udpSock, r *Result) error {
 		return fmt.Errorf("recvmmsg: %w", errno)
 	}
 	for i, p := range l.in[:n] {
-		burst := binary.LittleEndian.Uint64(p)
-		if int(l.msgs[i].Len) != l.Size || burst > uint64(s.burst) || !bytes.Equal(p[8:l.Size], payload(int(burst), l.Size-8)) {
+		seq := binary.LittleEndian.Uint64(p)
+		if int(l.msgs[i].Len) != l.Size || seq > uint64(s.last) || !bytes.Equal(p[8:l.Size], payload(int(seq), l.Size-8)) {
 			return errMismatch
 		}
-		if int(burst) == s.burst { // else it was given up for lost
-			s.owed--
+		if int(seq) >= s.first { // a repeat, or one out of order, counts as lost
+			s.first, s.owed = int(seq)+1, s.owed-1
 		}
 	}
-	switch {
-	case s.owed < 0:
-		return errMismatch
-	case s.owed == 0 || r.now()-s.sent > lossTimeout:
+	if s.owed == 0 || r.now()-s.sent > lossTimeout {
 		r.record(l.Depth-s.owed, s.sent)
 		r.Lost += s.owed
 		s.owed = 0

@@ -1,4 +1,5 @@
-// Command reactor serves the benchmark with this project's library, on default options.
+// Command reactor serves the benchmark with this project's library, on default
+// options but for the number of loops.
 package main
 
 import (
