@@ -43,6 +43,7 @@ var (
 
 	peers     = []string{"gnet", "gnet-opt", "nbio", "netpoll", "net"}
 	onlyNet   = []string{"net"}
+	withFloor = append([]string{"floor"}, peers...)
 	crowd     = load.Config{Conns: 1000, Size: 512}
 	workers   = load.Config{Conns: 64, Size: 512}
 	churn     = load.Config{Conns: 64, Size: 512, Churn: true}
@@ -53,7 +54,7 @@ func nanos(name string) metric { return metric{name: name, unit: "ns"} }
 
 var workloads = []workload{{
 	name: "echo", label: "Echo, 1,000 connections", about: "Echo, 1,000 connections, 512 B",
-	run:     scenario{Config: crowd, mode: serve.Echo, against: append([]string{"floor"}, peers...)}.traffic,
+	run:     scenario{Config: crowd, mode: serve.Echo, against: withFloor}.traffic,
 	metrics: trafficMetrics,
 	targets: []target{{metric: cpu, limit: 0.85, headline: true}, {metric: cpu, limit: 1.06, against: "floor"}, {metric: p99, limit: 1}},
 }, {
@@ -63,7 +64,7 @@ var workloads = []workload{{
 	targets: []target{{metric: rate, limit: 1.3, headline: true}, {metric: cpu}},
 }, {
 	name: "large", label: "Echo, 64 KiB", about: "Echo, 16 connections, 64 KiB",
-	run:     scenario{Config: load.Config{Conns: 16, Size: 64 << 10}, mode: serve.Echo, against: peers}.traffic,
+	run:     scenario{Config: load.Config{Conns: 16, Size: 64 << 10}, mode: serve.Echo, against: withFloor}.traffic,
 	metrics: trafficMetrics,
 	targets: []target{{metric: cpu, limit: 0.92, headline: true}},
 }, {
@@ -85,7 +86,7 @@ var workloads = []workload{{
 	targets: []target{{metric: rate, limit: 1.15, headline: true}},
 }, {
 	name: "churn", label: "A connection per message", about: "A new connection for every message of 512 B, 64 at a time; the client closes",
-	run:     scenario{Config: churn, mode: serve.Echo, against: peers}.traffic,
+	run:     scenario{Config: churn, mode: serve.Echo, against: withFloor}.traffic,
 	metrics: trafficMetrics,
 	targets: []target{{metric: cpu, limit: 0.9, headline: true}},
 }, {
