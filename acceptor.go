@@ -125,7 +125,7 @@ func (a *Acceptor) shutdown()   { a.Close() }
 func (a *Acceptor) abort(error) { a.Close() }
 
 func (a *Acceptor) handle(Events) {
-	for range acceptBudget {
+	for range a.batchSize() {
 		s, remote, err := a.accept()
 		if err == errWouldBlock {
 			return
@@ -142,6 +142,15 @@ func (a *Acceptor) handle(Events) {
 	}
 }
 
+func (a *Acceptor) batchSize() int {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if n, known := a.sock.waiting(); known {
+		return min(n, acceptBudget)
+	}
+	return acceptBudget
+}
+
 func (a *Acceptor) accept() (socket, net.Addr, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -152,10 +161,7 @@ func (a *Acceptor) accept() (socket, net.Addr, error) {
 		a.ch.SetInterest(0)
 		return noSocket, nil, errWouldBlock
 	}
-	if a.shared {
-		a.sock.setNonblock() // passing the File of a net.Listener to a child clears it
-	}
-	s, remote, err := a.sock.accept()
+	s, remote, err := a.sock.accept(a.shared)
 	if err == nil {
 		a.open, a.backoff = a.open+1, 0
 	} else if err != errWouldBlock {

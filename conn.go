@@ -158,7 +158,11 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 }
 
 func (c *Conn) closeSocket() {
-	if c.sock != noSocket && (c.rare == nil || c.rare.controls == 0) {
+	switch {
+	case c.sock == noSocket:
+	case c.rare == nil && c.cfg.origin == byListen: // Control would have made c.rare
+		c.sock.closePrivate()
+	case c.rare == nil || c.rare.controls == 0:
 		c.sock.close()
 	}
 }

@@ -53,10 +53,27 @@ func (s socket) sendFile(fd int, offset int64, n int) (int, error) {
 	return sys("sendfile", func() (int, error) { return unix.Sendfile(int(s), fd, &offset, injectedLength("sendfile", n)) })
 }
 
-func (s socket) acceptOnce() (int, net.Addr, error) {
+// closePrivate is close for a socket that nobody else has had.
+func (s socket) closePrivate() { rawClose(int(s)) }
+
+// waiting returns how many connections a TCP listener holds. That is cheaper than
+// an accept that finds none, for which the kernel first makes a socket.
+func (s socket) waiting() (n int, known bool) {
+	var info unix.TCPInfo
+	size := uint32(unsafe.Offsetof(info.Sacked))
+	_, err := rawGetsockopt(int(s), unix.IPPROTO_TCP, unix.TCP_INFO, &info, &size)
+	return int(info.Unacked), err == nil && info.Unacked > 0
+}
+
+func (s socket) acceptOnce(shared bool) (fd int, _ net.Addr, err error) {
+	const flags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
 	var sa unix.RawSockaddrAny
 	size := uint32(unix.SizeofSockaddrAny)
-	fd, err := accept4(int(s), &sa, &size, unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	if shared {
+		fd, err = accept4(int(s), &sa, &size, flags)
+	} else {
+		fd, err = rawAccept4(int(s), &sa, &size, flags)
+	}
 	if err != nil {
 		return 0, nil, err
 	}

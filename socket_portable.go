@@ -55,7 +55,10 @@ func newFDs(fds []int, create func() error) error {
 	return nil
 }
 
-func (s socket) acceptOnce() (int, net.Addr, error) {
+func (s socket) closePrivate()                { s.close() }
+func (s socket) waiting() (n int, known bool) { return 0, false }
+
+func (s socket) acceptOnce(shared bool) (int, net.Addr, error) {
 	var fd [1]int
 	var peer unix.Sockaddr
 	err := newFDs(fd[:], func() (err error) {

@@ -51,12 +51,16 @@ func (s socket) raceAcquire() {
 
 // accept returns the next connection and its peer's address. It skips those
 // that failed while they waited, but only a few: some of the same errors can
-// mean that the call itself is refused, for ever.
-func (s socket) accept() (conn socket, peer net.Addr, err error) {
+// mean that the call itself is refused, for ever. A shared listener is one that
+// others may hold.
+func (s socket) accept(shared bool) (conn socket, peer net.Addr, err error) {
+	if shared {
+		unix.SetNonblock(int(s), true) // passing the File of a net.Listener to a child clears it
+	}
 	for range 16 {
 		var fd int
 		fd, err = sys("accept", func() (fd int, err error) {
-			fd, peer, err = s.acceptOnce()
+			fd, peer, err = s.acceptOnce(shared)
 			return fd, err
 		})
 		if err == nil || err == errWouldBlock || !spoilsOneConnection(err) {
@@ -83,10 +87,6 @@ func (s socket) prepareStream() error {
 	if kind != unix.SOCK_STREAM {
 		return errors.New("not a stream socket")
 	}
-	return s.setNonblock()
-}
-
-func (s socket) setNonblock() error {
 	return sysDo("fcntl", func() error { return unix.SetNonblock(int(s), true) })
 }
 

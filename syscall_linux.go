@@ -17,11 +17,15 @@ import "golang.org/x/sys/unix"
 //sysnb rawEpollPoll(epfd int, events []unix.EpollEvent) = SYS_EPOLL_PWAIT
 //sysnb rawTimerfdSettime(fd int, flags int, value *unix.ItimerSpec) = SYS_TIMERFD_SETTIME
 //sysnb rawWrite(fd int, p []byte) = SYS_WRITE
+//sysnb rawGetsockopt(fd int, level int, name int, value *unix.TCPInfo, size *uint32) = SYS_GETSOCKOPT
 
-// accept4 has no MSG_DONTWAIT, and another holder of the socket can make it block.
-// In a raw call that would stop the collector, and with it the whole process.
+// These two can block if someone else has had the socket: accept4 if O_NONBLOCK
+// was cleared, close if SO_LINGER was set. In a raw call that would stop the
+// collector, and with it the whole process.
 
 //sys accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
+//sysnb rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
+//sysnb rawClose(fd int) = SYS_CLOSE
 
 type mmsghdr struct {
 	unix.Msghdr

@@ -32,9 +32,10 @@ func (socket) sendVector([][]byte) (int, error)        { return 0, errors.ErrUns
 func (socket) sendFile(int, int64, int) (int, error)   { return 0, errors.ErrUnsupported }
 func (socket) recvBatch([]datagram) (int, error)       { return 0, errors.ErrUnsupported }
 func (socket) sendBatch([]datagram, bool) (int, error) { return 0, errors.ErrUnsupported }
-func (socket) accept() (socket, net.Addr, error)       { return noSocket, nil, errors.ErrUnsupported }
+func (socket) accept(bool) (socket, net.Addr, error)   { return noSocket, nil, errors.ErrUnsupported }
 func (socket) prepareStream() error                    { return errors.ErrUnsupported }
-func (socket) setNonblock() error                      { return errors.ErrUnsupported }
+func (socket) waiting() (int, bool)                    { return 0, false }
+func (socket) closePrivate()                           {}
 func (socket) closeWrite() error                       { return errors.ErrUnsupported }
 func (socket) failure() error                          { return errors.ErrUnsupported }
 func (socket) setBacklog(int) error                    { return errors.ErrUnsupported }
