@@ -59,7 +59,7 @@ type connRare struct {
 
 func (c *Conn) extra() *connRare {
 	if c.rare == nil {
-		c.rare = &connRare{timers: timerGroup{loop: c.ch.loop, stopped: c.stage == stageClosed}}
+		c.rare = &connRare{timers: timerGroup{stopped: c.stage == stageClosed}}
 	}
 	return c.rare
 }
@@ -180,7 +180,8 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.extra().timers.start(d, every, func() {
+	traits := &timerTraits{loop: c.ch.loop, group: &c.extra().timers, every: every}
+	return traits.start(d, func() {
 		c.mu.Lock()
 		if c.owed&oweSetup != 0 {
 			c.visit(0)

@@ -107,7 +107,7 @@ func (c *Conn) release() {
 	c.in = nil
 	c.watchdog.stop()
 	if x := c.rare; x != nil {
-		x.timers.stop()
+		x.timers.stop(c.ch.loop)
 		if x.cancel != nil {
 			x.cancel()
 		}

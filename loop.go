@@ -16,9 +16,9 @@ import (
 // it would on any goroutine; so does runtime.Goexit in any callback.
 type Loop struct {
 	// Fixed.
-	cfg    *loopConfig
-	poller *poller // closed, under mu, when state becomes loopEnded
-	timers timerGroup
+	cfg         *loopConfig
+	poller      *poller // closed, under mu, when state becomes loopEnded
+	plainTimers timerTraits
 
 	// Atomic.
 	inCallback atomic.Bool  // a user's function is running: Writes can wait for the flush
@@ -82,7 +82,7 @@ func newLoop(cfg *loopConfig) (l *Loop, err error) {
 		spinner:        spinner{window: int64(cfg.busyPoll)},
 		handshakeSlots: make(chan struct{}, maxHandshakes),
 	}
-	l.timers.loop = l
+	l.plainTimers.loop = l
 	if l.poller, err = newPoller(l.maySleep); err != nil {
 		return nil, opError("new loop", err)
 	}

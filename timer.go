@@ -12,37 +12,48 @@ type Timer struct {
 
 type timerEntry = wheelEntry[timerJob]
 
+// A timerJob is fixed. It is kept small, for loops that hold millions.
 type timerJob struct {
-	group  *timerGroup // fixed
-	f      func()      // fixed
-	period time.Duration
-	index  int32 // in group.pending
-	every  bool
+	f func()
+	*timerTraits
 }
 
-// A timerGroup is timers that end together: a loop's, or a connection's.
-type timerGroup struct {
-	loop *Loop
+// timerTraits are a timer's own if it repeats or has a group. All the others of
+// a loop share theirs.
+type timerTraits struct {
+	// Fixed.
+	loop  *Loop
+	group *timerGroup // or nil
+	every bool
 
-	// Guarded by loop.mu. The loop's own group needs neither; it has the wheel.
+	// Guarded by loop.mu.
+	period time.Duration
+	index  int // in group.pending
+}
+
+// A timerGroup is a connection's timers, which end together. It is guarded by
+// the loop's mu.
+type timerGroup struct {
 	pending []*timerEntry
 	stopped bool
 }
 
 // AfterFunc calls f on the loop once d has passed, counted from this call. If d
 // is not positive, that is in the next turn. After Quit the Timer never runs.
-func (l *Loop) AfterFunc(d time.Duration, f func()) *Timer { return l.timers.start(d, false, f) }
+func (l *Loop) AfterFunc(d time.Duration, f func()) *Timer { return l.plainTimers.start(d, f) }
 
 // Every calls f on the loop each time another d has passed. It does not drift,
 // and it skips beats that a busy loop has missed. A d shorter than the tick
 // means every tick.
-func (l *Loop) Every(d time.Duration, f func()) *Timer { return l.timers.start(d, true, f) }
+func (l *Loop) Every(d time.Duration, f func()) *Timer {
+	return (&timerTraits{loop: l, every: true}).start(d, f)
+}
 
-func (g *timerGroup) start(d time.Duration, every bool, f func()) *Timer {
+func (traits *timerTraits) start(d time.Duration, f func()) *Timer {
 	if f == nil {
 		panic(errNoFunc) // here, rather than later on the loop
 	}
-	t := &Timer{timerEntry{job: timerJob{group: g, f: f, every: every}}}
+	t := &Timer{timerEntry{job: timerJob{f, traits}}}
 	t.Reset(d)
 	return t
 }
@@ -51,15 +62,17 @@ func (g *timerGroup) start(d time.Duration, every bool, f func()) *Timer {
 // pending. For a timer from Every, d is the new period. It allocates nothing.
 // It has no effect once the timer's loop has quit or its connection has closed.
 func (t *Timer) Reset(d time.Duration) bool {
-	e, g := &t.entry, t.entry.job.group
-	l, now := g.loop, clock()
+	e := &t.entry
+	l, g, now := e.job.loop, e.job.group, clock()
 	l.mu.Lock()
 	pending := e.slot != nil
-	if l.state == loopLive && !g.stopped {
+	if l.state == loopLive && (g == nil || !g.stopped) {
 		if !pending {
 			g.track(e)
 		}
-		e.job.period = d
+		if e.job.every {
+			e.job.period = d
+		}
 		l.wheel.set(e, after(now, d), now)
 		if l.wheel.next() < l.wakeBy {
 			l.wake()
@@ -76,13 +89,13 @@ func (t *Timer) Stop() bool {
 	if t == nil {
 		return false
 	}
-	g := t.entry.job.group
-	g.loop.mu.Lock()
-	pending := g.loop.wheel.remove(&t.entry)
+	e, l := &t.entry, t.entry.job.loop
+	l.mu.Lock()
+	pending := l.wheel.remove(e)
 	if pending {
-		g.untrack(&t.entry)
+		e.job.group.untrack(e)
 	}
-	g.loop.mu.Unlock()
+	l.mu.Unlock()
 	return pending
 }
 
@@ -91,7 +104,7 @@ func (t *Timer) Active() bool {
 	if t == nil {
 		return false
 	}
-	l := t.entry.job.group.loop
+	l := t.entry.job.loop
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return t.entry.slot != nil
@@ -119,14 +132,15 @@ func (l *Loop) runTimers() (n int) {
 }
 
 func (g *timerGroup) track(e *timerEntry) {
-	if g != &g.loop.timers {
-		e.job.index = int32(len(g.pending))
+	if g != nil {
+		e.job.index = len(g.pending)
 		g.pending = append(g.pending, e)
 	}
 }
 
 func (g *timerGroup) untrack(e *timerEntry) {
-	if last := len(g.pending) - 1; last >= 0 {
+	if g != nil {
+		last := len(g.pending) - 1
 		moved := g.pending[last]
 		g.pending[e.job.index], moved.job.index = moved, e.job.index
 		g.pending[last], g.pending = nil, g.pending[:last]
@@ -134,11 +148,11 @@ func (g *timerGroup) untrack(e *timerEntry) {
 }
 
 // stop ends the group's timers for good.
-func (g *timerGroup) stop() {
-	g.loop.mu.Lock()
-	defer g.loop.mu.Unlock()
+func (g *timerGroup) stop(l *Loop) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	for _, e := range g.pending {
-		g.loop.wheel.remove(e)
+		l.wheel.remove(e)
 	}
 	g.pending, g.stopped = nil, true
 }
