@@ -7,8 +7,9 @@ import (
 	"slices"
 )
 
-// headroom is the space a Buffer keeps in front of its bytes for Prepend.
-const headroom = 8
+// headroom is the space a Buffer keeps in front of its bytes for Prepend. It is
+// more than was promised, so that copies are aligned.
+const headroom = 32
 
 // A Buffer is a queue of bytes in one contiguous slice. The zero value is
 // ready to use. It is the one type here that is not safe for concurrent use.
@@ -74,9 +75,10 @@ func (b *Buffer) makeRoom(n int) {
 	if n > math.MaxInt-headroom-unread {
 		panic(bytes.ErrTooLarge)
 	}
-	// Sliding no more bytes than were consumed keeps the cost O(1) a byte.
+	// Sliding no more bytes than were consumed keeps the cost O(1) a byte, and
+	// sliding only into plenty of room keeps it rare.
 	need, to := headroom+unread+n, b.buf
-	if need > cap(to) || unread > b.r-headroom {
+	if need > cap(to)/2 || unread > b.r-headroom {
 		to = slices.Grow([]byte(nil), max(need, 2*cap(to), 64))
 	}
 	b.moveTo(to, headroom)
