@@ -102,16 +102,18 @@ var workloads = []workload{{
 	targets: []target{{metric: cpu, limit: 1, against: "net"}, {metric: cpu, headline: true}, {metric: idleCPU, zero: true}},
 }, {
 	name: "timers", label: "1,000,000 timers",
-	about: "1,000,000 pending timers against time.AfterFunc, called on the loop and from another goroutine",
-	run:   microAgainst("time"),
+	about: "1,000,000 pending timers against time.AfterFunc, called on the loop and from another goroutine. " +
+		"Reset is to a random delay, extend to a later one; none fires",
+	run: microAgainst("time"),
 	metrics: []metric{
 		nanos("add on loop"), nanos("stop on loop"), nanos("reset on loop"),
-		nanos("add off loop"), nanos("stop off loop"), nanos("reset off loop"), heap,
+		nanos("add off loop"), nanos("stop off loop"), nanos("reset off loop"), nanos("extend"), heap,
 	},
 	targets: []target{
 		{metric: nanos("add on loop"), limit: 0.5, headline: true}, {metric: nanos("add off loop"), limit: 0.5},
 		{metric: nanos("stop on loop"), limit: 0.5, headline: true}, {metric: nanos("stop off loop"), limit: 0.5},
-		{metric: nanos("reset on loop"), limit: 1}, {metric: nanos("reset off loop"), limit: 1},
+		{metric: nanos("reset on loop"), limit: 1, headline: true}, {metric: nanos("reset off loop"), limit: 1},
+		{metric: nanos("extend"), limit: 1},
 		{metric: heap, limit: 2.0 / 3, headline: true},
 	},
 }, {

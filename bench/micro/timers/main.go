@@ -57,19 +57,20 @@ func theirs() micro.Values {
 func never() { panic("a timer fired a minute early") }
 
 // A cost is per timer: nanoseconds, and bytes.
-type cost struct{ add, reset, stop, heap float64 }
+type cost struct{ add, reset, extend, stop, heap float64 }
 
 // values takes memory from the first pass, before anything is there to reuse,
 // and times from the later ones, which do not wait for the kernel to map pages.
 func values(cold, on, off cost) micro.Values {
 	return micro.Values{
-		"heap":        cold.heap,
+		"heap": cold.heap, "extend": on.extend,
 		"add on loop": on.add, "reset on loop": on.reset, "stop on loop": on.stop,
 		"add off loop": off.add, "reset off loop": off.reset, "stop off loop": off.stop,
 	}
 }
 
-// measure adds, resets and stops every timer, handing each phase to run.
+// measure adds every timer, resets it to a random delay, extends that as a
+// timeout is, and stops it, handing each phase to run.
 func measure(add func(time.Duration) timer, run func(func())) (c cost) {
 	phase := func(f func(i int)) float64 {
 		start := time.Now()
@@ -84,6 +85,7 @@ func measure(add func(time.Duration) timer, run func(func())) (c cost) {
 	c.add = phase(func(i int) { timers[i] = add(delays[i]) })
 	c.heap = (liveHeap() - before) / count
 	c.reset = phase(func(i int) { pending(timers[i].Reset(delays[count-1-i])) })
+	c.extend = phase(func(i int) { pending(timers[i].Reset(delays[count-1-i] + time.Minute)) })
 	c.stop = phase(func(i int) { pending(timers[i].Stop()) })
 	clear(timers)
 	return c
