@@ -333,3 +333,25 @@ func TestShutdownThatIsCutShortSaysSo(t *testing.T) {
 	wantErr(t, await(t, done), net.ErrClosed)
 	ok(t, shutdown(s.r))
 }
+
+func TestLoopsShareNoLockOrCounterOnTheMessagePath(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", reactor.Handler{
+		OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+			c.AfterFunc(0, func() { c.Go(nil, reply("ng\n")) })
+			return errOf(c.Write(line[:2]))
+		}),
+	}, reactor.WithIdleTimeout(patience))
+	p, c := s.connect()
+	common := func() []any {
+		fallsAsleep(t, s.r.BaseLoop())
+		return []any{s.r.BaseLoop().Stats(), s.r.Loops()[1].Stats(), s.r.Turn()}
+	}
+	before := common()
+	func() {
+		defer reactor.LockAllBut(c.Loop(), s.r, s.Acceptor)()
+		for range 100 {
+			p.ping()
+		}
+	}()
+	equal(t, common(), before)
+}
