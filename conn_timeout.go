@@ -15,6 +15,7 @@ type watchdog struct {
 	lastMoved int64 // either way
 	sent      int64
 	acked     int64 // at the last look
+	waiting   bool  // for an acknowledgement, at the last look
 	silent    bool  // all is acknowledged, and nothing has moved for lingerQuiet
 }
 
@@ -30,8 +31,8 @@ const (
 const (
 	lingerQuiet = 500 * time.Millisecond
 
-	// The kernel has no event for an acknowledgement, so a connection asks: four
-	// times in an idle timeout, and this often while closing.
+	// The kernel has no event for an acknowledgement, so a connection asks: up
+	// to four times in an idle timeout, and this often while closing.
 	closeCheck = lingerQuiet / 4
 )
 
@@ -86,7 +87,7 @@ func (c *Conn) armWatchdog() {
 		return
 	}
 	now := clock()
-	w = &watchdog{phase: p, began: now, lastRead: now, lastMoved: now}
+	w = &watchdog{phase: p, began: now, lastRead: now, lastMoved: now, acked: -1} // earlier output may be waiting
 	c.watchdog = w
 	w.timer = c.ch.loop.AfterFunc(time.Duration(c.nextCheck(now)-now), c.checkTimeouts)
 }
@@ -103,21 +104,26 @@ func (c *Conn) nextCheck(now int64) int64 {
 	case phaseOpening:
 		return deadline(w.began, c.cfg.openTimeout)
 	case phaseServing:
-		idle := c.cfg.idleTimeout
-		return min(deadline(now, idle/4), deadline(w.lastMoved, idle), deadline(w.lastRead, c.cfg.readTimeout))
+		return min(deadline(now, c.cfg.idleTimeout/4), c.servingDeadline())
 	default:
 		return min(after(now, closeCheck), deadline(w.began, c.cfg.closeTimeout))
 	}
+}
+
+func (c *Conn) servingDeadline() int64 {
+	return min(deadline(c.watchdog.lastMoved, c.cfg.idleTimeout), deadline(c.watchdog.lastRead, c.cfg.readTimeout))
 }
 
 // checkTimeouts is the timer's function. It takes mu.
 func (c *Conn) checkTimeouts() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// A loop that is behind has not seen every event yet, which is no fault of the peer.
 	w, now := c.watchdog, clock()
-	if c.visit(Readable | Writable); c.watchdog != w || c.stage >= stageBroken {
-		return
+	if w.phase != phaseServing || now >= c.servingDeadline() {
+		// A loop that is behind has not seen every event yet, which is no fault of the peer.
+		if c.visit(Readable | Writable); c.watchdog != w || c.stage >= stageBroken {
+			return
+		}
 	}
 	switch w.phase {
 	case phaseOpening:
@@ -136,8 +142,12 @@ func (c *Conn) checkServing(now int64) {
 		w.lastRead = now
 	}
 	// A slow reader can take a long time over what the kernel already holds.
-	if unacked, progressed := c.askKernel(); unacked > 0 && progressed {
-		w.lastMoved = max(w.lastMoved, now)
+	if w.acked != w.sent && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {
+		unacked, progressed := c.askKernel()
+		if progressed && (unacked > 0 || w.waiting) {
+			w.lastMoved = now
+		}
+		w.waiting = unacked > 0
 	}
 	if now >= deadline(w.lastRead, c.cfg.readTimeout) {
 		c.drop(errReadTimeout)

@@ -99,3 +99,15 @@ func TestTimeoutsSpareMoreWaitingConnectionsThanOnePollReports(t *testing.T) {
 		ok(t, s.closeErr())
 	}
 }
+
+func TestIdleTimeoutCountsFromWhenTheKernelsOutputLeft(t *testing.T) {
+	const timeout = time.Second
+	s := serveOn(t, newReactor(t), "unix", echoHandler, reactor.WithIdleTimeout(timeout))
+	p, c := s.connect()
+	c.Write(noise(64 * KiB))
+	time.Sleep(timeout * 3 / 4)
+	start := time.Now()
+	sameBytes(t, p.read(64*KiB), noise(64*KiB))
+	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
+	equal(t, time.Since(start) >= timeout, true)
+}

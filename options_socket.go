@@ -132,7 +132,8 @@ func (cfg *socketConfig) beforeBind(s socket) error {
 }
 
 // WithIdleTimeout aborts an open connection on which no byte has moved either
-// way for d, or up to a quarter more if output is stalled. The default is none.
+// way for d, or up to half as long again if output is stalled in the kernel.
+// The default is none.
 func WithIdleTimeout(d time.Duration) SocketOption {
 	return SocketOption{"WithIdleTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.idleTimeout, d, 0) }}
 }
