@@ -110,6 +110,13 @@ func (c *Conn) enlist(sinks []*Conn, delta int) {
 	}
 }
 
+func (c *Conn) announceDrain() {
+	if c.pay(oweDrain) {
+		c.wakeSources()
+		c.notify(c.handler.OnDrain)
+	}
+}
+
 // wakeSources resumes the connections that c throttles. It releases mu meanwhile.
 func (c *Conn) wakeSources() {
 	if c.rare == nil || len(c.rare.sources) == 0 {

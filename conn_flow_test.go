@@ -330,3 +330,21 @@ func TestOutputOfFewBytesButManyPiecesCongests(t *testing.T) {
 		})
 	}
 }
+
+func TestRequestsThatAlwaysCongestDoNotStarveOnDrain(t *testing.T) {
+	const requests = 100
+	answered := 0
+	s := serve(t, reactor.Handler{
+		OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, _ []byte) error { answered++; return produce(c) }),
+		OnDrain: func(*reactor.Conn) error {
+			if answered > requests/2 && answered < requests {
+				return errBoom
+			}
+			return nil
+		},
+	})
+	p, _ := s.connect()
+	ok(t, await(t, p.sendAll(bytes.Repeat([]byte("\n"), requests))))
+	go p.sip()
+	wantErr(t, s.closeErr(), errBoom)
+}

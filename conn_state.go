@@ -67,6 +67,7 @@ type connState struct {
 	// Flow control.
 	pausedByUser bool
 	ownSink      bool
+	drainFirst   bool
 
 	// Dealings with the loop.
 	interest Events
@@ -123,13 +124,14 @@ func (c *Conn) visit(ready Events) {
 	if c.owed&^oweInput != 0 {
 		c.announce()
 	}
-	// Input comes before OnDrain, which may well pause reading again. The poller
-	// could not report it during the pause, so it is looked for regardless.
-	c.receive(ready&^Writable != 0 || c.ownSink && c.owed&oweDrain != 0)
-	if c.pay(oweDrain) {
-		c.wakeSources()
-		c.notify(c.handler.OnDrain)
+	// After a drain, OnDrain and input take turns to go first, since either may
+	// congest the connection again. The poller could not report input meanwhile.
+	drained := c.owed&oweDrain != 0
+	if c.drainFirst = c.drainFirst != drained; c.drainFirst {
+		c.announceDrain()
 	}
+	c.receive(ready&^Writable != 0 || drained && c.ownSink)
+	c.announceDrain()
 	c.flush()
 	c.settle()
 }
