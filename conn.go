@@ -134,8 +134,9 @@ func (c *Conn) RemoteAddr() net.Addr {
 
 // Control calls f with the socket's descriptor, to set options or read TCP_INFO.
 // The descriptor stays open until f returns. f must not read, write or close it,
-// or make it blocking. Control fails before a dial has connected, and with
-// net.ErrClosed once the connection is aborted or has reached OnClose.
+// or make it blocking. SO_LINGER has no effect: use Close or Abort. Control fails
+// before a dial has connected, and with net.ErrClosed once the connection is
+// aborted or has reached OnClose.
 func (c *Conn) Control(f func(fd uintptr)) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -157,14 +158,17 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 	return nil
 }
 
+// closeSocket leaves the socket to Control, if that is using it.
 func (c *Conn) closeSocket() {
-	switch {
-	case c.sock == noSocket:
-	case c.rare == nil && c.cfg.origin == byListen: // Control would have made c.rare
-		c.sock.closePrivate()
-	case c.rare == nil || c.rare.controls == 0:
-		c.sock.close()
+	if c.rare != nil && c.rare.controls > 0 {
+		return
 	}
+	// Whoever else has had the socket may have set SO_LINGER, which would make
+	// close block or drop output. A call of Control has made c.rare.
+	if c.lost || c.rare != nil || c.cfg.origin != byListen {
+		c.sock.resetOnClose(c.lost)
+	}
+	c.sock.closeQuickly()
 }
 
 // AfterFunc is [Loop.AfterFunc] for a callback of c: the timer stops for good

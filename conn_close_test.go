@@ -341,3 +341,17 @@ func TestDetachThatFailsReportsAtOnClose(t *testing.T) {
 	p.reset()
 	wantErr(t, s.closeErr(), unix.ECONNRESET)
 }
+
+func TestSOLingerNeitherBlocksTheLoopNorDropsOutput(t *testing.T) {
+	for _, seconds := range []int32{0, 3600} {
+		s := serve(t, reactor.Handler{})
+		p, c := s.connect()
+		ok(t, c.Control(func(fd uintptr) {
+			unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1, Linger: seconds})
+		}))
+		c.Write(noise(256 * KiB)) // more than the peer's kernel takes, and less than ours does
+		ok(t, p.closeWrite())
+		ok(t, s.closeErr())
+		p.expectRest(noise(256 * KiB))
+	}
+}

@@ -333,9 +333,6 @@ func (c *Conn) finish() {
 	c.stage = stageClosed
 	if c.sock != noSocket {
 		c.ch.SetInterest(0) // first, or a duplicate of the descriptor would keep it in the set
-		if c.lost {
-			c.sock.resetOnClose(true)
-		}
 		c.closeSocket()
 	}
 	c.release()

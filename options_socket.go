@@ -254,7 +254,7 @@ func WithTLS(cfg *tls.Config) SocketOption {
 }
 
 // WithDialer makes Dial or Connect use a copy of d, for its source address,
-// resolver or socket hook.
+// resolver or socket hook. SO_LINGER has no effect: use Close or Abort.
 func WithDialer(d *net.Dialer) SocketOption {
 	return SocketOption{"WithDialer", dialled, func(cfg *socketConfig) error {
 		if d == nil {

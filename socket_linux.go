@@ -53,8 +53,8 @@ func (s socket) sendFile(fd int, offset int64, n int) (int, error) {
 	return sys("sendfile", func() (int, error) { return unix.Sendfile(int(s), fd, &offset, injectedLength("sendfile", n)) })
 }
 
-// closePrivate is close for a socket that nobody else has had.
-func (s socket) closePrivate() { rawClose(int(s)) }
+// closeQuickly is close for a socket that is known not to linger.
+func (s socket) closeQuickly() { rawClose(int(s)) }
 
 // waiting returns how many connections a TCP listener holds. That is cheaper than
 // an accept that finds none, for which the kernel first makes a socket.

@@ -55,7 +55,7 @@ func newFDs(fds []int, create func() error) error {
 	return nil
 }
 
-func (s socket) closePrivate()                { s.close() }
+func (s socket) closeQuickly()                { s.close() }
 func (s socket) waiting() (n int, known bool) { return 0, false }
 
 func (s socket) acceptOnce(shared bool) (int, net.Addr, error) {

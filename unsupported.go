@@ -35,7 +35,7 @@ func (socket) sendBatch([]datagram, bool) (int, error) { return 0, errors.ErrUns
 func (socket) accept(bool) (socket, net.Addr, error)   { return noSocket, nil, errors.ErrUnsupported }
 func (socket) prepareStream() error                    { return errors.ErrUnsupported }
 func (socket) waiting() (int, bool)                    { return 0, false }
-func (socket) closePrivate()                           {}
+func (socket) closeQuickly()                           {}
 func (socket) closeWrite() error                       { return errors.ErrUnsupported }
 func (socket) failure() error                          { return errors.ErrUnsupported }
 func (socket) setBacklog(int) error                    { return errors.ErrUnsupported }
