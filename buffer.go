@@ -78,7 +78,7 @@ func (b *Buffer) makeRoom(n int) {
 	// Sliding no more bytes than were consumed keeps the cost O(1) a byte, and
 	// sliding only into plenty of room keeps it rare.
 	need, to := headroom+unread+n, b.buf
-	if need > cap(to)/2 || unread > b.r-headroom {
+	if need > cap(to) || unread > 0 && (need > cap(to)/2 || unread > b.r-headroom) {
 		to = slices.Grow([]byte(nil), max(need, 2*cap(to), 64))
 	}
 	b.moveTo(to, headroom)

@@ -210,6 +210,16 @@ func TestBufferAllocatesNothingInSteadyState(t *testing.T) {
 	}
 }
 
+func TestAnEmptiedBufferReusesItsStorage(t *testing.T) {
+	var b reactor.Buffer
+	b.Write(make([]byte, 5000))
+	storage := b.Cap()
+	b.Discard(5000)
+	if b.Write(make([]byte, 5000)); b.Cap() != storage {
+		t.Errorf("it grew from %d to %d", storage, b.Cap())
+	}
+}
+
 func TestBufferPrependOfEightBytesMovesNothing(t *testing.T) {
 	var b reactor.Buffer
 	for range 2 {
