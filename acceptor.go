@@ -35,7 +35,7 @@ type Acceptor struct {
 	pathInfo os.FileInfo
 
 	// Loop only.
-	loops []*Loop // a copy of the pool's, since the user's picker sees it
+	loops []*Loop // a copy of the pool's, which a picker must not reach
 	dealt int     // modulo len(loops); our own, or callers of NextLoop would make us skip loops
 	log   quietLog
 }

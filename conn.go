@@ -171,8 +171,9 @@ func (c *Conn) closeSocket() {
 	c.sock.closeQuickly()
 }
 
-// AfterFunc is [Loop.AfterFunc] for a callback of c: the timer stops for good
-// when c closes, and a panic in f aborts only c.
+// AfterFunc is [Loop.AfterFunc] for a callback of c: a panic in f aborts only c,
+// and the timer stops for good at Abort or OnClose. It runs on after Close, while
+// input is being discarded, so stop a heartbeat before you close.
 func (c *Conn) AfterFunc(d time.Duration, f func()) *Timer { return c.startTimer(d, false, f) }
 
 // Every is [Loop.Every] for a callback of c, as with [Conn.AfterFunc].

@@ -76,6 +76,10 @@ func (c *Conn) wantsFrame() bool {
 // At first a connection is its own sink, so a peer that does not read its
 // replies is not read either. A dialled one has none: if both ends stopped
 // reading for their own output, they could wait for each other for ever.
+//
+// A subscriber's output comes from elsewhere, so pausing it only hides its input,
+// its answers to a heartbeat say. Call ThrottleBy with no sinks to keep reading;
+// [WithOutputLimit] then bounds the queue.
 func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	others := slices.DeleteFunc(slices.Clone(sinks), func(s *Conn) bool { return s == c || s == nil })
 	// Enlisting comes first, so that c never waits on a sink that would not wake it.

@@ -29,9 +29,9 @@ type Connector struct {
 // call of setup and its own OnClose, which tells why it failed or ended. Output
 // is not carried from one to the next.
 //
-// The wait between attempts grows as [WithReconnectDelay] says. It starts over after a
-// connection that stayed open for at least the first wait, so a server that
-// accepts and hangs up is not hammered.
+// The wait between attempts grows as [WithReconnectDelay] says. It starts over
+// after a connection that stayed open for at least the first wait, so a server
+// that accepts and hangs up is not hammered.
 func (l *Loop) Connect(network, address string, setup func(*Conn) Handler, opts ...SocketOption) (*Connector, error) {
 	cfg, err := newDialConfig(byConnect, network, address, setup, opts)
 	if err != nil {

@@ -102,6 +102,8 @@ func (a textAddr) String() string  { return a.text }
 // from net/http, say. Pass what was already read from it with [WithInput]. On
 // success nc is closed and the socket lives on in the Conn; on an error nc stays
 // the caller's, and no callback follows. No other call on nc may be under way.
+// Once Shutdown has begun the error is net.ErrClosed, so stop the source, the
+// http.Server say, first.
 //
 // Any other net.Conn is refused, because a wrapper holds bytes or state that its
 // socket lacks. In particular a *tls.Conn cannot be adopted. Instead, adopt the

@@ -16,9 +16,10 @@ import (
 // it would on any goroutine; so does runtime.Goexit in any callback.
 type Loop struct {
 	// Fixed.
-	cfg         *loopConfig
-	poller      *poller // closed, under mu, when state becomes loopEnded
-	plainTimers timerTraits
+	cfg            *loopConfig
+	poller         *poller // closed, under mu, when state becomes loopEnded
+	plainTimers    timerTraits
+	handshakeSlots chan struct{} // a semaphore of maxHandshakes
 
 	// Atomic.
 	inCallback atomic.Bool  // a user's function is running: Writes can wait for the flush
@@ -46,8 +47,6 @@ type Loop struct {
 	yielder  yielder
 	spinner  spinner
 	area     readArea
-
-	handshakeSlots chan struct{} // fixed; see tls_handshake.go
 }
 
 type loopState uint8
@@ -57,6 +56,11 @@ const (
 	loopQuitting           // refuses new work
 	loopEnded              // holds no descriptor
 )
+
+// maxHandshakes is how many TLS handshakes of one loop may be running at once.
+// One that is waiting for its peer gives up its slot meanwhile, or a few stalled
+// clients could lock all others out.
+const maxHandshakes = 32
 
 // turnBudget is the most tasks, and the most timers, that one turn runs.
 const turnBudget = 1024

@@ -245,7 +245,7 @@ func WithNagle() SocketOption {
 // server. The handler sees plain text, and OnOpen follows the handshake. The
 // config's functions run on the handshake's goroutine, and may block; but Time,
 // Rand and a ClientSessionCache's Put can also run on the loop, and must not.
-// Renegotiation is not supported.
+// Time and Rand must not call the Conn or panic either. Renegotiation is not supported.
 func WithTLS(cfg *tls.Config) SocketOption {
 	return SocketOption{"WithTLS", anyStream, func(sc *socketConfig) error {
 		sc.tls = cfg
@@ -265,9 +265,9 @@ func WithDialer(d *net.Dialer) SocketOption {
 	}}
 }
 
-// WithReconnectDelay sets how long Connect waits to dial again: up to first, doubling
-// with each failure up to limit. Each wait is drawn from the upper half of that
-// range. The defaults are 100ms and 30s.
+// WithReconnectDelay sets how long Connect waits to dial again: up to first,
+// doubling with each failure up to limit. Each wait is drawn from the upper half
+// of that range. The defaults are 100ms and 30s.
 func WithReconnectDelay(first, limit time.Duration) SocketOption {
 	return SocketOption{"WithReconnectDelay", byConnect, func(cfg *socketConfig) error {
 		return cmp.Or(setAtLeast(&cfg.minBackoff, first, 1), setAtLeast(&cfg.maxBackoff, limit, first))

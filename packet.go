@@ -79,8 +79,8 @@ func (pc *PacketConn) LocalAddr() net.Addr { return pc.addr }
 func (pc *PacketConn) Loop() *Loop { return pc.ch.loop }
 
 // Control calls f with a descriptor of the socket, to set SO_RCVBUF or join a
-// multicast group, say. f must not keep or close it. After Close the error is
-// net.ErrClosed.
+// multicast group, say. f must not keep or close it; it holds the port until f
+// returns. After Close the error is net.ErrClosed.
 func (pc *PacketConn) Control(f func(fd uintptr)) error {
 	pc.mu.Lock()
 	fd, err := 0, net.ErrClosed

@@ -99,15 +99,16 @@ func (r *Reactor) Stats() (s Stats) {
 }
 
 // Shutdown stops the Reactor gracefully. It closes the acceptors and packet
-// sockets, refuses new Dials, calls every connection's OnShutdown, and waits for
-// them all to close. If ctx ends first, it aborts the rest and returns ctx's
-// error; if Close or Quit cuts it short, it returns net.ErrClosed. Even then it
-// waits for a callback that is running.
+// sockets, refuses new Dials and Adopts, calls every connection's OnShutdown, and
+// waits for them all to close: about half a second, for a peer that stays
+// connected. If ctx ends first, it aborts the rest and returns ctx's error; if
+// Close or Quit cuts it short, it returns net.ErrClosed. Even then it waits for a
+// callback that is running. Called after Close, it only waits, and returns Err.
 //
 // When it returns, every OnClose has run and no descriptor or goroutine is left,
 // but for Go work that outlasts its ctx by a quarter of a second. It may be
-// repeated. On any loop, or in this Reactor's Go work, it would wait for itself
-// and returns an error instead: there, start it with a go statement.
+// repeated. On any loop, or in the Go work of an open connection, it would wait
+// for itself and returns an error instead: there, start it with a go statement.
 func (r *Reactor) Shutdown(ctx context.Context) error {
 	if id := goroutineID(); loopOf(id) != nil {
 		return errOnLoop

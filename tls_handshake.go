@@ -8,11 +8,6 @@ import (
 	"net"
 )
 
-// maxHandshakes is how many handshakes of one loop may be running at once.
-// One that is waiting for its peer gives up its slot meanwhile, or a few stalled
-// clients could lock all others out.
-const maxHandshakes = 32
-
 // A handshake runs on a goroutine of its own, because crypto/tls cannot resume
 // one that would block. Its fields are guarded by the Conn's mu.
 type handshake struct {
