@@ -27,7 +27,6 @@ type Acceptor struct {
 	// sock from any goroutine. Its holder may take a loop's lock.
 	mu       sync.Mutex
 	sock     socket // noSocket once closed
-	shared   bool   // others may hold the socket
 	open     int    // connections
 	backoff  time.Duration
 	retry    *Timer // pending while backing off
@@ -52,7 +51,7 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 	if err != nil {
 		return nil, err
 	}
-	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s, shared: cfg.origin == byServe}
+	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s}
 	// Connections that reached a caller's listener have missed their inheritance.
 	a.tuneEach = !optionsAreInherited || cfg.origin == byServe
 	cfg.closed = a.connClosed
@@ -94,7 +93,8 @@ func (a *Acceptor) File() (*os.File, error) {
 	}
 	f, err := a.sock.file()
 	if err == nil {
-		a.pathInfo, a.shared = nil, true
+		a.pathInfo = nil
+		a.cfg.shared.Store(true)
 	}
 	return f, opError("File", err)
 }
@@ -161,7 +161,7 @@ func (a *Acceptor) accept() (socket, net.Addr, error) {
 		a.ch.SetInterest(0)
 		return noSocket, nil, errWouldBlock
 	}
-	s, remote, err := a.sock.accept(a.shared)
+	s, remote, err := a.sock.accept(a.cfg.shared.Load())
 	if err == nil {
 		a.open, a.backoff = a.open+1, 0
 	} else if err != errWouldBlock {

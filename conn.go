@@ -165,7 +165,7 @@ func (c *Conn) closeSocket() {
 	}
 	// Whoever else has had the socket may have set SO_LINGER, which would make
 	// close block or drop output. A call of Control has made c.rare.
-	if c.lost || c.rare != nil || c.cfg.origin != byListen {
+	if c.lost || c.rare != nil || c.cfg.shared.Load() {
 		c.sock.resetOnClose(c.lost)
 	}
 	c.sock.closeQuickly()

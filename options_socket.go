@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"sync/atomic"
 	"time"
 )
 
@@ -38,13 +39,16 @@ const (
 	anyStream = accepted | dialled | byAdopt
 )
 
-// A socketConfig is shared by the connections of one call, and then fixed.
+// A socketConfig serves all the connections of one call, and is then fixed but for shared.
 type socketConfig struct {
 	origin origin
 	unix   bool
 	setup  func(*Conn) Handler
 	closed func() // if not nil, called as each connection closes
 	host   string // as dialled
+
+	// Code other than ours may have set options on these sockets or their listener.
+	shared atomic.Bool
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int
@@ -85,6 +89,7 @@ func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts 
 		minBackoff:   100 * time.Millisecond,
 		maxBackoff:   30 * time.Second,
 	}
+	cfg.shared.Store(by != byListen)
 	if by&accepted != 0 {
 		cfg.keepAlive = defaultKeepAlive
 	}
