@@ -121,7 +121,7 @@ func (c *Conn) checkTimeouts() {
 	w, now := c.watchdog, clock()
 	if w.phase != phaseServing || now >= c.servingDeadline() {
 		// A loop that is behind has not seen every event yet, which is no fault of the peer.
-		if c.visit(Readable | Writable); c.watchdog != w || c.stage >= stageBroken {
+		if c.visit(Readable); c.watchdog != w || c.stage >= stageBroken {
 			return
 		}
 	}
@@ -144,7 +144,7 @@ func (c *Conn) checkServing(now int64) {
 	// A slow reader can take a long time over what the kernel already holds.
 	if w.acked != w.sent && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {
 		unacked, progressed := c.askKernel()
-		if progressed && (unacked > 0 || w.waiting) {
+		if progressed && (unacked > 0 || w.waiting || c.blocked) {
 			w.lastMoved = now
 		}
 		w.waiting = unacked > 0
