@@ -127,8 +127,10 @@ func (c *Conn) visit(ready Events) {
 	// After a drain, OnDrain and input take turns to go first, since either may
 	// congest the connection again. The poller could not report input meanwhile.
 	drained := c.owed&oweDrain != 0
-	if c.drainFirst = c.drainFirst != drained; c.drainFirst {
-		c.announceDrain()
+	if drained {
+		if c.drainFirst = !c.drainFirst; c.drainFirst {
+			c.announceDrain()
+		}
 	}
 	c.receive(ready&^Writable != 0 || drained && c.ownSink)
 	c.announceDrain()
