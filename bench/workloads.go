@@ -124,7 +124,7 @@ var workloads = []workload{{
 	metrics: []metric{nanos("copy"), nanos("small"), nanos("stream"), nanos("lines"), allocations},
 	targets: []target{
 		{metric: nanos("copy"), limit: 1}, {metric: nanos("small"), limit: 1},
-		{metric: nanos("stream"), limit: 1, headline: true}, {metric: nanos("lines"), limit: 1},
+		{metric: nanos("stream"), limit: 1, headline: true}, {metric: nanos("lines"), limit: 1, headline: true},
 		{metric: allocations, zero: true},
 	},
 }, {
