@@ -1,6 +1,6 @@
 module github.com/reactor/reactor/bench
 
-go 1.26.0
+go 1.26.2
 
 require (
 	github.com/cloudwego/netpoll v0.7.2
