@@ -50,7 +50,9 @@ func TestListenNeverDeletesWhatIsAtAUnixPath(t *testing.T) {
 	for _, path := range []string{file, folder, live} {
 		before := must(os.Stat(path))
 		wantErr(t, errOf(r.Listen("unix", path, use(echoHandler))), unix.EADDRINUSE)
-		equal(t, os.SameFile(must(os.Stat(path)), before), true)
+		if now := must(os.Stat(path)); !os.SameFile(now, before) {
+			t.Fatalf("the file is %+v, want %+v", now.Sys(), before.Sys())
+		}
 	}
 }
 
@@ -154,7 +156,7 @@ func TestNextLoopAndAStrayPickLeaveTheDealEven(t *testing.T) {
 	s := serveOn(t, r, "tcp", echoHandler, reactor.WithLoopPicker(func([]*reactor.Loop, net.Addr) *reactor.Loop { return stray }))
 	for i := range 6 {
 		_, c := s.connect()
-		equal(t, c.Loop() == r.Loops()[i%2], true)
+		same(t, c.Loop(), r.Loops()[i%2])
 		r.NextLoop()
 	}
 }

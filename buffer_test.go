@@ -56,7 +56,7 @@ func FuzzBuffer(f *testing.F) {
 			m.same(m.b.Len(), len(m.want))
 			m.same(m.b.String(), string(m.want))
 			m.same(string(m.b.Bytes()), string(m.want))
-			m.same(m.b.Cap() >= max(storage, m.b.Len()+m.b.Available()), true)
+			m.same(m.b.Cap(), max(m.b.Cap(), storage, m.b.Len()+m.b.Available()))
 		}
 	})
 }
@@ -104,7 +104,7 @@ func (m *bufferModel) step(arg byte) {
 	switch m.op {
 	case opGrow:
 		b.Grow(size)
-		m.same(b.Available() >= size, true)
+		m.same(min(b.Available(), size), size)
 	case opReset:
 		b.Reset()
 		m.want = nil

@@ -77,7 +77,7 @@ func TestCloseEndsWhenASilentPeerHasEverything(t *testing.T) {
 	start := time.Now()
 	c.Close()
 	ok(t, s.closeErr())
-	equal(t, time.Since(start) >= 500*time.Millisecond, true)
+	atLeast(t, time.Since(start), 500*time.Millisecond)
 	p.expectRest([]byte("bye"))
 }
 
@@ -236,7 +236,7 @@ func TestCallbackErrorClosesAfterDelivering(t *testing.T) {
 		p.expectRest([]byte(line))
 		wantErr(t, c.Close(), net.ErrClosed)
 		p.Close()
-		equal(t, s.closeErr() == want, true)
+		same(t, s.closeErr(), want)
 	}
 }
 
@@ -247,7 +247,7 @@ func TestAbortResets(t *testing.T) {
 		c.Write(noise(16 * MiB))
 		c.Close()
 		c.Abort(cause)
-		equal(t, s.closeErr() == want, true)
+		same(t, s.closeErr(), want)
 		p.expectReset()
 	}
 }

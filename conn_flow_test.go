@@ -61,7 +61,7 @@ func TestPipelinedRequestsWithLargeRepliesAreAnsweredAsFastAsTheyAreRead(t *test
 	eventually(t, "congestion", c.Congested)
 	p.expectRest(noise(requests * size))
 	ok(t, s.closeErr())
-	equal(t, most <= 256*KiB+size, true)
+	atMost(t, most, 256*KiB+size)
 }
 
 func TestBroadcastDropsOnlyTheStalledSubscriber(t *testing.T) {
@@ -114,7 +114,7 @@ func TestAProducerPacedByOnDrain(t *testing.T) {
 	p.expectRestSlowly(noise(32 * MiB))
 	p.Close()
 	ok(t, s.closeErr())
-	equal(t, drains > 1, true)
+	atLeast(t, drains, 2)
 }
 
 func TestLeftoverInputComesAgainOnResume(t *testing.T) {
@@ -154,7 +154,7 @@ func TestThrottleByPausesASourceOnAnotherLoop(t *testing.T) {
 	stall := func() {
 		eventually(t, "congestion", c.Congested)
 		fallsAsleep(t, source.Loop())
-		equal(t, c.Buffered() <= (256+64)*KiB, true)
+		atMost(t, c.Buffered(), (256+64)*KiB)
 	}
 	stall()
 	sameBytes(t, to.read(8*MiB), noise(8*MiB))
@@ -204,7 +204,7 @@ func TestEndlessInputHitsTheInputLimit(t *testing.T) {
 		p.sendAll(bytes.Repeat([]byte{0xff}, 2*KiB))
 		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
 		runtime.ReadMemStats(&after)
-		equal(t, after.TotalAlloc-before.TotalAlloc < MiB, true)
+		atMost(t, after.TotalAlloc-before.TotalAlloc, MiB-1)
 	})
 }
 
@@ -323,7 +323,7 @@ func TestOutputOfFewBytesButManyPiecesCongests(t *testing.T) {
 			c.Go(nil, gated(gate, reply("")))
 			ok(t, await(t, p.sendAll(bytes.Repeat([]byte("\n"), 3000))))
 			eventually(t, "congestion", c.Congested)
-			equal(t, countResources().descriptors < before.descriptors+40, true)
+			atMost(t, countResources().descriptors, before.descriptors+40-1)
 			close(gate)
 			ok(t, errOf(io.Copy(io.Discard, p)))
 			ok(t, s.closeErr())

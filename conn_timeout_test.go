@@ -32,7 +32,7 @@ func TestIdleTimeoutCountsFromTheLastByteEitherWay(t *testing.T) {
 	})
 	equal(t, len(s.closed), 0)
 	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
-	equal(t, time.Since(last) >= timeout, true)
+	atLeast(t, time.Since(last), timeout)
 	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
 }
 
@@ -48,7 +48,7 @@ func TestReadTimeoutIgnoresWritesAndPauses(t *testing.T) {
 	resumed := time.Now()
 	paused.ResumeRead()
 	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
-	equal(t, time.Since(resumed) >= timeout, true)
+	atLeast(t, time.Since(resumed), timeout)
 }
 
 func TestReadTimeoutSparesInputThatWaitedForAStalledLoop(t *testing.T) {
@@ -109,5 +109,5 @@ func TestIdleTimeoutCountsFromWhenTheKernelsOutputLeft(t *testing.T) {
 	start := time.Now()
 	sameBytes(t, p.read(64*KiB), noise(64*KiB))
 	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
-	equal(t, time.Since(start) >= timeout, true)
+	atLeast(t, time.Since(start), timeout)
 }

@@ -64,7 +64,9 @@ func TestEachWriteIsContiguous(t *testing.T) {
 		}()
 	}
 	for range writers * each {
-		equal(t, bytes.Contains(noise(size+writers), p.read(size)), true)
+		got := p.read(size)
+		writer := max(0, bytes.Index(noise(size+writers), got[:16]))
+		sameBytes(t, got, allNoise()[writer:][:size])
 	}
 }
 
@@ -131,7 +133,7 @@ func TestBlockingWriterCopiesInBoundedMemory(t *testing.T) {
 	})
 	eventually(t, "the socket fills", func() bool { return c.Buffered() > 0 })
 	fallsAsleep(t, c.Loop())
-	equal(t, c.Buffered() <= 64*KiB, true)
+	atMost(t, c.Buffered(), 64*KiB)
 	p.expectRest(noise(32 * MiB))
 	ok(t, await(t, copied))
 }

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"errors"
 	"net"
 	"net/http"
 	"os"
@@ -26,7 +25,8 @@ func TestDialQueuesWhatIsWrittenBeforeOnOpen(t *testing.T) {
 		p := accept(t, ln)
 		p.expect("early")
 		p.ping()
-		equal(t, s.conn() == c && c.Loop() == l, true)
+		same(t, s.conn(), c)
+		same(t, c.Loop(), l)
 
 		c = must(l.Dial(network, ln.Addr().String(), s.setup))
 		c.Write(noise(8 * MiB))
@@ -61,8 +61,7 @@ func TestDialFailuresArriveAtOnClose(t *testing.T) {
 	wantErr(t, s.closeErr(), unix.ENOENT)
 
 	must(l.Dial("tcp", "nowhere.test:1", s.setup, silentDialer(errBoom)))
-	_, isDNS := errors.AsType[*net.DNSError](s.closeErr())
-	equal(t, isDNS, true)
+	wantErrType[*net.DNSError](t, s.closeErr())
 
 	c := must(l.Dial("tcp", "nowhere.test:1", s.setup, silentDialer(nil), reactor.WithOpenTimeout(20*time.Millisecond)))
 	c.WriteString("lost")
@@ -151,14 +150,18 @@ func TestConnectorReconnectsUntilClosed(t *testing.T) {
 	path, l, s := freeAddress(t, "unix"), newLoop(t), newSpy(t, echoHandler)
 	k := must(l.Connect("unix", path, s.setup, reactor.WithReconnectDelay(time.Millisecond, 4*time.Millisecond)))
 	wantErr(t, s.closeErr(), unix.ENOENT)
-	equal(t, k.Conn() == nil, true)
+	same(t, k.Conn(), nil)
 
 	ln := must(net.Listen("unix", path))
 	defer ln.Close()
 	accept(t, ln).Close()
 	first := s.conn()
 	p := accept(t, ln)
-	equal(t, s.conn() == k.Conn() && k.Conn() != first, true)
+	second := s.conn()
+	same(t, k.Conn(), second)
+	if second == first {
+		t.Fatalf("the Conn %p was used again", first)
+	}
 	k.Conn().WriteString("goodbye")
 	ok(t, k.Close())
 	wantErr(t, k.Close(), net.ErrClosed)

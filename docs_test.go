@@ -23,7 +23,7 @@ func readAll(patterns ...string) string {
 
 func TestCodeInTheDocsCompiles(t *testing.T) {
 	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(readAll("README.md", "docs/*.md"), -1)
-	equal(t, len(blocks) > 0, true)
+	atLeast(t, len(blocks), 1)
 	for _, block := range blocks {
 		name := filepath.Join(t.TempDir(), "block.go")
 		ok(t, os.WriteFile(name, []byte(block[1]), 0o600))
@@ -36,7 +36,7 @@ func TestCodeInTheDocsCompiles(t *testing.T) {
 func TestTheDocsNameOnlyTestsThatExist(t *testing.T) {
 	tests := readAll("*_test.go")
 	names := regexp.MustCompile(`\bTest[A-Z]\w+`).FindAllString(readAll("docs/*.md"), -1)
-	equal(t, len(names) > 0, true)
+	atLeast(t, len(names), 1)
 	for _, name := range names {
 		if !strings.Contains(tests, "func "+name+"(") {
 			t.Errorf("there is no %s", name)

@@ -190,7 +190,7 @@ func failEachStep(t *testing.T, open func() (close func() error, err error)) {
 		if calls.Load() < step {
 			ok(t, err)
 			ok(t, closeIt())
-			equal(t, step > 1, true)
+			atLeast(t, step, 2)
 			return
 		}
 		wantErr(t, err, unix.ENOMEM)
@@ -237,7 +237,7 @@ func TestAPollerFailureEndsTheReactorWithItsError(t *testing.T) {
 	await(t, s.r.Done())
 	wantErr(t, s.r.Err(), unix.EBADF)
 	wantErr(t, shutdown(s.r), unix.EBADF)
-	equal(t, s.closeErr() != nil, true)
+	wantErrText(t, s.closeErr(), "")
 	p.expectReset()
 }
 
@@ -283,7 +283,7 @@ func TestRepliesThatOutrunTheLinkDoNotPileUp(t *testing.T) {
 	p.send("a batch")
 	p.send("of two")
 	release()
-	equal(t, await(t, grown) < 256*KiB, true)
+	atMost(t, await(t, grown), 256*KiB-1)
 	wantErr(t, await(t, closed), unix.EAGAIN)
 }
 

@@ -119,6 +119,46 @@ func equal[T any](t *testing.T, got, want T) {
 	}
 }
 
+// same is equal for pointers and errors, whose identity matters.
+func same[T comparable](t *testing.T, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("got %v, want that very %v", got, want)
+	}
+}
+
+type number interface{ ~int | ~int64 | ~uint64 }
+
+func atMost[T number](t *testing.T, got, limit T) {
+	t.Helper()
+	if got > limit {
+		t.Fatalf("got %v, want at most %v", got, limit)
+	}
+}
+
+func atLeast[T number](t *testing.T, got, least T) {
+	t.Helper()
+	if got < least {
+		t.Fatalf("got %v, want at least %v", got, least)
+	}
+}
+
+func contains(t *testing.T, got, text string) {
+	t.Helper()
+	if !strings.Contains(got, text) {
+		t.Fatalf("got %q, want %q in it", got, text)
+	}
+}
+
+func wantErrType[E error](t *testing.T, got error) E {
+	t.Helper()
+	found, is := errors.AsType[E](got)
+	if !is {
+		t.Fatalf("error is %T (%v), want a %T", got, got, found)
+	}
+	return found
+}
+
 func sameBytes(t *testing.T, got, want []byte) {
 	t.Helper()
 	if !bytes.Equal(got, want) {

@@ -104,7 +104,9 @@ func TestPollTime(t *testing.T) {
 	var first, second time.Time
 	onLoop(t, l, func() {})
 	onLoop(t, l, func() { first, second = l.PollTime(), l.PollTime() })
-	equal(t, first == second && !first.Before(before) && !first.After(time.Now()), true)
+	same(t, second, first)
+	atLeast(t, first.Sub(before), 0)
+	atLeast(t, time.Since(first), 0)
 }
 
 func TestNothingStarvesOtherConnections(t *testing.T) {
@@ -184,7 +186,7 @@ func TestPanicInACallbackAbortsThatConnectionAlone(t *testing.T) {
 				go shutdown(r)
 			}
 			wantErrText(t, s.closeErr(), "panic: boom")
-			equal(t, strings.Contains(log.String(), "loop_test.go"), true)
+			contains(t, log.String(), "loop_test.go")
 			bystander.ping()
 		})
 	}

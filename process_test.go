@@ -122,7 +122,7 @@ func (c child) expect(text string) string {
 func TestGoexitOrAPanicOnTheLoopItselfCrashesLoudly(t *testing.T) {
 	for _, role := range []string{"Goexit in OnOpen", "Goexit in a task", "boom in a timer"} {
 		line := startChild(t, role).expect("panic: ")
-		equal(t, strings.Contains(line, strings.Fields(role)[0]), true)
+		contains(t, line, strings.Fields(role)[0])
 	}
 }
 

@@ -78,12 +78,14 @@ func TestConnectionsAreDealtRoundRobin(t *testing.T) {
 		got = append(got, slices.Index(r.Loops(), c.Loop()))
 	}
 	equal(t, got, []int{0, 1, 2, 0, 1, 2})
-	equal(t, slices.Contains(r.Loops(), r.BaseLoop()), false)
+	equal(t, slices.Index(r.Loops(), r.BaseLoop()), -1)
 }
 
 func TestLoopCounts(t *testing.T) {
 	r := newReactor(t, reactor.WithLoops(0))
-	equal(t, len(r.Loops()) == 1 && r.Loops()[0] == r.BaseLoop() && r.NextLoop() == r.BaseLoop(), true)
+	equal(t, len(r.Loops()), 1)
+	same(t, r.Loops()[0], r.BaseLoop())
+	same(t, r.NextLoop(), r.BaseLoop())
 	r = must(reactor.New())
 	equal(t, len(r.Loops()), runtime.GOMAXPROCS(0))
 	ok(t, shutdown(r))
@@ -171,7 +173,7 @@ func TestStats(t *testing.T) {
 	s.closeErr()
 
 	got := r.Stats()
-	equal(t, got.Busy > 0, true)
+	atLeast(t, got.Busy, 1)
 	got.Busy = 0
 	equal(t, got, reactor.Stats{Accepted: 6, BytesIn: 33, BytesOut: 5,
 		ClosedClean: 1, ClosedNetwork: 1, ClosedTimeout: 1, ClosedLimit: 1, ClosedPanic: 1, ClosedOther: 1})
@@ -249,7 +251,7 @@ func TestShutdownAbortsTheRestWhenItsContextEnds(t *testing.T) {
 	s := serve(t, reactor.Handler{OnShutdown: func(*reactor.Conn) error { cancel(); return nil }})
 	p, c := s.connect()
 	c.Write(noise(16 * MiB))
-	equal(t, s.r.Shutdown(ctx) == context.Canceled, true)
+	same(t, s.r.Shutdown(ctx), context.Canceled)
 	equal(t, len(s.closed), 1)
 	wantErr(t, s.closeErr(), net.ErrClosed)
 	p.expectReset()

@@ -39,7 +39,7 @@ func TestTimerCountsFromTheCallAfterAStall(t *testing.T) {
 		start := time.Now()
 		l.AfterFunc(10*time.Millisecond, func() { took <- time.Since(start) })
 	})
-	equal(t, await(t, took) >= 10*time.Millisecond, true)
+	atLeast(t, await(t, took), 10*time.Millisecond)
 }
 
 func TestTimerStopResetAndActive(t *testing.T) {

@@ -84,7 +84,7 @@ func TestEchoWithFlowControlAndHalfCloseOnEveryTransport(t *testing.T) {
 		sent := p.sendAll(noise(12 * MiB))
 		eventually(t, "congestion", c.Congested)
 		fallsAsleep(t, c.Loop())
-		equal(t, c.Buffered() <= (256+65)*KiB, true)
+		atMost(t, c.Buffered(), (256+65)*KiB)
 		p.expectRest(noise(12 * MiB))
 		ok(t, await(t, sent))
 		ok(t, s.closeErr())
@@ -131,8 +131,7 @@ func TestDialWithTLSInfersTheServerNameAndVerifiesIt(t *testing.T) {
 		client.ServerName = "other.test"
 		must(l.Dial("tcp", ln.Addr().String(), s.setup, reactor.WithTLS(client)))
 		accept(t, ln).Read(make([]byte, 1))
-		_, refused := errors.AsType[*tls.CertificateVerificationError](s.closeErr())
-		equal(t, refused, true)
+		wantErrType[*tls.CertificateVerificationError](t, s.closeErr())
 	})
 }
 
