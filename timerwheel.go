@@ -23,7 +23,12 @@ type wheel[T any] struct {
 	count    int
 	levels   []wheelLevel[T] // each made on first use
 	due      wheelSlot[T]
+	refiling *wheelSlot[T] // the slot that advance has begun to empty, or nil
 }
+
+// refileBudget is the most entries that one call of advance moves. A slot can
+// hold millions.
+const refileBudget = 4096
 
 type wheelLevel[T any] struct {
 	slots    []wheelSlot[T]
@@ -58,8 +63,7 @@ func (w *wheel[T]) set(e *wheelEntry[T], when, now int64) {
 	}
 	w.remove(e)
 	w.count++
-	if when <= now {
-		w.advance(now) // or e would overtake those that are overdue
+	if when <= now && w.advance(now) { // Those that are overdue come first.
 		w.due.push(e)
 	} else {
 		w.file(e)
@@ -120,24 +124,38 @@ func (w *wheel[T]) next() int64 {
 	return w.earliest
 }
 
-// advance moves what is due at now to w.due, in order of tick.
-func (w *wheel[T]) advance(now int64) {
-	for w.earliest <= now {
-		slot := w.firstSlot()
-		if slot == nil {
-			w.earliest = never
-			break
-		}
-		if w.earliest = slot.start; slot.start > now {
-			break
-		}
-		w.current = slot.start / w.tick
-		for e := slot.head; e != nil; e = slot.head {
+// advance moves what is due at now to w.due, in order of tick. It returns false
+// if it has used up its budget first, and next then says that there is more.
+func (w *wheel[T]) advance(now int64) (caughtUp bool) {
+	for budget := refileBudget; w.refiling != nil || w.beginSlot(now); w.refiling = nil {
+		for slot := w.refiling; slot.head != nil; budget-- {
+			if budget == 0 {
+				return false
+			}
+			e := slot.head
 			slot.unlink(e)
 			w.file(e)
 		}
 	}
-	w.current = max(w.current, now/w.tick) // callers read their clocks at different moments
+	w.current = max(w.current, now/w.tick) // Callers read their clocks at different moments.
+	return true
+}
+
+// beginSlot moves the present to the earliest slot, if its time has come.
+func (w *wheel[T]) beginSlot(now int64) bool {
+	if w.earliest > now {
+		return false
+	}
+	slot := w.firstSlot()
+	if slot == nil {
+		w.earliest = never
+		return false
+	}
+	if w.earliest = slot.start; slot.start > now {
+		return false
+	}
+	w.current, w.refiling = slot.start/w.tick, slot
+	return true
 }
 
 // popDue removes and returns the first due entry. One that was set after now

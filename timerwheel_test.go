@@ -169,3 +169,35 @@ func TestARepeatingEntryKeepsItsBeatInEveryPhase(t *testing.T) {
 		}
 	}
 }
+
+func TestWheelMovesACrowdedSlotInPieces(t *testing.T) {
+	const tick, count = 1000, 10 * refileBudget
+	w, entries := newWheel[int64](256, tick), make([]wheelEntry[int64], count)
+	rng := rand.New(rand.NewPCG(1, 1))
+	for i := range entries {
+		w.set(&entries[i], (256+rng.Int64N(200))*tick, 0)
+	}
+	fired, last := 0, int64(0)
+	for now := int64(256 * tick); fired < count; now = max(now, w.next()) + tick/4 {
+		slots := make([]*wheelSlot[int64], count)
+		for i := range entries {
+			slots[i] = entries[i].slot
+		}
+		w.advance(now)
+		moved := 0
+		for i := range entries {
+			if entries[i].slot != slots[i] {
+				moved++
+			}
+		}
+		if moved > refileBudget {
+			t.Fatalf("one call moved %d entries, want at most %d", moved, refileBudget)
+		}
+		for e := w.popDue(now); e != nil; e = w.popDue(now) {
+			if e.when < last || e.when > now {
+				t.Fatalf("at %d: an entry for %d came after one for %d", now, e.when, last)
+			}
+			fired, last = fired+1, e.when
+		}
+	}
+}
