@@ -12,14 +12,15 @@ type Channel struct {
 	slot  int32
 
 	// Guarded by loop.mu.
-	interest Events
-	attached bool
+	interest  Events
+	attached  bool
+	scheduled bool // It is in loop.visits.
 }
 
 // An owner is what stands behind a Channel: a connection, an acceptor, a packet
 // socket or a user's Watch. The loop calls it with no lock held.
 type owner interface {
-	handle(ready Events) // ready is 0 for a visit that poke asked for
+	handle(ready Events) // ready is 0 for a visit that schedule asked for
 	shutdown()           // finish gracefully, then close the Channel
 	abort(cause error)   // close the Channel, now or on the next visit
 }
@@ -69,9 +70,9 @@ func (l *Loop) attach(ch *Channel, o owner, fd int, interest Events) error {
 		return net.ErrClosed
 	}
 	*ch = Channel{loop: l, owner: o, fd: int32(fd)}
-	l.channels.add(ch)
+	ch.slot = l.channels.add(ch)
 	if err := ch.update(interest); err != nil {
-		l.channels.remove(ch)
+		l.channels.remove(ch.slot)
 		return err
 	}
 	ch.attached = true
@@ -100,7 +101,7 @@ func (ch *Channel) update(e Events) error {
 	if e == ch.interest {
 		return nil
 	}
-	err := ch.loop.poller.update(int(ch.fd), ch.loop.channels.tokenOf(ch), ch.interest, e)
+	err := ch.loop.poller.update(int(ch.fd), ch.loop.channels.token(ch.slot), ch.interest, e)
 	if err == nil || e == 0 { // removal fails only if the descriptor is gone already
 		ch.interest = e
 	}
@@ -128,79 +129,11 @@ func (ch *Channel) Close() (err error) {
 		err = ch.update(0)
 	}
 	ch.attached = false
-	l.channels.remove(ch)
+	l.channels.remove(ch.slot)
 	if isSocket(ch.owner) {
 		if l.sockets--; l.sockets == 0 && l.drained != nil {
 			l.queue(l.drained)
 		}
 	}
 	return err
-}
-
-// poke has the loop visit the owner in its next flush phase.
-func (ch *Channel) poke() {
-	l := ch.loop
-	l.mu.Lock()
-	l.poked = append(l.poked, ch)
-	l.wake()
-	l.mu.Unlock()
-}
-
-// dispatch looks each event up as its time comes, since an earlier callback may
-// have closed its channel or changed the interest.
-func (l *Loop) dispatch(events []event) int {
-	for _, ev := range events {
-		var ready Events
-		l.mu.Lock()
-		ch := l.channels.lookup(ev.token)
-		if ch != nil && ch.interest != 0 {
-			ready = ev.ready & (ch.interest | Hangup | Failed)
-		}
-		l.mu.Unlock()
-		if ready != 0 {
-			ch.owner.handle(ready)
-		}
-	}
-	return len(events)
-}
-
-// flush visits the poked channels. Pokes made meanwhile wait for the next turn.
-func (l *Loop) flush() int {
-	l.mu.Lock()
-	batch := l.poked
-	l.poked = l.flushing
-	l.mu.Unlock()
-	for _, ch := range batch {
-		ch.owner.handle(0)
-	}
-	l.flushing = emptied(batch)
-	return len(batch)
-}
-
-// drain refuses new sockets, asks the present ones to finish, and has the loop
-// call drained when they have. Only its first call counts.
-func (l *Loop) drain(drained func()) {
-	l.mu.Lock()
-	if l.drained != nil {
-		l.mu.Unlock()
-		return
-	}
-	if l.drained = drained; l.sockets == 0 {
-		l.queue(drained)
-	}
-	l.mu.Unlock()
-	for _, o := range l.owners() {
-		o.shutdown()
-	}
-}
-
-func (l *Loop) owners() (owners []owner) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, s := range l.channels.slots {
-		if s.ch != nil {
-			owners = append(owners, s.ch.owner)
-		}
-	}
-	return owners
 }

@@ -91,7 +91,7 @@ func (s *connState) pay(d debt) bool {
 func (c *Conn) poke() {
 	if !c.poked && c.stage != stageClosed {
 		c.poked = true
-		c.ch.poke()
+		c.ch.schedule()
 	}
 }
 

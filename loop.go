@@ -2,7 +2,6 @@ package reactor
 
 import (
 	"errors"
-	"net"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -26,27 +25,27 @@ type Loop struct {
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
 	counters   counters
 
-	// mu is a leaf: its holder takes no other lock and calls no user's function.
+	// The holder of mu takes no lock but the poller's, and calls no user's function.
 	mu       sync.Mutex
 	state    loopState
+	busy     int64 // the time spent on turns that had work
+	busyFrom int64 // when the present such turn began, or 0
 	claimed  bool  // someone has the right to run the loop
 	wakeBy   int64 // while asleep, when the loop wakes unaided; else 0
 	pollTime time.Time
-	tasks    []func()
-	poked    []*Channel // to visit in the flush phase
+	tasks    fifo[func()]
+	visits   fifo[*Channel] // those that have asked for one
 	wheel    *wheel[timerJob]
-	channels channelTable
+	channels slotTable[Channel]
 	sockets  int    // channels that Shutdown waits for
 	drained  func() // set when Shutdown begins; queued as a task when sockets is 0
 
 	// Loop only.
-	now      int64    // when the poll returned
-	running  []func() // tasks swapped out of the queue
-	ran      int      // how many of them have run
-	flushing []*Channel
-	yielder  yielder
-	spinner  spinner
-	area     readArea
+	now     int64 // when the last piece of work ended
+	slept   bool  // before this turn
+	yielder yielder
+	spinner spinner
+	area    readArea
 }
 
 type loopState uint8
@@ -138,44 +137,65 @@ func (l *Loop) run() (err error) {
 
 // turn is the reactor pattern.
 func (l *Loop) turn() (live bool, err error) {
-	events, err := l.poller.wait(l.yielder.due())
+	events, err := l.poller.wait()
 	if err != nil {
 		return false, opError("poll", err)
 	}
-	live = l.awake()
-	work := l.dispatch(events) + l.runTimers() + l.runTasks() + l.flush()
-	end := clock()
-	l.yielder.observe(l.now, end)
-	l.spinner.observe(events, l.now, end)
-	if work > 0 {
-		l.counters.busy.Add(end - l.now)
+	start, live, hasWork := l.beginTurn(len(events) > 0)
+	if hasWork {
+		l.dispatch(events)
+		l.runTimers()
+		l.runTasks()
+		l.runVisits()
+		l.endTurn()
+	} else {
+		l.pace()
 	}
+	l.spinner.observe(events, start, l.now)
 	return live, nil
 }
 
-// maySleep is the poller's sleepFunc. From here until awake, whoever gives the
-// loop work must wake it.
+// maySleep is the poller's sleepFunc. From here until the next turn, whoever
+// gives the loop work must wake it.
 func (l *Loop) maySleep() (until int64, ok bool) {
 	if l.spinner.polling() {
 		return 0, false
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	until = l.wheel.next()
-	if l.state != loopLive || len(l.tasks)+len(l.running)+len(l.poked) > 0 || until <= l.yielder.turnEnd {
+	if l.state != loopLive || l.hasWork() {
 		return 0, false
 	}
-	l.wakeBy, l.yielder.rested = until, true
-	return until, true
+	l.wakeBy, l.slept = l.wheel.next(), true
+	return l.wakeBy, true
 }
 
-func (l *Loop) awake() (live bool) {
+// hasWork needs l.mu.
+func (l *Loop) hasWork() bool {
+	return l.tasks.len()+l.visits.len() > 0 || l.wheel.next() <= l.now
+}
+
+func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
 	t := time.Now()
-	l.now = int64(t.Sub(epoch))
+	l.now = clockAt(t)
+	if l.slept {
+		l.slept = false
+		l.yielder.noteSleep(l.now)
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.wakeBy, l.pollTime = 0, t
-	return l.state == loopLive
+	if hasWork = hasEvents || l.hasWork(); hasWork {
+		l.busyFrom = l.now
+	}
+	return l.now, l.state == loopLive, hasWork
+}
+
+func (l *Loop) endTurn() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.now = clock() // Read under the lock, it is never behind what Stats has reported.
+	l.busy, l.busyFrom = l.busy+l.now-l.busyFrom, 0
 }
 
 // wake needs l.mu, which is what keeps it from writing to a closed eventfd.
@@ -230,11 +250,11 @@ func (l *Loop) end(failure error) {
 	l.Quit()
 	for l.runTasks() > 0 {
 	}
-	l.flush()
+	l.finishVisits()
 	for _, o := range l.owners() {
 		o.abort(failure)
 	}
-	for l.flush() > 0 {
+	for l.finishVisits() {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -263,64 +283,4 @@ func (l *Loop) PollTime() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.pollTime
-}
-
-// RunInLoop calls f now if the caller is the loop, and is QueueInLoop otherwise.
-// After Quit it refuses f either way.
-func (l *Loop) RunInLoop(f func()) error {
-	if f == nil || !l.InLoop() || !l.live() {
-		return l.QueueInLoop(f)
-	}
-	f()
-	return nil
-}
-
-// QueueInLoop has the loop call f, after the tasks queued before it. Either f
-// runs exactly once or, after Quit, the result is net.ErrClosed. The queue has
-// no bound. The loop serves its sockets at least once in 1,024 tasks.
-func (l *Loop) QueueInLoop(f func()) error {
-	if f == nil {
-		return errNoFunc
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.queue(f)
-}
-
-func (l *Loop) queue(f func()) error {
-	if l.state != loopLive {
-		return net.ErrClosed
-	}
-	l.tasks = append(l.tasks, f)
-	l.counters.tasks.Add(1)
-	l.wake()
-	return nil
-}
-
-// runTasks swaps the queue out and runs it unlocked, so tasks can queue more,
-// which wait for the next turn.
-func (l *Loop) runTasks() (n int) {
-	if len(l.running) == 0 {
-		l.mu.Lock()
-		l.running, l.tasks = l.tasks, l.running
-		l.mu.Unlock()
-	}
-	for ; n < turnBudget && l.ran < len(l.running); n++ {
-		l.counters.tasks.Add(-1)
-		l.callback(l.running[l.ran])
-		l.ran++
-	}
-	if l.ran == len(l.running) {
-		l.running, l.ran = emptied(l.running), 0
-	}
-	return n
-}
-
-// emptied returns a queue for reuse, unless a burst has made it large.
-func emptied[T any](queue []T) []T {
-	if cap(queue) > 16*turnBudget {
-		return nil
-	}
-	clear(queue)
-	return queue[:0]
 }

@@ -1,41 +1,50 @@
 package reactor
 
-import "time"
+import (
+	"runtime"
+	"time"
+)
 
 // A yielder decides when a loop that always has something to do should let other
 // goroutines run. Its system calls are raw, so the scheduler would otherwise
 // leave it running for a whole time slice.
 type yielder struct {
-	rested   bool  // the loop slept or yielded before the current turn
-	yielded  bool  // of the two
-	turnEnd  int64 // of the last turn
-	runSince int64
-	away     int64 // how long the last yield took
+	ranSince    int64 // when the loop last slept or yielded
+	parkedSince int64 // when it last slept or yielded to the network
+	away        int64 // how long the last yield took
 }
 
 const (
 	shortestRun = int64(500 * time.Microsecond)
 	longestRun  = int64(10 * time.Millisecond) // the scheduler's slice
+
+	// Yielding to the network costs system calls, so it is done less often.
+	networkRun = int64(2 * time.Millisecond)
 )
 
 // due lets the loop run for half as long as others last kept it waiting. Any
 // less, and goroutines that use their whole slices would starve it; any more,
 // and two loops on one P would keep each other's runs long for ever.
-func (y *yielder) due() bool {
-	y.yielded = y.turnEnd-y.runSince >= min(max(y.away/2, shortestRun), longestRun)
-	y.rested = y.yielded
-	return y.yielded
+func (y *yielder) due(now int64) bool {
+	return now-y.ranSince >= min(max(y.away/2, shortestRun), longestRun)
 }
 
-// observe learns from a turn that ran from start to end.
-func (y *yielder) observe(start, end int64) {
-	if y.yielded {
-		y.away = start - y.turnEnd
+func (y *yielder) noteSleep(woke int64)       { y.ranSince, y.parkedSince = woke, woke }
+func (y *yielder) noteYield(left, back int64) { y.ranSince, y.away = back, back-left }
+
+// pace comes after each piece of a loop's work. It keeps l.now up to date.
+func (l *Loop) pace() {
+	y, now := &l.yielder, clock()
+	if l.now = now; !y.due(now) {
+		return
 	}
-	if y.rested {
-		y.runSince = start
+	runtime.Gosched() // This is what lets the runtime's own timers run.
+	if now-y.parkedSince >= networkRun {
+		l.poller.yield()
+		y.parkedSince = now
 	}
-	y.turnEnd = end
+	l.now = clock()
+	y.noteYield(now, l.now)
 }
 
 // A spinner decides when a loop with nothing to do should poll instead of sleep.
@@ -50,14 +59,14 @@ type spinner struct {
 	lastEnd   int64
 	pollUntil int64 // 0 unless polling
 	streak    int   // quick answers from last, in a row
-	doubt     int   // the streak needed before polling; failures raise it
+	needed    int   // the streak that starts polling, which each failure raises
 }
 
 const (
 	// What a sleep may add to the time that an answer seems to take.
 	wakeLatency = int64(100 * time.Microsecond)
 
-	maxDoubt = 1024
+	maxNeeded = 1024
 )
 
 func (s *spinner) polling() bool { return s.pollUntil != 0 }
@@ -66,17 +75,17 @@ func (s *spinner) polling() bool { return s.pollUntil != 0 }
 func (s *spinner) observe(events []event, start, end int64) {
 	if len(events) == 0 {
 		if s.polling() && end > s.pollUntil {
-			s.pollUntil, s.streak, s.doubt = 0, 0, min(2*s.doubt+2, maxDoubt)
+			s.pollUntil, s.streak, s.needed = 0, 0, min(2*s.needed+2, maxNeeded)
 		}
 		return
 	}
 	if len(events) > 1 || events[0].token != s.last || start-s.lastEnd > s.window+wakeLatency {
 		s.streak = 0
-	} else if s.streak = min(s.streak+1, 2*maxDoubt); s.polling() {
-		s.doubt = max(s.doubt-1, 0)
+	} else if s.streak = min(s.streak+1, 2*maxNeeded); s.polling() {
+		s.needed = max(s.needed-1, 0)
 	}
 	s.last, s.lastEnd, s.pollUntil = events[len(events)-1].token, end, 0
-	if s.window > 0 && s.streak > s.doubt+1 {
+	if s.window > 0 && s.streak > s.needed+1 {
 		s.pollUntil = end + s.window
 	}
 }

@@ -56,13 +56,10 @@ func TestABusyLoopYieldsOftenButKeepsItsShare(t *testing.T) {
 	// run returns how long the loop works until its next yield, which takes away.
 	run := func(away time.Duration) (ran time.Duration) {
 		for ; ; ran += 10 * time.Microsecond {
-			due := y.due()
-			if due {
+			if now += 10 * microsecond; y.due(now) {
+				y.noteYield(now, now+int64(away))
 				now += int64(away)
-			}
-			y.observe(now, now+10*microsecond)
-			if now += 10 * microsecond; due {
-				return (ran + 10*time.Microsecond).Round(100 * time.Microsecond)
+				return ran + 10*time.Microsecond
 			}
 		}
 	}

@@ -2,7 +2,6 @@ package reactor
 
 import (
 	"strings"
-	"time"
 )
 
 // Events is a set of things that can happen to a descriptor.
@@ -34,35 +33,27 @@ func (e Events) String() string {
 // methods:
 //
 //	update(fd, token, from, to) changes an interest; with none, fd is not in the set
-//	wait(yield) returns what is ready, sleeping if its sleepFunc allows
+//	wait() returns what is ready, sleeping if its sleepFunc allows
 //	wake() ends a sleep
+//	yield() lets the goroutines that wait on the network run
 //	close()
 //
-// Only the loop calls wait. With yield, it lets other goroutines run first.
+// Only the loop calls wait and yield.
 
 // A sleepFunc is asked when nothing is ready: may the loop sleep, and until when?
 type sleepFunc func() (until int64, ok bool)
-
-// A token names a Channel to the kernel, which must not hold Go pointers. The
-// generation tells a slot's present Channel from its earlier ones.
-type token struct{ slot, generation int32 }
 
 type event struct {
 	token token
 	ready Events
 }
 
-var epoch = time.Now()
-
-// clock returns monotonic nanoseconds, the time of every deadline here.
-func clock() int64 { return int64(time.Since(epoch)) }
-
-// after returns now+d, or never if that overflows.
-func after(now int64, d time.Duration) int64 {
-	return now + min(max(int64(d), 0), never-now)
-}
-
-// timeUntil returns a positive wait that every kernel interface can hold.
-func timeUntil(deadline int64) time.Duration {
-	return min(max(time.Duration(deadline-clock()), 1), 20*24*time.Hour)
+// readiness translates the kernel's mask, given its bit for each event.
+func readiness(mask, readable, writable, hangup, failed uint32) (ready Events) {
+	for i, bit := range [...]uint32{readable, writable, hangup, failed} {
+		if mask&bit != 0 {
+			ready |= 1 << i
+		}
+	}
+	return ready
 }

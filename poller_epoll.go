@@ -21,10 +21,10 @@ type poller struct {
 	parking                syscall.RawConn
 	maySleep               sleepFunc
 	attemptFunc            func(uintptr) bool // p.attempt, made once
+	bell                   bell
 
 	// Loop only.
 	armed  int64 // when the timerfd fires
-	yield  bool
 	n      int
 	err    error
 	raw    [maxEvents]unix.EpollEvent
@@ -51,25 +51,34 @@ func (p *poller) open() (err error) {
 	if err != nil {
 		return err
 	}
-	// os.NewFile hands only a non-blocking descriptor to Go's poller, and keeps
-	// quiet if that fails; setting a deadline finds out.
-	unix.SetNonblock(p.epfd, true)
-	p.file = os.NewFile(uintptr(p.epfd), "epoll")
-	if err := p.file.SetDeadline(time.Time{}); err != nil {
+	if p.file, p.parking, err = handToGo(p.epfd); err != nil {
 		return err
 	}
-	if p.parking, err = p.file.SyscallConn(); err != nil {
+	if err := p.bell.open(); err != nil {
 		return err
 	}
-	err = p.openSignal(&p.eventfd, wakeSlot, "eventfd", func() (int, error) {
-		return unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
-	})
+	err = p.openSignal(&p.eventfd, wakeSlot, "eventfd", newEventfd)
 	if err != nil {
 		return err
 	}
 	return p.openSignal(&p.timerfd, timerSlot, "timerfd_create", func() (int, error) {
 		return unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
 	})
+}
+
+func newEventfd() (int, error) { return unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC) }
+
+// handToGo puts fd in Go's poller. The file owns fd, even after an error.
+func handToGo(fd int) (*os.File, syscall.RawConn, error) {
+	// os.NewFile hands over only a non-blocking descriptor, and keeps quiet if
+	// that fails. Setting a deadline finds out.
+	unix.SetNonblock(fd, true)
+	file := os.NewFile(uintptr(fd), "poller")
+	if err := file.SetDeadline(time.Time{}); err != nil {
+		return file, nil, err
+	}
+	parking, err := file.SyscallConn()
+	return file, parking, err
 }
 
 // openSignal adds a descriptor whose only job is to end a sleep. It is
@@ -90,6 +99,7 @@ func (p *poller) close() {
 		}
 	}
 	p.file.Close()
+	p.bell.file.Close()
 }
 
 func (p *poller) update(fd int, t token, from, to Events) error {
@@ -116,14 +126,16 @@ func (p *poller) control(op, fd int, t token, mask uint32) error {
 	return err
 }
 
-func (p *poller) wake() {
+func (p *poller) wake() { signal(p.eventfd) }
+
+// signal cannot fail, since an eventfd holds 2^64 signals.
+func signal(eventfd int) {
 	var one [8]byte
 	binary.NativeEndian.PutUint64(one[:], 1)
-	sys("wake", func() (int, error) { return rawWrite(p.eventfd, one[:]) }) // cannot fail: 2^64 wake-ups are far off
+	sys("wake", func() (int, error) { return rawWrite(eventfd, one[:]) })
 }
 
-func (p *poller) wait(yield bool) ([]event, error) {
-	p.yield = yield
+func (p *poller) wait() ([]event, error) {
 	if err := p.parking.Read(p.attemptFunc); err != nil {
 		return nil, err
 	}
@@ -144,13 +156,6 @@ func (p *poller) wait(yield bool) ([]event, error) {
 // attempt is called by Go's poller, which parks the goroutine if it returns
 // false and calls it again when the epoll descriptor has a new event.
 func (p *poller) attempt(uintptr) (done bool) {
-	if p.yield {
-		// A sleep that is over at once. runtime.Gosched would get us back before
-		// the scheduler had looked for goroutines that wait on the network.
-		p.yield = false
-		p.wake()
-		return false
-	}
 	p.n, p.err = sys("epoll_pwait", func() (int, error) { return rawEpollPoll(p.epfd, p.raw[:]) })
 	if p.n > 0 || p.err != nil {
 		return true
@@ -162,4 +167,32 @@ func (p *poller) attempt(uintptr) (done bool) {
 		p.armed = until
 	}
 	return !ok || p.err != nil
+}
+
+// yield is a sleep that is over at once. The scheduler looks at the network only
+// when it has nothing to run, which after runtime.Gosched is never.
+func (p *poller) yield() { p.bell.parking.Read(p.bell.ring) }
+
+// A bell is an eventfd that the loop signals and then waits for. It is apart
+// from the epoll descriptor, which under gVisor makes no new edge while it is busy.
+type bell struct {
+	file    *os.File
+	parking syscall.RawConn
+	ring    func(fd uintptr) (heard bool)
+}
+
+func (b *bell) open() error {
+	fd, err := sys("eventfd", newEventfd)
+	if err != nil {
+		return err
+	}
+	rung := false
+	b.ring = func(uintptr) bool {
+		if rung = !rung; rung {
+			signal(fd)
+		}
+		return !rung
+	}
+	b.file, b.parking, err = handToGo(fd)
+	return err
 }

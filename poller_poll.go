@@ -4,7 +4,6 @@ package reactor
 
 import (
 	"os"
-	"runtime"
 	"sync"
 	"time"
 
@@ -83,10 +82,11 @@ func (p *poller) wake() {
 	sys("wake", func() (int, error) { return unix.Write(p.pipe[1], []byte{0}) }) // a full pipe wakes just as well
 }
 
-func (p *poller) wait(yield bool) ([]event, error) {
-	if yield {
-		runtime.Gosched()
-	}
+// yield has nothing to add to runtime.Gosched: poll(2) is an ordinary system
+// call, during which the scheduler can run others.
+func (p *poller) yield() {}
+
+func (p *poller) wait() ([]event, error) {
 	p.events = p.events[:0]
 	n, err := p.poll(0)
 	if n == 0 && err == nil {

@@ -18,7 +18,7 @@ type Stats struct {
 	Accepted int64         // connections that an Acceptor has given to the loop
 	BytesIn  int64         // bytes received, counting TLS framing and datagrams
 	BytesOut int64         // bytes that the kernel took, likewise
-	Busy     time.Duration // time spent working rather than waiting
+	Busy     time.Duration // time spent working rather than waiting, a callback under way included
 
 	// Closed connections, by the error that OnClose got.
 	ClosedClean   int64 // nil
@@ -32,8 +32,8 @@ type Stats struct {
 }
 
 type counters struct {
-	conns, queued, tasks              atomic.Int64
-	accepted, bytesIn, bytesOut, busy atomic.Int64
+	conns, queued, tasks        atomic.Int64
+	accepted, bytesIn, bytesOut atomic.Int64
 
 	closedClean, closedNetwork, closedTimeout atomic.Int64
 	closedLimit, closedPanic, closedOther     atomic.Int64
@@ -66,6 +66,10 @@ func (l *Loop) Stats() (s Stats) {
 func (s *Stats) add(l *Loop) {
 	l.mu.Lock()
 	s.Timers += int64(l.wheel.count)
+	s.Busy += time.Duration(l.busy)
+	if l.busyFrom != 0 {
+		s.Busy += time.Duration(clock() - l.busyFrom)
+	}
 	l.mu.Unlock()
 	c := &l.counters
 	s.Conns += c.conns.Load()
@@ -74,7 +78,6 @@ func (s *Stats) add(l *Loop) {
 	s.Accepted += c.accepted.Load()
 	s.BytesIn += c.bytesIn.Load()
 	s.BytesOut += c.bytesOut.Load()
-	s.Busy += time.Duration(c.busy.Load())
 	s.ClosedClean += c.closedClean.Load()
 	s.ClosedNetwork += c.closedNetwork.Load()
 	s.ClosedTimeout += c.closedTimeout.Load()

@@ -48,20 +48,3 @@ func closeFD(fd int) { unix.Close(fd) }
 func pread(fd int, p []byte, offset int64) (int, error) {
 	return sys("pread", func() (int, error) { return unix.Pread(fd, p, offset) })
 }
-
-// readiness translates the kernel's mask, given its bit for each event.
-func readiness(mask, readable, writable, hangup, failed uint32) (ready Events) {
-	if mask&readable != 0 {
-		ready |= Readable
-	}
-	if mask&writable != 0 {
-		ready |= Writable
-	}
-	if mask&hangup != 0 {
-		ready |= Hangup
-	}
-	if mask&failed != 0 {
-		ready |= Failed
-	}
-	return ready
-}

@@ -110,11 +110,12 @@ func (t *Timer) Active() bool {
 	return t.entry.slot != nil
 }
 
-func (l *Loop) runTimers() (n int) {
+func (l *Loop) runTimers() {
+	now := l.now
 	l.mu.Lock()
-	l.wheel.advance(l.now)
-	for ; n < turnBudget; n++ {
-		e := l.wheel.popDue(l.now)
+	l.wheel.advance(now)
+	for range turnBudget {
+		e := l.wheel.popDue(now)
 		if e == nil {
 			break
 		}
@@ -125,10 +126,10 @@ func (l *Loop) runTimers() (n int) {
 		}
 		l.mu.Unlock()
 		l.callback(e.job.f)
+		l.pace()
 		l.mu.Lock()
 	}
 	l.mu.Unlock()
-	return n
 }
 
 func (g *timerGroup) track(e *timerEntry) {

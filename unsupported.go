@@ -18,8 +18,9 @@ type poller struct{}
 
 func newPoller(sleepFunc) (*poller, error)              { return nil, errors.ErrUnsupported }
 func (*poller) update(int, token, Events, Events) error { return errors.ErrUnsupported }
-func (*poller) wait(bool) ([]event, error)              { return nil, errors.ErrUnsupported }
+func (*poller) wait() ([]event, error)                  { return nil, errors.ErrUnsupported }
 func (*poller) wake()                                   {}
+func (*poller) yield()                                  {}
 func (*poller) close()                                  {}
 
 func dup(int) (int, error)                  { return 0, errors.ErrUnsupported }
