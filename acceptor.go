@@ -21,23 +21,33 @@ type Acceptor struct {
 	cfg      *socketConfig
 	addr     net.Addr
 	wildcard bool // connections have local addresses of their own
-	tuneEach bool // rather than let them inherit their options
 
 	// mu guards what follows. It is held across accept, so that Close can close
 	// sock from any goroutine. Its holder may take a loop's lock.
 	mu       sync.Mutex
 	sock     socket // noSocket once closed
 	open     int    // connections
+	shared   bool   // Other code has had the socket.
 	backoff  time.Duration
 	retry    *Timer // pending while backing off
 	path     string // of a Unix socket that is ours to remove
 	pathInfo os.FileInfo
 
 	// Loop only.
-	loops []*Loop // a copy of the pool's, which a picker must not reach
-	dealt int     // modulo len(loops); our own, or callers of NextLoop would make us skip loops
-	log   quietLog
+	loops    []*Loop // a copy of the pool's, which a picker must not reach
+	dealt    int     // modulo len(loops); our own, or callers of NextLoop would make us skip loops
+	log      quietLog
+	heritage heritage
 }
+
+// A heritage says whether accepted sockets get their options from the listener.
+type heritage uint8
+
+const (
+	heritageUnknown heritage = iota // Linux hands them down, but gVisor does not.
+	heritageWhole
+	heritageNone
+)
 
 const (
 	acceptBudget     = 64 // connections in one turn
@@ -53,8 +63,10 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 	}
 	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s}
 	// Connections that reached a caller's listener have missed their inheritance.
-	a.tuneEach = !optionsAreInherited || cfg.origin == byServe
-	cfg.closed = a.connClosed
+	if a.shared = cfg.origin == byServe; a.shared || !optionsAreInherited {
+		a.heritage = heritageNone
+	}
+	cfg.source = a
 	if tcp, ok := a.addr.(*net.TCPAddr); ok {
 		a.wildcard = tcp.IP.IsUnspecified()
 	} else if name := a.addr.String(); cfg.origin == byListen && !strings.HasPrefix(name, "@") {
@@ -93,8 +105,7 @@ func (a *Acceptor) File() (*os.File, error) {
 	}
 	f, err := a.sock.file()
 	if err == nil {
-		a.pathInfo = nil
-		a.cfg.shared.Store(true)
+		a.pathInfo, a.shared = nil, true
 	}
 	return f, opError("File", err)
 }
@@ -161,7 +172,7 @@ func (a *Acceptor) accept() (socket, net.Addr, error) {
 		a.ch.SetInterest(0)
 		return noSocket, nil, errWouldBlock
 	}
-	s, remote, err := a.sock.accept(a.cfg.shared.Load())
+	s, remote, err := a.sock.accept(a.shared)
 	if err == nil {
 		a.open, a.backoff = a.open+1, 0
 	} else if err != errWouldBlock {
@@ -187,6 +198,8 @@ func (a *Acceptor) resume() {
 	}
 }
 
+func (a *Acceptor) connOpened(*Conn) {}
+
 func (a *Acceptor) connClosed() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -199,7 +212,11 @@ func (a *Acceptor) connClosed() {
 func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	var l *Loop
 	if a.cfg.pick != nil {
-		err := a.ch.loop.cfg.contain(func() any { return remote }, func() { l = a.cfg.pick(a.loops, remote) })
+		var err error
+		base := a.ch.loop
+		base.callback(func() {
+			err = base.cfg.contain(func() any { return remote }, func() { l = a.cfg.pick(a.loops, remote) })
+		})
 		if err != nil {
 			return err
 		}
@@ -207,9 +224,7 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	if l == nil || !slices.Contains(a.loops, l) {
 		l, a.dealt = a.loops[a.dealt], (a.dealt+1)%len(a.loops)
 	}
-	if a.tuneEach {
-		a.cfg.tune(s) // fails only if the peer has gone, which the first read reports
-	}
+	shared := a.tune(s)
 	local := a.addr
 	if a.wildcard {
 		if own := s.localAddr(); own != nil {
@@ -218,7 +233,24 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	}
 	_, err := l.newConn(a.cfg, local, remote, func(c *Conn) {
 		l.counters.accepted.Add(1)
-		c.connect(s)
+		c.exposed = shared
+		c.useSocket(s)
 	})
 	return err
+}
+
+// tune sees to it that s has the listener's options, and reports whether other
+// code may have added to them.
+func (a *Acceptor) tune(s socket) (shared bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.heritage == heritageUnknown {
+		if a.heritage = heritageNone; a.sock != noSocket && s.tcpOptions() == a.sock.tcpOptions() {
+			a.heritage = heritageWhole
+		}
+	}
+	if a.heritage == heritageNone {
+		a.cfg.tune(s) // This fails only if the peer has gone, which the first read reports.
+	}
+	return a.shared
 }

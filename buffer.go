@@ -23,9 +23,10 @@ const headroom = 32
 type Buffer struct {
 	//	| consumed | unread | available |
 	//	0          r     len(buf)    cap(buf)
-	buf     []byte
-	r       int
-	scanned int // buf[r:scanned] holds no newline
+	buf      []byte
+	r        int
+	scanned  int // buf[r:scanned] holds no newline
+	promised int // Grow was asked for room up to this index.
 }
 
 // Len returns the number of unread bytes.
@@ -56,11 +57,12 @@ func (b *Buffer) String() string {
 func (b *Buffer) Reset() {
 	b.r = min(headroom, cap(b.buf))
 	b.buf = b.buf[:b.r]
-	b.scanned = 0
+	b.scanned, b.promised = 0, 0
 }
 
 // Grow makes room for n more bytes. It panics if n is negative or too large to
-// allocate, so do not pass it a length from the wire.
+// allocate, so do not pass it a length from the wire. Room that OnData asks for
+// in its input is kept for the bytes to come, within the input limit.
 func (b *Buffer) Grow(n int) {
 	if n < 0 {
 		panic("reactor.Buffer.Grow: negative count")
@@ -68,7 +70,11 @@ func (b *Buffer) Grow(n int) {
 	if n > b.Available() {
 		b.makeRoom(n)
 	}
+	b.promised = max(b.promised, len(b.buf)+n)
 }
+
+// room returns how many more bytes Grow was asked to make room for.
+func (b *Buffer) room() int { return max(0, b.promised-len(b.buf)) }
 
 func (b *Buffer) makeRoom(n int) {
 	unread := b.Len()
@@ -86,8 +92,9 @@ func (b *Buffer) makeRoom(n int) {
 
 // moveTo makes to the storage, with the unread bytes at index at.
 func (b *Buffer) moveTo(to []byte, at int) {
+	room := b.room()
 	to = append(to[:at], b.buf[b.r:]...)
-	b.buf, b.r, b.scanned = to, at, at+max(0, b.scanned-b.r)
+	b.buf, b.r, b.scanned, b.promised = to, at, at+max(0, b.scanned-b.r), len(to)+room
 }
 
 // Write appends p. The error is always nil.
@@ -209,7 +216,9 @@ func (b *Buffer) PeekLine() ([]byte, bool) {
 func (b *Buffer) ReadFrom(r io.Reader) (int64, error) {
 	var total int64
 	for {
-		b.Grow(bytes.MinRead)
+		if b.Available() < bytes.MinRead {
+			b.makeRoom(bytes.MinRead)
+		}
 		n, err := r.Read(b.buf[len(b.buf):cap(b.buf)])
 		if n < 0 {
 			panic("reactor.Buffer.ReadFrom: negative count from Read")

@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"context"
 	"errors"
 	"net"
 	"sync"
@@ -14,99 +13,80 @@ import (
 // never reused: after it closes, methods return net.ErrClosed or do nothing.
 type Conn struct {
 	// Fixed.
-	ch  Channel
-	cfg *socketConfig
+	ch Channel
 
-	// Written under mu; connections that this one throttles read it without.
+	// Written under mu, and read without it.
 	congested atomic.Bool
 
 	// mu guards all that follows. The loop holds it for a whole visit, except
-	// during callbacks. Its holder may take the loop's lock, never another Conn's.
-	// Unexported methods need it held, unless they say otherwise.
+	// during callbacks. Its holder never takes another Conn's. Unexported methods
+	// need it held, unless they say otherwise.
 	mu sync.Mutex
 	connState
 
-	// sock is valid from stageHandshaking to stageAborted. Only the loop closes
-	// it, or the last Control call if one is under way then.
-	sock socket
+	// Only the loop closes sock, or the last call of Control if one is under way then.
+	sock    socket
+	exposed bool // Other code has had the socket or its listener, and may have set SO_LINGER.
 
+	cfg           *connConfig // shared with others, so it is replaced and never changed
 	local, remote net.Addr
+	setup         func(*Conn) Handler // nil once it has been called
 	handler       Handler
-	in            *Buffer // unconsumed input, or nil; during OnData, its argument
-	out           outbox
-	counted       int64 // our share of Stats.Queued
-	tls           *tlsLayer
-	watchdog      *watchdog
-	rare          *connRare
+	transport     transport
+	in            *Buffer // what OnData left, or nil; during a callback, its argument
+	out           *outbox // nil while nothing is queued
+	bytesOut      int64
+	watchdog      *watchdog // nil while there is no timeout to enforce
+	extras        *connExtras
 }
 
-// connRare is what most connections never need, kept apart so that they do not
+// connExtras is what most connections never need, kept apart so that they do not
 // pay for it.
-type connRare struct {
-	err        error           // for OnClose
-	ctx        context.Context // ends when the connection fails or closes
-	cancel     context.CancelFunc
-	timers     timerGroup
-	workFailed bool     // and the replies from its place on were dropped
-	inFlight   int      // calls of Go that have not finished
-	workers    []uint64 // their goroutines
-	controls   int      // calls of Control under way
-	sinks      []*Conn  // other connections whose congestion pauses this one
-	sources    map[*Conn]int
-	mark       *sentMark // the latest of WaitSent
-	detached   func(net.Conn, []byte)
+type connExtras struct {
+	err      error // for OnClose
+	causes   int   // how many errors it joins
+	controls int   // calls of Control under way
+	timers   timerGroup
+	flow     *flowControl
+	work     *connWork
+	mark     *sentMark // the latest of WaitSent
+	detached func(net.Conn, []byte)
 }
 
-func (c *Conn) extra() *connRare {
-	if c.rare == nil {
-		c.rare = &connRare{timers: timerGroup{stopped: c.stage == stageClosed}}
+func (c *Conn) ensureExtras() *connExtras {
+	if c.extras == nil {
+		c.extras = &connExtras{timers: timerGroup{stopped: c.stage == closed}}
 	}
-	return c.rare
+	return c.extras
 }
 
-func (c *Conn) context() context.Context {
-	x := c.extra()
-	if x.ctx == nil {
-		x.ctx, x.cancel = context.WithCancel(context.Background())
-	}
-	return x.ctx
+// A connSource is what makes connections and wants to hear how they fare. It is
+// called on their loop, with no lock held.
+type connSource interface {
+	connOpened(*Conn) // before OnOpen
+	connClosed()      // before OnClose
 }
 
 // newConn puts a connection on the loop and calls begin on it, locked, before
 // the loop's first visit. If it fails, nothing has happened.
 func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Conn)) (*Conn, error) {
-	c := &Conn{cfg: cfg, sock: noSocket, local: local, remote: remote}
-	c.owed, c.ownSink = oweSetup|oweOpen, cfg.origin&dialled == 0
+	c := &Conn{
+		connState: connState{stage: connecting, input: inputOpen, output: outputOpen, pending: pendingSetup | pendingOpen},
+		sock:      noSocket, cfg: l.configs.share(&cfg.connConfig), local: local, remote: remote,
+		setup: cfg.setup, transport: plainTransport{},
+	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	if err := l.attach(&c.ch, c, int(noSocket), 0); err != nil {
+		c.mu.Unlock()
 		return nil, err
 	}
+	defer c.unlock()
 	l.counters.conns.Add(1)
-	begin(c)
-	c.poke()
-	return c, nil
-}
-
-// call runs one of the connection's callbacks, with mu released.
-func (c *Conn) call(f func() error) {
-	l := c.ch.loop
-	var err error
-	l.inCallback.Store(true)
-	c.mu.Unlock()
-	panicked := l.cfg.contain(c.peer, func() { err = f() })
-	c.mu.Lock()
-	l.inCallback.Store(false)
-	switch {
-	case panicked != nil:
-		c.drop(panicked)
-	case err != nil:
-		// Once a connection is ending, net.ErrClosed is an effect, not a cause.
-		if !errors.Is(err, net.ErrClosed) || !c.closing() && c.stage != stageBroken {
-			c.addCause(err)
-		}
-		c.beginClose()
+	if cfg.tls != nil {
+		c.transport = newTLSTransport(&c.ch, cfg.tls, cfg.tlsRole(), cfg.host)
 	}
+	begin(c)
+	return c, nil
 }
 
 // peer is for logs. It takes mu.
@@ -134,41 +114,30 @@ func (c *Conn) RemoteAddr() net.Addr {
 
 // Control calls f with the socket's descriptor, to set options or read TCP_INFO.
 // The descriptor stays open until f returns. f must not read, write or close it,
-// or make it blocking. SO_LINGER has no effect: use Close or Abort. Control fails
-// before a dial has connected, and with net.ErrClosed once the connection is
-// aborted or has reached OnClose.
+// or make it blocking. SO_LINGER has no effect: use Close or Abort. The loop
+// empties the socket's error queue, so timestamps asked for there are lost.
+// Control fails before a dial has connected, and with net.ErrClosed once the
+// connection is aborted or has reached OnClose.
 func (c *Conn) Control(f func(fd uintptr)) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
-	case c.stage >= stageAborted:
+	case c.stage >= aborted:
 		return net.ErrClosed
-	case c.stage == stageConnecting:
+	case c.stage == connecting:
 		return errors.New("reactor: Control: not connected yet")
 	}
-	c.extra().controls++
+	c.ensureExtras().controls++
+	c.exposed = true
 	c.mu.Unlock()
 	defer func() {
 		c.mu.Lock()
-		if c.rare.controls--; c.stage == stageClosed {
+		if c.extras.controls--; c.stage == closed {
 			c.closeSocket()
 		}
 	}()
 	f(uintptr(c.sock))
 	return nil
-}
-
-// closeSocket leaves the socket to Control, if that is using it.
-func (c *Conn) closeSocket() {
-	if c.rare != nil && c.rare.controls > 0 {
-		return
-	}
-	// Whoever else has had the socket may have set SO_LINGER, which would make
-	// close block or drop output. A call of Control has made c.rare.
-	if c.lost || c.rare != nil || c.cfg.shared.Load() {
-		c.sock.resetOnClose(c.lost)
-	}
-	c.sock.closeQuickly()
 }
 
 // AfterFunc is [Loop.AfterFunc] for a callback of c: a panic in f aborts only c,
@@ -185,15 +154,14 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	traits := &timerTraits{loop: c.ch.loop, group: &c.extra().timers, every: every}
+	traits := &timerTraits{loop: c.ch.loop, group: &c.ensureExtras().timers, every: every}
+	// f runs at once rather than in a visit, so that a Stop on the loop is final.
 	return traits.start(d, func() {
 		c.mu.Lock()
-		if c.owed&oweSetup != 0 {
-			c.visit(0)
-		}
-		if c.stage < stageAborted {
+		c.runSetup()
+		if c.stage < aborted {
 			c.call(func() error { f(); return nil })
 		}
-		c.mu.Unlock()
+		c.unlock()
 	})
 }

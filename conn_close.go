@@ -2,7 +2,6 @@ package reactor
 
 import (
 	"errors"
-	"fmt"
 	"net"
 )
 
@@ -12,21 +11,20 @@ import (
 // once the peer has acknowledged everything and been silent for half a second.
 // [WithCloseTimeout] bounds the wait. OnClose tells how it went.
 //
-// If nothing is queued, Close cancels a dial or first handshake that is under
-// way, and OnClose gets net.ErrClosed. On a connection that is already closing,
-// Close returns net.ErrClosed.
+// If nothing is queued, Close cancels a dial or handshake that is under way, and
+// OnClose gets net.ErrClosed. On a connection that is already closing, Close
+// returns net.ErrClosed.
 func (c *Conn) Close() error { return c.CloseWithError(nil) }
 
 // CloseWithError is Close, and OnClose gets cause. If the close then fails,
 // OnClose gets an error that wraps both.
 func (c *Conn) CloseWithError(cause error) error {
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
 	if c.closing() {
 		return net.ErrClosed
 	}
-	c.addCause(cause)
-	c.beginClose()
+	c.close(cause)
 	return nil
 }
 
@@ -35,23 +33,28 @@ func (c *Conn) CloseWithError(cause error) error {
 // itself. If writing has already ended, CloseWrite returns net.ErrClosed.
 func (c *Conn) CloseWrite() error {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.setOutput(outputEnding)
+	defer c.unlock()
+	if !c.writable() {
+		return net.ErrClosed
+	}
+	c.apply(closeWriteCalled)
+	return nil
 }
 
 // Abort drops the queued output and resets the connection, even one that is
 // closing. OnClose gets cause, or net.ErrClosed if there is no other.
 func (c *Conn) Abort(cause error) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.drop(cause)
+	defer c.unlock()
+	c.abortWith(cause)
 }
 
 // Detach takes the connection off its loop, and returns at once. Reading stops
 // and queued output is sent, within the close timeout. Then OnClose gets nil,
 // and f is called on a goroutine of its own with a blocking *net.TCPConn or
 // *net.UnixConn, which f must close, and the input that OnData had not consumed.
-// If the connection fails first, OnClose gets the error and f is not called.
+// The socket keeps its options. If the connection fails first, OnClose gets the
+// error and f is not called.
 //
 // A TLS connection cannot be detached: the error is errors.ErrUnsupported.
 func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
@@ -59,58 +62,223 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 		return errNoFunc
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.writable() && c.underTLS() {
+	defer c.unlock()
+	if !c.writable() {
+		return net.ErrClosed
+	}
+	if !c.transport.direct() {
 		return opError("Detach under TLS", errors.ErrUnsupported)
 	}
-	err := c.setOutput(outputDetaching)
-	if err == nil {
-		c.extra().detached = f
+	c.apply(detachCalled)
+	c.ensureExtras().detached = f
+	return nil
+}
+
+// shutdown and abort are how the loop ends a connection. They take mu.
+
+func (c *Conn) shutdown() {
+	c.mu.Lock()
+	defer c.unlock()
+	c.pending |= pendingShutdown
+}
+
+func (c *Conn) abort(cause error) { c.Abort(cause) }
+
+func (c *Conn) owesShutdown() bool {
+	return c.has(pendingShutdown) && !c.has(pendingSetup) && !c.owesOpen() && !c.closing()
+}
+
+func (c *Conn) announceShutdown() {
+	if !c.owesShutdown() {
+		return
 	}
-	return err
+	if c.take(pendingShutdown); c.handler.OnShutdown == nil {
+		c.close(nil)
+	}
+	c.notify(c.handler.OnShutdown)
+}
+
+// close begins a graceful close. Only an error turns a Detach into one.
+func (c *Conn) close(cause error) {
+	if c.stage == closed {
+		return
+	}
+	c.addCause(cause)
+	if c.closing() && (c.output != outputDetaching || cause == nil) {
+		return
+	}
+	c.apply(closeCalled)
+	switch {
+	case c.stage >= established || !c.out.empty():
+	case c.stage == handshaking && !c.cfg.secure: // What came before StartTLS is still owed.
+		c.giveUpTLS(lostUnseen, nil)
+	default:
+		c.abortWith(nil)
+	}
+}
+
+// abortWith is Abort. Once a connection is aborted, only a panic is still news.
+func (c *Conn) abortWith(cause error) {
+	if c.apply(abortCalled) || c.stage == aborted && errors.Is(cause, errPanic) {
+		c.dropOutput(lostUnseen, cause)
+		c.transport.wire().clear()
+		c.recount()
+	}
+}
+
+// failSocket ends a connection whose socket has failed. As with package net,
+// input that arrived first is still delivered.
+func (c *Conn) failSocket(err error) {
+	switch {
+	case c.transport.hasEnded() && (c.input == inputEnded || c.input == inputFinished):
+		// All that is lost is close_notify, to a peer that has said its own and gone.
+		c.transport.wire().clear()
+		c.apply(finReceived)
+	case c.apply(socketFailed):
+		c.dropOutput(lostUnseen, err)
+		c.transport.wire().clear()
+	case c.stage == failing:
+		c.abortWith(nil) // A peer that has had an alert may well hang up.
+	default:
+		c.abortWith(err)
+	}
+	c.recount()
+}
+
+// failTransport ends a connection whose stream cannot go on. An alert that tells
+// the peer why is delivered as the output of Close would be.
+func (c *Conn) failTransport(err error) {
+	if c.transport.hasAlerted() && c.stage <= established {
+		c.giveUpTLS(lostOpenly, err)
+	} else {
+		c.abortWith(err)
+	}
+}
+
+func (c *Conn) giveUpTLS(how loss, cause error) {
+	c.apply(tlsGivenUp)
+	c.apply(closeCalled)
+	c.dropOutput(how, cause)
+	c.recount()
+}
+
+// dropOutput gives up on all that the transport has not taken, and on the work
+// that would add to it.
+func (c *Conn) dropOutput(how loss, cause error) {
+	if cause == nil && c.cause() == nil {
+		cause = net.ErrClosed
+	}
+	c.joinCause(cause)
+	c.loss = max(c.loss, how)
+	c.out.clear()
+	c.transport.stop()
+	c.cancelWork()
+}
+
+// canSendFIN is false after a loss that a FIN would hide. The watchdog then sends
+// a reset, once the peer has all that came before.
+func (c *Conn) canSendFIN() bool {
+	return (c.output == outputEnding || c.output == outputClosing) && c.flushed() && c.loss != lostUnseen
+}
+
+func (c *Conn) canAdvanceClosing() bool { return c.bothEnded() || c.canSendFIN() }
+
+func (c *Conn) advanceClosing() {
+	if c.bothEnded() {
+		c.close(nil)
+	}
+	if c.canSendFIN() && c.transport.end() {
+		c.send()
+	}
+	if !c.canSendFIN() {
+		return
+	}
+	// If the peer's FIN has come, closing the socket is next, and that sends ours.
+	if c.output == outputEnding || c.input != inputFinished {
+		if err := c.sock.closeWrite(); err != nil {
+			c.failSocket(err)
+		}
+	}
+	c.apply(finSent)
+}
+
+// finished reports whether there is nothing left to wait for. A graceful close
+// lingers, because closing a socket that still has input to come would make the
+// kernel reset it and drop the output that the peer has not acknowledged.
+func (c *Conn) finished() bool {
+	switch {
+	case c.stage >= broken:
+		return c.stage == aborted
+	case c.output == outputLingering:
+		return c.input == inputFinished || c.watchdog.foundQuiet()
+	}
+	return c.output == outputDetaching && c.flushed()
+}
+
+// finish closes the socket, releases mu and calls OnClose.
+func (c *Conn) finish() {
+	var handOver func()
+	if c.output == outputDetaching && c.stage == established {
+		handOver = c.takeForDetach()
+	}
+	c.apply(socketClosed)
+	if c.sock != noSocket {
+		c.ch.SetInterest(0) // Or a duplicate of the descriptor would keep it in the poller's set.
+		c.closeSocket()
+	}
+	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
+	c.release()
+	l.counters.countClose(err)
+	c.unlock()
+
+	if source != nil {
+		source.connClosed()
+	}
+	if onClose != nil {
+		l.callback(func() { l.cfg.contain(c.peer, func() { onClose(c, err) }) })
+	}
+	if handOver != nil {
+		go handOver()
+	}
+	c.ch.Close() // This comes last, since Shutdown waits for it.
 }
 
 // takeForDetach returns the call of the user's function, or nil after a failure.
 func (c *Conn) takeForDetach() func() {
 	nc, err := c.sock.netConn()
 	if err != nil {
-		c.drop(err)
+		c.abortWith(err)
 		return nil
 	}
-	f, unread := c.rare.detached, []byte(nil)
+	f, unread := c.extras.detached, []byte(nil)
 	if c.in != nil {
 		unread = c.in.Bytes()
 	}
 	return func() { f(nc, unread) }
 }
 
-func (c *Conn) cause() error {
-	if c.rare == nil {
-		return nil
+// closeSocket leaves the socket to Control, if that is using it.
+func (c *Conn) closeSocket() {
+	if c.extras != nil && c.extras.controls > 0 {
+		return
 	}
-	return c.rare.err
-}
-
-// addCause keeps the first reason for closing, and what went wrong after it.
-func (c *Conn) addCause(err error) {
-	switch first := c.cause(); {
-	case err == nil || errors.Is(first, err):
-	case first == nil:
-		c.extra().err = err
-	default:
-		c.rare.err = fmt.Errorf("%w; then %w", first, err)
+	if reset := c.loss == lostUnseen; reset || c.exposed {
+		c.sock.resetOnClose(reset) // SO_LINGER would make close block or drop output.
 	}
+	c.sock.closeQuickly()
 }
 
 // release lets go of all that a closed connection holds or is held by.
 func (c *Conn) release() {
-	c.in = nil
-	c.watchdog.stop()
-	if x := c.rare; x != nil {
+	c.in, c.setup, c.handler = nil, nil, Handler{}
+	c.stopWatchdog()
+	c.transport.stop()
+	c.transport.wire().clear()
+	c.recount()
+	if x := c.extras; x != nil {
+		x.detached = nil
 		x.timers.stop(c.ch.loop)
-		if x.cancel != nil {
-			x.cancel()
-		}
+		c.cancelWork()
 		c.leaveFlowControl()
 	}
 }

@@ -355,3 +355,19 @@ func TestSOLingerNeitherBlocksTheLoopNorDropsOutput(t *testing.T) {
 		p.expectRest(noise(256 * KiB))
 	}
 }
+
+// The peer reads nothing for longer than a closing connection lingers, and then speaks.
+func checkCloseWaitsForALateReader(t *testing.T) {
+	s := serve(t, echoHandler)
+	p, c := s.connect()
+	setOption(t, rawConn(p.Conn), unix.SOL_SOCKET, unix.SO_RCVBUF, 64*KiB)
+	c.Write(noise(512 * KiB))
+	c.Close()
+	time.Sleep(time.Second)
+	p.send("late")
+	p.expectRest(noise(512 * KiB))
+	p.Close()
+	ok(t, s.closeErr())
+}
+
+func TestCloseWaitsForALateReader(t *testing.T) { checkCloseWaitsForALateReader(t) }

@@ -1,17 +1,58 @@
 package reactor
 
 import (
-	"maps"
 	"math"
 	"slices"
 )
+
+// flowControl belongs to a connection that has been congested, or has been
+// named in a call of ThrottleBy.
+type flowControl struct {
+	queue        *sinkQueue   // of those that wait for this connection; nil until it is needed
+	sinks        []*sinkQueue // of the connections that this one waits for
+	input, drain waiter       // its own places in those queues
+	greedy       bool         // Its last read was a large one.
+}
+
+// flow returns the connection's flowControl, or nil.
+func (c *Conn) flow() *flowControl {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.flow
+}
+
+func (c *Conn) ensureFlow() *flowControl {
+	if x := c.ensureExtras(); x.flow == nil {
+		x.flow = &flowControl{input: waiter{ch: &c.ch}, drain: waiter{ch: &c.ch}}
+		if c.cfg.origin&dialled == 0 {
+			x.flow.sinks = []*sinkQueue{c.ownQueue()}
+		}
+	}
+	return c.extras.flow
+}
+
+func (c *Conn) ownQueue() *sinkQueue {
+	f := c.ensureFlow()
+	if f.queue == nil {
+		f.queue = new(sinkQueue)
+	}
+	return f.queue
+}
+
+func (c *Conn) sinks() []*sinkQueue {
+	if f := c.flow(); f != nil {
+		return f.sinks
+	}
+	return nil
+}
 
 // Buffered returns how many bytes of output wait for the kernel to take them,
 // those of SendFile included.
 func (c *Conn) Buffered() int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return int(min(c.queued(), math.MaxInt))
+	return int(min(c.out.size()+c.transport.wire().size(), math.MaxInt))
 }
 
 // Congested reports whether queued output has passed the high watermark and not
@@ -19,59 +60,10 @@ func (c *Conn) Buffered() int {
 // producer on the loop writes until Congested and goes on in OnDrain.
 func (c *Conn) Congested() bool { return c.congested.Load() }
 
-// PauseRead stops OnData and OnEOF until ResumeRead; input waits in the kernel,
-// which slows the peer. It is independent of pauses for congestion and Go, and
-// does not nest. Called off the loop, it does not wait for a callback that is
-// under way.
-func (c *Conn) PauseRead() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.pausedByUser = true
-}
-
-// ResumeRead undoes PauseRead. Input that OnData left is offered again before
-// any more is read. So an OnData that waits for the rest of a message must not
-// pause: it would be offered the same bytes for ever.
-func (c *Conn) ResumeRead() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.pausedByUser {
-		c.pausedByUser = false
-		c.resume()
-	}
-}
-
-// resume has the loop look again, after a reason to pause has gone.
-func (c *Conn) resume() {
-	c.owed |= oweInput
-	c.watchdog.noteResume()
-	c.poke()
-}
-
-// paused also notes, if so, that leftover input is to be offered again: a sink
-// can recover before word of it reaches us.
-func (c *Conn) paused() bool {
-	paused := c.pausedByUser || c.ownSink && c.congested.Load()
-	if x := c.rare; x != nil && !paused {
-		paused = x.inFlight >= c.cfg.maxInFlight || slices.ContainsFunc(x.sinks, (*Conn).Congested)
-	}
-	if paused {
-		c.owed |= oweInput
-	}
-	return paused
-}
-
-// wantsFrame is Frames's check between frames. It takes mu.
-func (c *Conn) wantsFrame() bool {
-	c.mu.Lock()
-	wants := c.stage != stageHandshaking && !c.closing() && !c.paused()
-	c.mu.Unlock()
-	return wants
-}
-
 // ThrottleBy pauses reading from c while any of sinks is congested, in place of
 // the sinks it had. They may be on any loop, and one that closes is let go. A
-// proxy calls a.ThrottleBy(b) and b.ThrottleBy(a).
+// proxy calls a.ThrottleBy(b) and b.ThrottleBy(a). The connections that wait for
+// one sink take turns, with each other and with its OnDrain.
 //
 // At first a connection is its own sink, so a peer that does not read its
 // replies is not read either. A dialled one has none: if both ends stopped
@@ -81,100 +73,125 @@ func (c *Conn) wantsFrame() bool {
 // its answers to a heartbeat say. Call ThrottleBy with no sinks to keep reading;
 // [WithOutputLimit] then bounds the queue.
 func (c *Conn) ThrottleBy(sinks ...*Conn) {
-	others := slices.DeleteFunc(slices.Clone(sinks), func(s *Conn) bool { return s == c || s == nil })
-	// Enlisting comes first, so that c never waits on a sink that would not wake it.
-	c.enlist(others, +1)
-	c.mu.Lock()
-	if c.stage != stageClosed {
-		if c.paused() {
-			c.resume()
+	var queues []*sinkQueue
+	for _, sink := range sinks {
+		if sink != nil {
+			sink.mu.Lock()
+			queues = append(queues, sink.ownQueue())
+			sink.mu.Unlock()
 		}
-		c.ownSink = slices.Contains(sinks, c)
-		others, c.extra().sinks = c.extra().sinks, others
 	}
-	c.mu.Unlock()
-	c.enlist(others, -1)
+	c.mu.Lock()
+	defer c.unlock()
+	if c.stage == closed {
+		return
+	}
+	if c.sinkIsFull() {
+		c.offerAgain()
+	}
+	f := c.ensureFlow()
+	if !slices.Contains(queues, f.input.queue) {
+		c.stopWaitingForSink()
+	}
+	c.discountFullSinks()
+	f.sinks = queues
+	c.noteNewSinks()
 }
 
-// enlist adds c to, or takes it from, the sources of each sink. It needs mu
-// free. Counting makes concurrent calls come out right in any order.
-func (c *Conn) enlist(sinks []*Conn, delta int) {
-	for _, sink := range sinks {
-		sink.mu.Lock()
-		if sink.stage != stageClosed {
-			x := sink.extra()
-			if x.sources == nil {
-				x.sources = make(map[*Conn]int)
-			}
-			if x.sources[c] += delta; x.sources[c] == 0 {
-				delete(x.sources, c)
-			}
-		}
-		sink.mu.Unlock()
+// recount follows a change in the queued output. It applies the watermarks.
+func (c *Conn) recount() {
+	wire := c.transport.wire()
+	c.out.report()
+	wire.report()
+	if c.out != nil && c.out.empty() {
+		c.out.recycle()
+		c.out = nil
+	}
+	weight, congested := c.out.weight()+wire.weight(), c.Congested()
+	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
+		return
+	}
+	c.congested.Store(!congested)
+	queue, drain := c.ownQueue(), &c.flow().drain
+	if queue.toggle(); queue.full() && drain.queue == nil {
+		queue.join(drain, false)
 	}
 }
 
 func (c *Conn) announceDrain() {
-	if c.pay(oweDrain) {
-		c.wakeSources()
-		c.notify(c.handler.OnDrain)
-	}
-}
-
-// wakeSources resumes the connections that c throttles. It releases mu meanwhile.
-func (c *Conn) wakeSources() {
-	if c.rare == nil || len(c.rare.sources) == 0 {
-		return
-	}
-	sources, closed := slices.Collect(maps.Keys(c.rare.sources)), c.stage == stageClosed
-	c.mu.Unlock()
-	defer c.mu.Lock()
-	for _, source := range sources {
-		source.mu.Lock()
-		if x := source.extra(); closed {
-			x.sinks = slices.DeleteFunc(x.sinks, func(s *Conn) bool { return s == c })
+	if f := c.flow(); f != nil && (!c.has(pendingOpen) || c.closing()) {
+		if turn := f.drain.takeTurn(); turn != nil {
+			c.notify(c.handler.OnDrain)
+			turn.wakeNext()
 		}
-		source.resume()
-		source.mu.Unlock()
 	}
 }
 
-// leaveFlowControl unties a closed connection. It releases mu meanwhile.
+// takeInputTurn ends the pause for a sink if this connection's turn has come.
+func (c *Conn) takeInputTurn() (turn *sinkQueue) {
+	if c.pauses&pausedForSink == 0 {
+		return nil
+	}
+	f := c.flow()
+	if turn = f.input.takeTurn(); turn != nil {
+		f.greedy = false
+		c.setPause(pausedForSink, false)
+	}
+	return turn
+}
+
+// admitInput reports whether the handler is to get input now. If there is some
+// and a sink has no room for it, the connection joins that sink's queue. So only
+// a connection with something to do ever waits.
+func (c *Conn) admitInput() bool {
+	if !c.delivering() || !c.hasInput() {
+		return false
+	}
+	for _, sink := range c.sinks() {
+		if f := c.flow(); sink.join(&f.input, f.greedy && c.stage != broken) {
+			c.setPause(pausedForSink, true)
+			return false
+		}
+	}
+	return true
+}
+
+func (c *Conn) noteReadSize(n int) {
+	if f := c.flow(); f != nil {
+		f.greedy = n >= largeWrite
+	}
+}
+
+func (c *Conn) stopWaitingForSink() {
+	c.flow().input.leave()
+	c.setPause(pausedForSink, false)
+}
+
+// leaveFlowControl unties a closed connection.
 func (c *Conn) leaveFlowControl() {
-	c.wakeSources()
-	sinks := c.rare.sinks
-	c.rare.sinks, c.rare.sources = nil, nil
-	c.mu.Unlock()
-	defer c.mu.Lock()
-	c.enlist(sinks, -1)
+	if f := c.flow(); f != nil {
+		c.stopWaitingForSink()
+		f.drain.leave()
+		f.sinks = nil
+	}
 }
 
-func (c *Conn) queued() int64 {
-	if c.tls != nil {
-		return c.out.size() + c.tls.wire.size()
+func (c *Conn) waitsForSink() bool { return c.flow() != nil && c.flow().input.queue != nil }
+
+func (c *Conn) sinkIsFull() bool { return slices.ContainsFunc(c.sinks(), (*sinkQueue).full) }
+
+// sinkChanges returns a number that differs after any sink has filled or recovered.
+func (c *Conn) sinkChanges() (sum uint64) {
+	for _, sink := range c.sinks() {
+		sum += sink.changes.Load()
 	}
-	return c.out.size()
+	return sum
 }
 
-// queueChanged applies the watermarks.
-func (c *Conn) queueChanged() {
-	n := c.queued()
-	if n != c.counted {
-		c.ch.loop.counters.queued.Add(n - c.counted)
-		c.counted = n
+// timeSinksWereFull only grows, while the sinks stay the same.
+func (c *Conn) timeSinksWereFull(now int64) (sum int64) {
+	for _, sink := range c.sinks() {
+		sum += sink.timeFull(now)
 	}
-	if n += c.out.upkeep; c.tls != nil {
-		n += c.tls.wire.upkeep
-	}
-	switch congested := c.congested.Load(); {
-	case !congested && n > int64(c.cfg.highMark):
-		c.congested.Store(true)
-		c.owed &^= oweDrain
-	case congested && n <= int64(c.cfg.lowMark):
-		c.congested.Store(false)
-		c.owed |= oweDrain
-		if c.poke(); c.ownSink {
-			c.resume()
-		}
-	}
+	return sum
 }

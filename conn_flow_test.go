@@ -13,6 +13,7 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -347,4 +348,149 @@ func TestRequestsThatAlwaysCongestDoNotStarveOnDrain(t *testing.T) {
 	ok(t, await(t, p.sendAll(bytes.Repeat([]byte("\n"), requests))))
 	go p.sip()
 	wantErr(t, s.closeErr(), errBoom)
+}
+
+// forwardTo makes a connection a source of sink.
+func forwardTo(sink *reactor.Conn, offers *atomic.Int64) reactor.Handler {
+	return reactor.Handler{
+		OnOpen: func(c *reactor.Conn) error { c.ThrottleBy(sink); return nil },
+		OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
+			if offers.Add(1); in.Bytes()[0] != '?' { // which stands for half a frame
+				in.WriteTo(sink)
+			}
+			return nil
+		},
+	}
+}
+
+func TestProducersForOneSinkTakeTurns(t *testing.T) {
+	for _, loops := range []int{1, 3} {
+		for _, producers := range []string{"ab", "aD", "abcD"} { // D is the sink's own OnDrain.
+			t.Run(fmt.Sprint(producers, "/loops=", loops), func(t *testing.T) {
+				r, h := newReactor(t, reactor.WithLoops(loops)), reactor.Handler{}
+				if strings.Contains(producers, "D") {
+					h.OnDrain = func(c *reactor.Conn) error {
+						for p := bytes.Repeat([]byte("D"), 8*KiB); !c.Congested() && errOf(c.Write(p)) == nil; {
+						}
+						return nil
+					}
+				}
+				to, sink := serveOn(t, r, "unix", h).connect()
+				sink.Write(make([]byte, 4*MiB))
+				sources := serveOn(t, r, "tcp", forwardTo(sink, new(atomic.Int64)))
+				for _, letter := range []byte(strings.TrimSuffix(producers, "D")) {
+					p, _ := sources.connect()
+					go func() {
+						for data := bytes.Repeat([]byte{letter}, MiB); errOf(p.Write(data)) == nil; {
+						}
+					}()
+				}
+				to.read(4 * MiB)
+				var got []byte
+				for range 100 {
+					got = append(got, to.read(128*KiB)...)
+					time.Sleep(time.Millisecond) // The sink is the slow one.
+				}
+				for _, letter := range []byte(producers) {
+					if share := 100 * bytes.Count(got, []byte{letter}) / len(got); share < 5 {
+						t.Errorf("%c got %d%%", letter, share)
+					}
+				}
+			})
+		}
+	}
+}
+
+func TestADrainDisturbsNoSourceThatHasNothingToDo(t *testing.T) {
+	const idle = 200
+	r := newReactor(t)
+	to, sink := serveOn(t, r, "unix", reactor.Handler{}, reactor.WithWatermarks(0, 1)).connect()
+	var offers atomic.Int64
+	sources := serveOn(t, r, "tcp", forwardTo(sink, &offers))
+	for range idle {
+		p, _ := sources.connect()
+		p.send("?")
+	}
+	eventually(t, "each holds half a frame", func() bool { return offers.Load() == idle })
+	for range 20 {
+		sink.Write(noise(2 * MiB))
+		sameBytes(t, to.read(2*MiB), noise(2*MiB))
+	}
+	fallsAsleep(t, sink.Loop())
+	equal(t, offers.Load(), idle)
+}
+
+func TestRoomThatOnDataAsksForIsKept(t *testing.T) {
+	const size = 2 * MiB
+	for name, grows := range map[string]func(offers int) bool{
+		"each time": func(int) bool { return true },
+		"once":      func(offers int) bool { return offers == 0 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			held, offers := make(chan int, 1), 0
+			s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+				if grows(offers) {
+					in.Grow(size - in.Len())
+				}
+				offers++
+				if held <- in.Len(); in.Len() == size && !bytes.Equal(in.Bytes(), noise(size)) {
+					return errBoom
+				}
+				return nil
+			}, OnEOF: func(c *reactor.Conn, _ *reactor.Buffer) error { return c.Close() }})
+			p, _ := s.connect()
+			frame := noise(size)
+			atMost(t, allocated(func() {
+				for sent := 4 * KiB; sent <= size; sent += 4 * KiB {
+					p.Write(frame[sent-4*KiB : sent])
+					for <-held < sent {
+					}
+				}
+			}), size*5/2) // Under the race detector, growing a slice allocates twice.
+			p.Close()
+			ok(t, s.closeErr())
+		})
+	}
+}
+
+// This reports the process's CPU time for 50 MiB from one source among many.
+func BenchmarkOneBusySourceOfMany(b *testing.B) {
+	for _, others := range []string{"0 idle", "5000 idle", "5000 waiting"} {
+		b.Run(others, func(b *testing.B) {
+			r, sinks := must(reactor.New(reactor.WithLoops(1))), make(chan *reactor.Conn, 1)
+			defer r.Close()
+			a := must(r.Listen("tcp", loopback, func(c *reactor.Conn) reactor.Handler { sinks <- c; return reactor.Handler{} }))
+			to := must(net.Dial("tcp", a.Addr().String()))
+			defer to.Close()
+			sink, count := <-sinks, must(strconv.Atoi(strings.Fields(others)[0]))
+			sink.Control(func(fd uintptr) { unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, 64*KiB) })
+			a = must(r.Listen("tcp", loopback, use(forwardTo(sink, new(atomic.Int64)))))
+			sources := make([]net.Conn, 1+count)
+			for i := range sources {
+				sources[i] = must(net.Dial("tcp", a.Addr().String()))
+				defer sources[i].Close()
+			}
+			var used time.Duration
+			for data := make([]byte, 50*MiB); b.Loop(); {
+				want := int64(len(data))
+				go sources[0].Write(data)
+				settles(sink.Congested)
+				for _, nc := range sources[1:] {
+					if strings.HasSuffix(others, "waiting") {
+						want += int64(must(nc.Write(data[:1])))
+					}
+				}
+				used -= cpuTime()
+				io.CopyN(io.Discard, to, want)
+				used += cpuTime()
+			}
+			b.ReportMetric(used.Seconds()*1000/float64(b.N), "ms-CPU/op")
+		})
+	}
+}
+
+func cpuTime() time.Duration {
+	var usage unix.Rusage
+	unix.Getrusage(unix.RUSAGE_SELF, &usage)
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

@@ -5,17 +5,60 @@ import (
 	"context"
 	"errors"
 	"net"
-	"slices"
 )
 
-// Go runs slow work on a new goroutine, with its own copy of request, and
+// connWork belongs to a connection that has had work done off its loop.
+type connWork struct {
+	ctx      context.Context // ends when the connection fails or closes
+	cancel   context.CancelFunc
+	inFlight int // calls of Go that have not finished
+}
+
+// work returns the connection's connWork, or nil.
+func (c *Conn) work() *connWork {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.work
+}
+
+func (c *Conn) ensureWork() *connWork {
+	x := c.ensureExtras()
+	if x.work == nil {
+		x.work = new(connWork)
+		x.work.ctx, x.work.cancel = context.WithCancel(context.Background())
+	}
+	return x.work
+}
+
+func (c *Conn) cancelWork() {
+	if w := c.work(); w != nil {
+		w.cancel()
+	}
+}
+
+func (c *Conn) inFlight() int {
+	if w := c.work(); w != nil {
+		return w.inFlight
+	}
+	return 0
+}
+
+func (c *Conn) addInFlight(delta int) {
+	c.ensureWork().inFlight += delta
+	c.setPause(pausedForWork, c.inFlight() >= c.cfg.maxInFlight)
+}
+
+// Go runs slow work on another goroutine, with its own copy of request, and
 // reserves a place in the output for what work writes to reply. So replies
-// leave in the order of the requests, also among plain Writes.
+// leave in the order of the requests, also among plain Writes. Work never waits
+// for other work, but its goroutine may be used again.
 //
 // While [WithMaxInFlight] calls are unfinished, reading pauses; a Go past that
 // limit still starts. Close waits for the replies, up to the close timeout. ctx
 // ends when the connection is reset, aborted or timed out. The peer's EOF does
-// not end it, since the peer may be waiting for the reply.
+// not end it, since the peer may be waiting for the reply. A task that work
+// queues on the loop may run after the next frame.
 //
 // If work returns an error or panics, the output before its place is delivered,
 // the rest is dropped, and the connection closes with that error: by a reset if
@@ -25,73 +68,71 @@ func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte,
 	if work == nil {
 		return errNoFunc
 	}
-	j := &job{c: c, request: bytes.Clone(request)}
-	j.place = segment{kind: segmentReserved, left: func(bool) { j.dropped = true }}
+	job := &goJob{c: c, request: bytes.Clone(request), work: work}
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	if !c.writable() {
+		c.mu.Unlock()
 		return net.ErrClosed
 	}
-	c.out.push(&j.place)
-	ctx := c.context()
-	c.rare.inFlight++
-	c.ch.loop.spawn(func() { j.run(ctx, work) })
+	job.ctx, job.place = c.ensureWork().ctx, c.outbox().reserve()
+	c.addInFlight(+1)
+	c.unlock()
+	c.ch.loop.workers.start(job)
 	return nil
 }
 
-// hasWorker reports whether the goroutine is doing c's work. It takes mu.
-func (c *Conn) hasWorker(goroutine uint64) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.rare != nil && slices.Contains(c.rare.workers, goroutine)
-}
-
-type job struct {
+// A goJob is one call of Go.
+type goJob struct {
 	c       *Conn
+	ctx     context.Context
 	request []byte
-	reply   Buffer
-
-	// Guarded by c.mu.
-	place   segment
-	dropped bool // place has left the outbox
+	work    func(context.Context, []byte, *Buffer) error
+	place   *segment // guarded by c.mu
 }
 
-func (j *job) run(ctx context.Context, work func(context.Context, []byte, *Buffer) error) {
-	c, id := j.c, goroutineID()
-	c.mu.Lock()
-	c.rare.workers = append(c.rare.workers, id)
-	c.mu.Unlock()
+var errGoexit = errors.New("reactor: runtime.Goexit in Go work")
 
-	err := errors.New("reactor: runtime.Goexit in Go work")
-	defer func() { j.finish(id, err) }()
-	if panicked := c.ch.loop.cfg.contain(c.peer, func() { err = work(ctx, j.request, &j.reply) }); panicked != nil {
+func (j *goJob) run(w *worker) {
+	err := errGoexit
+	defer func() { j.finish(&w.scratch, err) }()
+	if panicked := j.c.ch.loop.cfg.contain(j.c.peer, func() { err = j.work(j.ctx, j.request, &w.scratch) }); panicked != nil {
 		err = panicked
 	}
 }
 
-func (j *job) finish(goroutine uint64, err error) {
+// finish takes mu. It empties reply, and leaves it the storage if that is free.
+func (j *goJob) finish(reply *Buffer, err error) {
 	c := j.c
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	x := c.rare
-	i := slices.Index(x.workers, goroutine)
-	x.workers = slices.Delete(x.workers, i, i+1)
-	j.request = nil
-	if x.inFlight--; x.inFlight == c.cfg.maxInFlight-1 {
-		c.resume()
+	defer c.unlock()
+	if err != nil && j.place.reserved() {
+		c.close(err)
+		c.loss = max(c.loss, lostOpenly)
+		if c.out.truncate(j.place) {
+			c.loss = lostUnseen
+		}
+	} else {
+		c.fillPlace(j.place, reply.Bytes())
 	}
+	// Sending the last reply from here saves waking the loop. Earlier ones are
+	// left to it, so that they can leave together.
+	if c.addInFlight(-1); c.inFlight() == 0 && !c.scheduled {
+		c.send()
+	}
+	if c.recount(); c.out.empty() && reply.Cap() <= maxChunk {
+		reply.Reset()
+	} else {
+		*reply = Buffer{}
+	}
+}
+
+// fillPlace puts p, which is kept, in a place that was reserved for it.
+func (c *Conn) fillPlace(place *segment, p []byte) {
 	switch {
-	case j.dropped:
-	case err != nil:
-		x.workFailed = true
-		c.addCause(err)
-		c.beginClose()
-		c.lost = c.out.truncate(&j.place) || c.lost
+	case !place.reserved(): // It has been dropped.
 	case c.out.exceeds(c.cfg.outputLimit):
-		c.drop(ErrOutputLimit)
+		c.abortWith(ErrOutputLimit)
 	default:
-		c.out.fill(&j.place, j.reply.Bytes())
+		c.out.fill(place, p)
 	}
-	c.queueChanged()
-	c.poke()
 }

@@ -185,3 +185,29 @@ func TestWorkThatFailsDuringDetachClosesInstead(t *testing.T) {
 	p.Close()
 	wantErr(t, s.closeErr(), errBoom)
 }
+
+func TestManyFailuresOfGoMakeOneSmallError(t *testing.T) {
+	const calls = 4000
+	s := serve(t, reactor.Handler{})
+	p, c := s.connect()
+	turns := make([]chan struct{}, calls+1)
+	for i := range turns {
+		turns[i] = make(chan struct{})
+	}
+	for i := range calls {
+		ok(t, c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error {
+			<-turns[i+1]
+			for i == calls-2 && errOf(c.Write(nil)) == nil { // until the first failure has counted
+				runtime.Gosched()
+			}
+			close(turns[i])
+			return fmt.Errorf("call %d", i)
+		}))
+	}
+	close(turns[calls])
+	p.expectRest(nil)
+	p.Close()
+	text := s.closeErr().Error()
+	atMost(t, len(text), 200)
+	equal(t, text[:len("call 3999")], "call 3999")
+}

@@ -2,136 +2,147 @@ package reactor
 
 import "io"
 
-// wantsRead reports whether the socket should be read when it has input.
-func (c *Conn) wantsRead() bool {
-	switch {
-	case c.stage == stageHandshaking:
-		return c.tls.hungry
-	case c.output >= outputClosing:
-		return !c.fin
-	}
-	return !c.eof && c.output != outputDetaching && !c.paused()
+// This file takes input from the socket to the handler.
+
+// hasInput reports whether there is something to give a handler that is ready for it.
+func (c *Conn) hasInput() bool {
+	return c.has(pendingOffer|pendingEOF) || c.input == inputOpen && (c.transportHasInput() || c.stage == broken)
 }
 
-// inputWaits reports whether there is input to deliver that no event will announce.
-func (c *Conn) inputWaits() bool {
-	waits := c.owed&oweRecords != 0 || c.owed&oweInput != 0 && c.in != nil
-	return waits && !c.eof && !c.closing() && !c.paused()
+func (c *Conn) transportHasInput() bool {
+	status := c.transport.status()
+	return status == transportHasWork || status == transportNeedsInput && c.has(pendingRead)
 }
 
-// receive makes at most one read, so that no connection can hold the loop.
-func (c *Conn) receive(readable bool) {
-	switch {
-	case c.stage == stageConnecting || c.stage >= stageAborted:
-	case c.stage == stageHandshaking:
-		c.tls.tendHandshake(readable)
-	case c.output >= outputClosing:
-		c.discard(readable)
-	case c.owed&oweOpen != 0: // the handshake ended during this visit
-	case !c.wantsRead():
-		if c.stage == stageBroken {
-			c.beginClose()
-		}
-	case c.in != nil && c.owed&oweInput != 0:
-		if c.offer(0); c.owed&oweInput == 0 {
-			c.receive(readable)
-		}
-	case readable || c.owed&oweRecords != 0 || c.stage == stageBroken:
-		c.read()
+// offerLeftover gives OnData what it left when reading paused. Nothing more is
+// read until it has had that with no pause, so leftovers cannot pile up.
+func (c *Conn) offerLeftover() {
+	if c.has(pendingOffer) && c.admitInput() {
+		c.offer(0)
 	}
 }
 
-func (c *Conn) read() {
-	var n int
-	var err error
-	if space := c.ch.loop.area.space(); c.tls != nil {
-		n, err = c.tls.decrypt(space)
-	} else {
-		n, err = c.recv(space)
-	}
-	switch {
-	case n > 0:
-		c.offer(n)
-	case err != errWouldBlock && err != io.EOF:
-		c.drop(err)
-	case c.stage == stageBroken:
-		c.beginClose()
-	case err == io.EOF:
-		c.reachEOF()
-	}
-	if t := c.tls; t != nil && t.storeTicket != nil {
-		c.call(t.storeTicket)
-		t.storeTicket = nil
-	}
-}
-
-func (c *Conn) recv(p []byte) (int, error) {
-	n, err := c.sock.recv(p)
-	if n > 0 {
-		c.ch.loop.counters.bytesIn.Add(int64(n))
-		c.watchdog.noteRead()
+// receive puts the next input in the loop's read area. It reads the socket at
+// most once, so that no connection can hold the loop.
+func (c *Conn) receive() (n int, err error) {
+	switch admitted := c.admitInput(); {
+	case admitted && c.has(pendingOffer), c.owesOpen(): // The next visit goes on.
+	case admitted && c.input == inputOpen:
+		input, readErr := c.readForTransport()
+		n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr)
+		c.noteReadSize(n)
+	case c.discarding(), c.stage == broken: // A broken connection waits for no pause to end.
+		c.discard()
 	}
 	return n, err
 }
 
-func (c *Conn) discard(readable bool) {
-	c.in = nil
-	if !readable || c.fin {
-		return
+// readForTransport reads the socket if the transport needs that and it may have input.
+func (c *Conn) readForTransport() ([]byte, error) {
+	if c.transport.status() != transportNeedsInput {
+		return nil, errWouldBlock
 	}
-	switch _, err := c.recv(c.ch.loop.area.space()); err {
-	case nil, errWouldBlock:
-	case io.EOF:
-		c.eof, c.fin = true, true
-	default:
-		c.fail(err)
+	return c.readSocket(c.transport.readSpace(&c.ch.loop.area))
+}
+
+// readSocket returns the part of space that it filled.
+func (c *Conn) readSocket(space []byte) ([]byte, error) {
+	if !c.take(pendingRead) && c.stage != broken {
+		return nil, errWouldBlock
+	}
+	n, err := c.sock.recv(space)
+	if err == io.EOF {
+		c.apply(finReceived)
+	}
+	c.noteReceived(n)
+	return space[:n], err
+}
+
+func (c *Conn) noteReceived(n int) {
+	if n > 0 {
+		c.ch.loop.counters.bytesIn.Add(int64(n))
+		c.restartReadClock()
 	}
 }
 
-// offer calls OnData with the leftover input and the n bytes just read.
+// discard reads input that no handler will get. For a broken connection that is
+// the end.
+func (c *Conn) discard() {
+	c.in = nil
+	input, err := c.readSocket(c.transport.readSpace(&c.ch.loop.area))
+	if refusal := c.transport.discard(c.ch.loop.area.space(), input); refusal != nil {
+		c.abortWith(refusal)
+	} else if c.stage == broken {
+		c.abortWith(nil)
+	} else if err != nil && err != io.EOF && err != errWouldBlock {
+		c.failSocket(err)
+	}
+}
+
+// deliver acts on the result of receive.
+func (c *Conn) deliver(n int, err error) {
+	switch {
+	case n > 0:
+		c.offer(n)
+	case err == nil:
+	case err != errWouldBlock && err != io.EOF:
+		c.failTransport(err)
+	case c.stage == broken:
+		c.abortWith(nil) // All that came before the failure has been delivered.
+	case err == io.EOF:
+		c.apply(peerEnded)
+		c.pending |= pendingEOF
+	}
+	if store := c.transport.takeCallback(); store != nil {
+		c.call(store)
+	}
+	if c.has(pendingEOF) && !c.has(pendingOffer) && c.delivering() {
+		c.announceEOF()
+	}
+}
+
+// offer calls OnData with the leftover input and the n bytes just received.
 func (c *Conn) offer(n int) {
-	c.owed &^= oweInput
+	c.take(pendingOffer)
 	if c.handler.OnData == nil {
 		c.in = nil
+	}
+	if c.handler.OnData == nil || n == 0 && (c.in == nil || c.in.Len() == 0) {
 		return
 	}
+	changes := c.sinkChanges()
 	c.lend(n, c.handler.OnData)
-	if c.in != nil && !c.paused() && c.owed&oweInput == 0 && c.in.Len() > c.cfg.inputLimit &&
-		c.stage != stageHandshaking && !c.closing() {
-		c.drop(ErrInputLimit)
+	switch {
+	case c.in == nil:
+		c.take(pendingOffer)
+	case !c.delivering() || c.sinkIsFull() || c.sinkChanges() != changes:
+		c.pending |= pendingOffer // OnData may have stopped for a sink, even one that has recovered since.
+	case !c.has(pendingOffer) && c.in.Len() > c.cfg.inputLimit:
+		c.abortWith(ErrInputLimit)
 	}
 }
 
+// lend calls f with the input, and keeps what f leaves.
 func (c *Conn) lend(n int, f func(*Conn, *Buffer) error) {
 	area, leftover := &c.ch.loop.area, c.in
 	in := area.join(leftover, n)
 	lent := in.Bytes()
 	c.in = in
 	c.call(func() error { return f(c, in) })
-	c.in = area.keep(leftover, in)
+	c.in = area.keep(leftover, in, c.cfg.inputLimit)
 	if raceEnabled {
 		poison(lent, in, c.in)
 	}
 }
 
-func (c *Conn) reachEOF() {
-	if c.in != nil && c.rare != nil && len(c.rare.sinks) > 0 {
-		// OnData may have stopped for a sink whose recovery we have yet to hear of.
-		c.offer(0)
-		if c.stage != stageEstablished || c.closing() || c.paused() || c.owed&oweInput != 0 {
-			return // the EOF can be read again
-		}
-	}
-	c.eof, c.fin = true, c.tls == nil
-	if c.handler.OnEOF != nil {
+func (c *Conn) announceEOF() {
+	c.take(pendingEOF)
+	switch {
+	case c.handler.OnEOF != nil:
 		c.lend(0, c.handler.OnEOF)
-	} else {
-		if c.in != nil {
-			c.addCause(io.ErrUnexpectedEOF)
-		}
-		c.beginClose()
-	}
-	if c.output != outputDetaching {
-		c.in = nil
+	case c.in != nil && c.in.Len() > 0:
+		c.close(io.ErrUnexpectedEOF)
+	default:
+		c.close(nil)
 	}
 }

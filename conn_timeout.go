@@ -3,22 +3,27 @@ package reactor
 import "time"
 
 // A watchdog enforces a connection's timeouts with one timer. Messages only note
-// the time; when the timer fires it works out whether a timeout has really
-// passed, and sets itself again if not. A connection with no timeout to enforce
-// has a nil watchdog, on which the note methods do nothing.
+// the time. The timer schedules a visit, which works out whether a timeout has
+// really passed, and sets the timer again if not.
 type watchdog struct {
-	timer *Timer
-	phase phase
-	began int64 // the phase; while closing, the last progress
+	timer   Timer
+	firedAt int64 // when the timer ran, until a visit has dealt with that; else 0
+	began   int64 // the phase; while closing, the last progress
 
-	lastRead  int64 // or when reading resumed
-	lastMoved int64 // either way
-	sent      int64
+	// The read clock is now - lastRead. A pause moves lastRead on by its length.
+	lastRead  int64
+	pausedAt  int64
+	sinksFull int64 // timeSinksWereFull, when it was last added to lastRead
+
+	lastMoved int64 // when a byte was last received or acknowledged
+	lastSent  int64
 	acked     int64 // at the last look
-	waiting   bool  // for an acknowledgement, at the last look
-	silent    bool  // all is acknowledged, and nothing has moved for lingerQuiet
+	waiting   bool  // Some output was unacknowledged at the last look.
+	quiet     bool  // All is acknowledged, and nothing has moved for lingerQuiet.
+	phase     phase
 }
 
+// A phase says which timeouts apply.
 type phase uint8
 
 const (
@@ -31,65 +36,90 @@ const (
 const (
 	lingerQuiet = 500 * time.Millisecond
 
-	// The kernel has no event for an acknowledgement, so a connection asks: up
-	// to four times in an idle timeout, and this often while closing.
-	closeCheck = lingerQuiet / 4
+	// The kernel has no event for an acknowledgement, so a connection asks: up to
+	// four times in an idle timeout and, while closing, less and less often for as
+	// long as it finds no progress.
+	firstCloseCheck   = lingerQuiet / 4
+	slowestCloseCheck = 2 * time.Second
 )
-
-func (w *watchdog) noteRead() {
-	if w != nil {
-		w.lastRead = clock()
-		w.lastMoved = w.lastRead
-	}
-}
-
-func (w *watchdog) noteResume() {
-	if w != nil {
-		w.lastRead = clock()
-	}
-}
-
-func (w *watchdog) noteSent(n int) {
-	if w != nil {
-		w.sent += int64(n)
-		w.lastMoved = clock()
-	}
-}
-
-func (w *watchdog) quiet() bool { return w != nil && w.silent }
-
-func (w *watchdog) stop() {
-	if w != nil {
-		w.timer.Stop()
-	}
-}
 
 func (c *Conn) phase() phase {
 	switch {
-	case c.stage < stageEstablished && c.cfg.openTimeout > 0:
+	case c.stage < established && c.cfg.openTimeout > 0:
 		return phaseOpening
 	case c.closing():
 		return phaseClosing
-	case c.stage >= stageEstablished && (c.cfg.idleTimeout > 0 || c.cfg.readTimeout > 0):
+	case c.stage >= established && (c.cfg.idleTimeout > 0 || c.cfg.readTimeout > 0):
 		return phaseServing
 	}
 	return phaseUntimed
 }
 
-// armWatchdog starts the timeouts afresh if the connection has changed phase.
-func (c *Conn) armWatchdog() {
-	p, w := c.phase(), c.watchdog
-	if w == nil && p == phaseUntimed || w != nil && w.phase == p {
+func (c *Conn) timeoutsNeedVisit() bool {
+	if w := c.watchdog; w != nil {
+		return w.firedAt != 0 || w.phase != c.phase()
+	}
+	return c.phase() != phaseUntimed
+}
+
+// checkTimeouts starts the timeouts afresh if the connection has changed phase,
+// and enforces them if the timer has run.
+func (c *Conn) checkTimeouts() {
+	if !c.timeoutsNeedVisit() || c.stage >= broken || c.finished() {
 		return
 	}
-	w.stop()
-	if c.watchdog = nil; p == phaseUntimed {
+	w := c.watchdog
+	if w == nil || w.phase != c.phase() {
+		c.restartWatchdog()
+		return
+	}
+	now := w.firedAt // Input that had come by then has been read in this visit.
+	switch w.firedAt = 0; w.phase {
+	case phaseOpening:
+		if now >= deadline(w.began, c.cfg.openTimeout) {
+			c.abortWith(errOpenTimeout)
+		}
+	case phaseServing:
+		c.checkServing(now)
+	case phaseClosing:
+		c.checkClosing(now)
+	}
+	c.setWatchdogTimer(now)
+}
+
+func (c *Conn) restartWatchdog() {
+	c.stopWatchdog()
+	if c.phase() == phaseUntimed {
 		return
 	}
 	now := clock()
-	w = &watchdog{phase: p, began: now, lastRead: now, lastMoved: now, acked: -1} // earlier output may be waiting
-	c.watchdog = w
-	w.timer = c.ch.loop.AfterFunc(time.Duration(c.nextCheck(now)-now), c.checkTimeouts)
+	c.watchdog = &watchdog{
+		timer: c.ch.loop.plainTimers.idle(c.watchdogFired), phase: c.phase(),
+		began: now, lastRead: now, pausedAt: now, lastMoved: now, sinksFull: c.timeSinksWereFull(now),
+	}
+	if c.loss == lostUnseen {
+		c.checkClosing(now) // The reset may be due already.
+	}
+	c.setWatchdogTimer(now)
+}
+
+func (c *Conn) stopWatchdog() {
+	if c.watchdog != nil {
+		c.watchdog.timer.Stop()
+		c.watchdog = nil
+	}
+}
+
+// watchdogFired is the timer's function. It takes mu.
+func (c *Conn) watchdogFired() {
+	c.mu.Lock()
+	defer c.unlock()
+	if w := c.watchdog; w != nil {
+		// A loop that is behind has not seen every event yet, which is no fault of the peer.
+		if w.firedAt = clock(); w.firedAt >= c.earliestTimeout() {
+			c.pending |= pendingRead
+		}
+	}
 }
 
 func deadline(since int64, timeout time.Duration) int64 {
@@ -99,79 +129,86 @@ func deadline(since int64, timeout time.Duration) int64 {
 	return after(since, timeout)
 }
 
-func (c *Conn) nextCheck(now int64) int64 {
-	switch w := c.watchdog; w.phase {
-	case phaseOpening:
+// earliestTimeout returns a time before which the watchdog cannot end the connection.
+func (c *Conn) earliestTimeout() int64 {
+	switch w := c.watchdog; {
+	case w.phase == phaseOpening:
 		return deadline(w.began, c.cfg.openTimeout)
-	case phaseServing:
-		return min(deadline(now, c.cfg.idleTimeout/4), c.servingDeadline())
+	case w.phase == phaseServing:
+		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.lastRead, c.cfg.readTimeout))
+	case c.output == outputLingering && !w.waiting:
+		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.quietTime()))
 	default:
-		return min(after(now, closeCheck), deadline(w.began, c.cfg.closeTimeout))
+		return deadline(w.began, c.cfg.closeTimeout)
 	}
 }
 
-func (c *Conn) servingDeadline() int64 {
-	return min(deadline(c.watchdog.lastMoved, c.cfg.idleTimeout), deadline(c.watchdog.lastRead, c.cfg.readTimeout))
-}
-
-// checkTimeouts is the timer's function. It takes mu.
-func (c *Conn) checkTimeouts() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	w, now := c.watchdog, clock()
-	if w.phase != phaseServing || now >= c.servingDeadline() {
-		// A loop that is behind has not seen every event yet, which is no fault of the peer.
-		if c.visit(Readable); c.watchdog != w || c.stage >= stageBroken {
-			return
-		}
-	}
+func (c *Conn) setWatchdogTimer(now int64) {
+	w, next := c.watchdog, c.earliestTimeout()
 	switch w.phase {
-	case phaseOpening:
-		c.drop(errOpenTimeout)
 	case phaseServing:
-		c.checkServing(now)
+		if c.pauses != 0 || c.sinkIsFull() { // The read clock stands still, perhaps just short of the timeout.
+			next = min(deadline(w.lastMoved, c.cfg.idleTimeout), max(next, after(now, c.cfg.readTimeout/4)))
+		}
+		next = min(next, deadline(now, c.cfg.idleTimeout/4))
 	case phaseClosing:
-		c.checkClosing(now)
+		next = min(next, after(now, min(max(3*time.Duration(now-w.began), firstCloseCheck), slowestCloseCheck)))
 	}
-	w.timer.Reset(time.Duration(c.nextCheck(now) - clock()))
+	w.timer.Reset(time.Duration(next - clock()))
 }
 
 func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
-	if c.eof || c.paused() {
-		w.lastRead = now
+	if c.pauses != 0 {
+		w.resumeReadClock()
+		w.stopReadClock()
 	}
-	// A slow reader can take a long time over what the kernel already holds.
-	if w.acked != w.sent && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {
-		unacked, progressed := c.askKernel()
-		if progressed && (unacked > 0 || w.waiting || c.blocked) {
-			w.lastMoved = now
-		}
-		w.waiting = unacked > 0
+	c.discountFullSinks()
+	if c.input != inputOpen {
+		w.lastRead = now
+	} else if c.pauses == 0 && c.hasInput() {
+		c.restartReadClock() // The peer is waiting for us.
+	}
+	if w.acked != c.bytesOut && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {
+		c.noteAcknowledged(now)
 	}
 	if now >= deadline(w.lastRead, c.cfg.readTimeout) {
-		c.drop(errReadTimeout)
+		c.abortWith(errReadTimeout)
 	} else if now >= deadline(w.lastMoved, c.cfg.idleTimeout) {
-		c.drop(errIdleTimeout)
+		c.abortWith(errIdleTimeout)
+	}
+}
+
+// noteAcknowledged moves lastMoved on if the peer is taking our output. A slow
+// reader can take a long time over what the kernel already holds.
+func (c *Conn) noteAcknowledged(now int64) {
+	w := c.watchdog
+	wasWaiting := w.waiting
+	switch progressed, _ := c.askKernel(); {
+	case progressed && (wasWaiting || w.waiting):
+		w.lastMoved = now
+	case !wasWaiting: // It was acknowledged at once, or has only just been sent.
+		w.lastMoved = max(w.lastMoved, w.lastSent)
 	}
 }
 
 func (c *Conn) checkClosing(now int64) {
 	w := c.watchdog
-	unacked, progressed := c.askKernel()
+	progressed, known := c.askKernel()
 	if progressed {
 		w.began, w.lastMoved = now, now
 	}
-	delivered := unacked == 0 && c.flushed()
-	timedOut := now >= deadline(w.began, c.cfg.closeTimeout)
-	switch {
-	case delivered && c.lost:
-		c.drop(nil) // the reset can no longer cost the peer anything
-	case delivered && c.output == outputLingering && now >= after(w.lastMoved, c.quietTime()):
-		w.silent = true
-		c.poke()
-	case timedOut:
-		c.drop(errCloseTimeout)
+	quiet := now >= after(w.lastMoved, c.quietTime())
+	if !known && c.output == outputLingering {
+		w.waiting = !c.sock.finIsAcknowledged()
+	}
+	switch delivered := !w.waiting && c.flushed(); {
+	case delivered && c.loss == lostUnseen && (known || quiet):
+		c.abortWith(nil) // The reset can no longer cost the peer anything.
+	case delivered && c.output == outputLingering && quiet:
+		w.quiet = true
+	case now >= deadline(w.began, c.cfg.closeTimeout):
+		c.abortWith(errCloseTimeout)
 	}
 }
 
@@ -184,12 +221,65 @@ func (c *Conn) quietTime() time.Duration {
 }
 
 // askKernel reports whether the peer has acknowledged output since the last call.
-func (c *Conn) askKernel() (unacked int, progressed bool) {
-	if c.sock == noSocket {
-		return 0, false
+// Where the kernel does not say, all that it has taken counts as acknowledged.
+func (c *Conn) askKernel() (progressed, known bool) {
+	w, unacked := c.watchdog, 0
+	if c.stage != connecting {
+		unacked, known = c.sock.unacked()
 	}
-	w, unacked := c.watchdog, c.sock.unacked()
-	acked := w.sent - int64(unacked)
-	progressed, w.acked = acked != w.acked, acked
-	return unacked, progressed
+	acked := c.bytesOut - int64(unacked)
+	progressed = acked > w.acked
+	w.acked, w.waiting = acked, unacked > 0
+	return progressed, known
 }
+
+func (c *Conn) noteSent() {
+	if w := c.watchdog; w != nil {
+		// A Unix socket counts the memory that unread output takes, not its bytes, so
+		// more output would hide the progress that a reader has made.
+		if w.lastSent = clock(); c.cfg.unix && w.waiting && w.phase == phaseServing {
+			c.noteAcknowledged(w.lastSent)
+		}
+	}
+}
+
+func (c *Conn) restartReadClock() {
+	if w := c.watchdog; w != nil {
+		now := clock()
+		w.lastRead, w.pausedAt, w.lastMoved, w.sinksFull = now, now, now, c.timeSinksWereFull(now)
+	}
+}
+
+// discountFullSinks takes off the read clock the time for which sinks were full.
+// A connection with no input does not hear when such a pause begins or ends.
+func (c *Conn) discountFullSinks() {
+	if w := c.watchdog; w != nil {
+		now := clock()
+		total := c.timeSinksWereFull(now)
+		w.lastRead, w.sinksFull = min(now, w.lastRead+total-w.sinksFull), total
+	}
+}
+
+// noteNewSinks leaves out of that the time before they were this connection's.
+func (c *Conn) noteNewSinks() {
+	if w := c.watchdog; w != nil {
+		w.sinksFull = c.timeSinksWereFull(clock())
+	}
+}
+
+// These do nothing on a nil watchdog.
+
+func (w *watchdog) stopReadClock() {
+	if w != nil {
+		w.pausedAt = clock()
+	}
+}
+
+func (w *watchdog) resumeReadClock() {
+	if w != nil {
+		now := clock()
+		w.lastRead = min(now, w.lastRead+now-w.pausedAt)
+	}
+}
+
+func (w *watchdog) foundQuiet() bool { return w != nil && w.quiet }

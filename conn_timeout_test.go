@@ -3,6 +3,7 @@
 package reactor_test
 
 import (
+	"io"
 	"os"
 	"testing"
 	"time"
@@ -110,4 +111,70 @@ func TestIdleTimeoutCountsFromWhenTheKernelsOutputLeft(t *testing.T) {
 	sameBytes(t, p.read(64*KiB), noise(64*KiB))
 	wantErr(t, s.closeErr(), os.ErrDeadlineExceeded)
 	atLeast(t, time.Since(start), timeout)
+}
+
+func TestAPauseStopsTheReadClockWhichThenRunsOn(t *testing.T) {
+	for name, pause := range map[string]func(peer, *reactor.Conn){
+		"Go":        func(_ peer, c *reactor.Conn) { c.Go(nil, reply("")) },
+		"PauseRead": func(_ peer, c *reactor.Conn) { c.PauseRead(); c.ResumeRead() },
+		"congestion": func(p peer, c *reactor.Conn) {
+			c.Write(noise(MiB))
+			io.CopyN(io.Discard, p, MiB)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithReadTimeout(timeout), reactor.WithWatermarks(0, 1))
+			p, c := s.connect()
+			for pauses := 0; len(s.closed) == 0; pauses++ {
+				atMost(t, pauses, 50)
+				pause(p, c)
+				time.Sleep(timeout / 5)
+			}
+			wantErrText(t, s.closeErr(), "read timeout")
+		})
+	}
+}
+
+func TestTheReadClockStandsStillWhileASinkIsCongested(t *testing.T) {
+	r := newReactor(t, reactor.WithLoops(2))
+	to, sink := serveOn(t, r, "tcp", reactor.Handler{}).connect()
+	sink.Write(noise(16 * MiB))
+	s := serveOn(t, r, "tcp", reactor.Handler{OnOpen: func(c *reactor.Conn) error { c.ThrottleBy(sink); return nil }},
+		reactor.WithReadTimeout(timeout))
+	s.connect()
+	time.Sleep(2 * timeout)
+	equal(t, len(s.closed), 0)
+	resumed := time.Now()
+	to.read(16 * MiB)
+	wantErrText(t, s.closeErr(), "read timeout")
+	atLeast(t, time.Since(resumed), timeout)
+}
+
+// keepWriting writes a little at a time until the connection closes.
+func keepWriting(t *testing.T, c *reactor.Conn) {
+	t.Helper()
+	for writes := 0; errOf(c.WriteString("beat")) == nil; writes++ {
+		atMost(t, writes, 50)
+		time.Sleep(timeout / 5)
+	}
+}
+
+func TestIdleTimeoutEndsAUnixPeerThatLeavesOutputUnread(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithIdleTimeout(timeout))
+	_, c := s.connect()
+	keepWriting(t, c)
+	wantErrText(t, s.closeErr(), "idle timeout")
+}
+
+func TestIdleTimeoutSparesAUnixPeerThatReadsMoreSlowlyThanWeWrite(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithIdleTimeout(timeout))
+	p, c := s.connect()
+	for range 2 {
+		keepDoing(func() {
+			c.WriteString("a")
+			c.WriteString("a")
+			p.expect("a")
+		})
+	}
+	equal(t, len(s.closed), 0)
 }

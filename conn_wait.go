@@ -3,7 +3,7 @@ package reactor
 import (
 	"context"
 	"io"
-	"slices"
+	"sync/atomic"
 )
 
 // WaitSent blocks until the kernel has taken all that was written so far, the
@@ -19,42 +19,50 @@ func (c *Conn) WaitSent(ctx context.Context) error {
 	return c.waitSent(ctx)
 }
 
-// mayWait takes mu.
+// mayWait returns an error if the caller could only wait for itself. It takes mu.
 func (c *Conn) mayWait() error {
+	c.mu.Lock()
+	hasWork := c.inFlight() > 0
+	c.mu.Unlock()
+	if !hasWork && !anyLoopInCallback() {
+		return nil // Asking who the caller is takes microseconds.
+	}
 	id := goroutineID()
 	if loopOf(id) != nil {
 		return errOnLoop
 	}
-	if c.hasWorker(id) {
+	if job, ok := jobOf(id).(*goJob); ok && job.c == c {
 		return errInWork
 	}
 	return nil
 }
 
+// allSent reports whether WaitSent has nothing to wait for.
+func (c *Conn) allSent() bool { return c.out.empty() && c.transport.wire().empty() }
+
 // waitSent takes mu.
 func (c *Conn) waitSent(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.lost || c.rare != nil && c.rare.workFailed {
+	if c.loss != lostNothing {
 		return c.cause()
 	}
-	if c.queued() == 0 && c.out.empty() {
+	if c.allSent() {
 		return nil
 	}
 	// Sharing a mark keeps calls that time out from piling them up.
-	x := c.extra()
-	if x.mark == nil || x.mark.segment != c.out.tail {
+	x := c.ensureExtras()
+	if x.mark == nil || c.out == nil || x.mark.segment != c.out.tail {
 		m := &sentMark{passed: make(chan struct{})}
 		m.segment = &segment{kind: segmentMark, left: func(sent bool) {
 			m.sent = sent
 			close(m.passed)
 		}}
 		x.mark = m
-		c.out.push(m.segment)
-		c.enqueued()
+		c.outbox().push(m.segment)
 	}
 	mark := x.mark
-	c.mu.Unlock()
+	c.unlock()
 	select {
 	case <-mark.passed:
 	case <-ctx.Done():
@@ -81,30 +89,58 @@ type sentMark struct {
 // bounded memory however slow the peer is. It sends a large slice in pieces,
 // between which other writers' bytes can come.
 //
-// It fails where [Conn.WaitSent] would. If ctx ends, the piece that was waiting
-// stays queued, and is counted as written.
-func (c *Conn) BlockingWriter(ctx context.Context) io.Writer { return blockingWriter{c, ctx} }
+// It fails where [Conn.WaitSent] would. Finding that out takes microseconds, so
+// once a Write has succeeded, later ones ask only before they really wait. If ctx
+// ends, the piece that was waiting stays queued, and is counted as written.
+func (c *Conn) BlockingWriter(ctx context.Context) io.Writer { return &blockingWriter{c: c, ctx: ctx} }
 
 type blockingWriter struct {
-	c   *Conn
-	ctx context.Context
+	c     *Conn
+	ctx   context.Context
+	tried atomic.Bool // A caller that may wait has used it.
 }
 
-func (w blockingWriter) Write(p []byte) (n int, err error) {
-	if err := w.c.mayWait(); err != nil {
-		return 0, err
+func (w *blockingWriter) Write(p []byte) (n int, err error) {
+	mayWait := false
+	if !w.tried.Load() {
+		if err := w.c.mayWait(); err != nil {
+			return 0, err
+		}
+		mayWait = true
+		w.tried.Store(true)
 	}
-	for piece := range slices.Chunk(p, maxChunk) {
+	for len(p) > n {
 		if err := w.ctx.Err(); err != nil {
 			return n, err
 		}
-		if _, err := w.c.Write(piece); err != nil {
+		piece := p[n:min(n+maxChunk, len(p))]
+		sent, err := w.c.writeNow(piece)
+		if err != nil {
 			return n, err
 		}
-		n += len(piece)
+		if n += len(piece); sent {
+			continue
+		}
+		if !mayWait {
+			if err := w.c.mayWait(); err != nil {
+				return n, err
+			}
+			mayWait = true
+		}
 		if err := w.c.waitSent(w.ctx); err != nil {
 			return n, err
 		}
 	}
 	return n, nil
+}
+
+// writeNow is Write without batching. It reports whether the kernel has taken
+// everything. It takes mu.
+func (c *Conn) writeNow(p []byte) (sent bool, err error) {
+	c.mu.Lock()
+	defer c.unlock()
+	if err = c.write(p, true); err == nil && !c.out.empty() {
+		c.send()
+	}
+	return c.allSent() && c.loss == lostNothing, err
 }

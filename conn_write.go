@@ -1,19 +1,16 @@
 package reactor
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
 	"unsafe"
 )
 
 const (
-	largeWrite  = 16 << 10 // a Write this large is not worth copying to batch it
-	batchLimit  = 64 << 10 // nor is a batch worth holding past this
-	flushBudget = 1 << 20  // the most that one flush sends before others get a turn
+	largeWrite = 16 << 10 // a Write this large is not worth copying to batch it
+	batchLimit = 64 << 10 // nor is a batch worth holding past this
 )
 
 // Write sends p, all of it or none. It never blocks and never keeps p: what the
@@ -30,8 +27,8 @@ const (
 // with [Conn.Congested], [Conn.ThrottleBy] or [Conn.BlockingWriter].
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
-	err := c.write(p)
-	c.mu.Unlock()
+	err := c.write(p, c.sendsAtOnce(len(p)))
+	c.unlock()
 	if err != nil {
 		return 0, err
 	}
@@ -43,25 +40,23 @@ func (c *Conn) WriteString(s string) (int, error) {
 	return c.Write(unsafe.Slice(unsafe.StringData(s), len(s)))
 }
 
-func (c *Conn) write(p []byte) error {
+// sendsAtOnce reports whether a write of that size should not wait for others.
+// Asking who the caller is would be slow, and does not matter: if the loop is in
+// a callback then its visit is near, and otherwise the caller is not the loop.
+func (c *Conn) sendsAtOnce(size int) bool {
+	return size >= largeWrite || !c.ch.loop.inCallback.Load()
+}
+
+func (c *Conn) write(p []byte, atOnce bool) error {
 	if !c.writable() {
 		return net.ErrClosed
 	}
 	if len(p) == 0 {
 		return nil
 	}
-	// Asking who the caller is would be slow, and does not matter: if the loop is
-	// in a callback then its flush is near, and otherwise the caller is not the loop.
-	urgent := len(p) >= largeWrite || !c.ch.loop.inCallback.Load()
-	if !c.out.empty() && (urgent || c.out.inMemory >= int64(min(batchLimit, c.cfg.outputLimit))) {
-		c.flush()
-	}
-	if c.out.exceeds(c.cfg.outputLimit) {
-		c.drop(ErrOutputLimit)
-	}
-	if urgent && c.out.empty() && c.tls == nil && c.canSend() {
+	if c.makeWay(atOnce) {
 		n, err := c.sock.send(p)
-		c.sent(n, len(p), err)
+		c.completeSend(n, len(p), err)
 		if p = p[n:]; len(p) == 0 {
 			return nil
 		}
@@ -69,25 +64,46 @@ func (c *Conn) write(p []byte) error {
 	if !c.writable() {
 		return c.cause()
 	}
-	c.out.write(p)
+	c.outbox().write(p)
 	c.enqueued()
 	return nil
 }
 
-// enqueued sees to it that new output is sent.
-func (c *Conn) enqueued() {
-	// During a visit, the coming flush brings the counts up to date.
-	if !c.poked || c.blocked || c.queued()+c.out.upkeep > int64(c.cfg.highMark) {
-		c.queueChanged()
+// makeWay comes before a write. It sends what should wait no longer, applies the
+// output limit, and reports whether the write is to go straight to the kernel.
+func (c *Conn) makeWay(atOnce bool) (direct bool) {
+	if !c.out.empty() {
+		if atOnce || c.out.inMemory >= int64(min(batchLimit, c.cfg.outputLimit)) {
+			c.send()
+		}
+		if c.out.exceeds(c.cfg.outputLimit) {
+			c.abortWith(ErrOutputLimit)
+		}
 	}
-	if !c.blocked || c.interest&Writable == 0 {
-		c.poke()
+	return atOnce && c.out.empty() && c.stage == established && c.canSend() && c.transport.direct()
+}
+
+// outbox returns c.out, for adding to.
+func (c *Conn) outbox() *outbox {
+	if c.out == nil {
+		c.out = newOutbox(&c.ch.loop.account)
+	}
+	return c.out
+}
+
+// enqueued follows an addition to the outbox. If a visit is coming to send it,
+// the counts can wait for that.
+func (c *Conn) enqueued() {
+	if !c.scheduled || c.sending != sendingFree || c.out.weight()+c.transport.wire().weight() > int64(c.cfg.highMark) {
+		c.recount()
 	}
 }
 
 // SendFile sends n bytes of the regular file f from offset, in order among
-// Writes: by sendfile(2) or, under TLS, a chunk at a time. It duplicates the
-// descriptor, so f may be closed at once; f's own offset is not used.
+// Writes: by sendfile(2) or, under TLS or where that is refused, a chunk at a
+// time. It duplicates the descriptor, so f may be closed at once; f's own offset
+// is not used. The kernel sends from the file's own pages, so the file must not
+// change until the peer has it.
 //
 // The bytes count towards congestion but not the output limit. If the file
 // turns out shorter, the connection is aborted with io.ErrUnexpectedEOF. The
@@ -105,7 +121,7 @@ func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 		return opError("SendFile", err)
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
 	if !c.writable() {
 		return net.ErrClosed
 	}
@@ -116,74 +132,7 @@ func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	if err != nil {
 		return opError("SendFile", err)
 	}
-	c.out.push(&segment{kind: segmentFile, file: &fileSpan{fd, offset, n}, left: func(bool) { closeFD(fd) }})
+	c.outbox().push(&segment{kind: segmentFile, file: &fileSpan{fd: fd, offset: offset, n: n}, left: func(bool) { closeFD(fd) }})
 	c.enqueued()
 	return nil
-}
-
-var errShortFile = opError("SendFile", io.ErrUnexpectedEOF)
-
-func (c *Conn) canSend() bool {
-	return !c.blocked && (c.stage == stageEstablished || c.stage == stageHandshaking)
-}
-
-// flushed reports whether the kernel has all the output.
-func (c *Conn) flushed() bool {
-	return c.stage == stageEstablished && c.out.empty() && (c.tls == nil || c.tls.wire.empty())
-}
-
-// flush gives the kernel as much output as it will take.
-func (c *Conn) flush() {
-	for budget := flushBudget; c.canSend(); {
-		box := &c.out
-		if c.tls != nil {
-			box = c.tls.encrypt()
-		}
-		front := box.front()
-		if front == nil {
-			break
-		}
-		if budget <= 0 {
-			c.blocked = true // the poller will say at once that it is not
-			break
-		}
-		n, offered, err := c.sendFront(box, front)
-		box.consume(n)
-		c.sent(n, offered, err)
-		budget -= n
-	}
-	c.queueChanged()
-}
-
-func (c *Conn) sendFront(box *outbox, front *segment) (n, offered int, err error) {
-	switch {
-	case front.kind == segmentFile:
-		n, err = c.sock.sendFile(front.file.fd, front.file.offset, int(min(front.file.n, flushBudget)))
-		if n == 0 {
-			err = cmp.Or(err, errShortFile)
-		}
-		return n, n, err // a short count need not mean a full socket
-	case front.next.holdsBytes():
-		vec, offered := box.gather(make([][]byte, 0, maxVector))
-		n, err = c.sock.sendVector(vec)
-		return n, offered, err
-	}
-	n, err = c.sock.send(front.bytes())
-	return n, len(front.bytes()), err
-}
-
-// sent notes the result of offering bytes to the kernel.
-func (c *Conn) sent(n, offered int, err error) {
-	if n > 0 {
-		c.ch.loop.counters.bytesOut.Add(int64(n))
-		c.watchdog.noteSent(n)
-	}
-	switch {
-	case err == nil || err == errWouldBlock:
-		c.blocked = err != nil || n < offered
-	case err == errShortFile:
-		c.drop(err)
-	default:
-		c.fail(err)
-	}
 }

@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"net"
 	"sync"
@@ -14,7 +15,6 @@ type Connector struct {
 	loop             *Loop
 	network, address string
 	cfg              *socketConfig
-	setup            func(*Conn) Handler
 
 	// mu guards what follows. Its holder may take a Conn's lock.
 	mu       sync.Mutex
@@ -37,8 +37,8 @@ func (l *Loop) Connect(network, address string, setup func(*Conn) Handler, opts 
 	if err != nil {
 		return nil, opError("Connect", err)
 	}
-	k := &Connector{loop: l, network: network, address: address, cfg: cfg, setup: setup}
-	cfg.setup, cfg.closed = k.setUp, k.connClosed
+	k := &Connector{loop: l, network: network, address: address, cfg: cfg}
+	cfg.source = k
 	if err := k.dial(); err != nil {
 		return nil, opError("Connect", err)
 	}
@@ -80,19 +80,10 @@ func (k *Connector) dial() (err error) {
 	return err
 }
 
-func (k *Connector) setUp(c *Conn) Handler {
-	h := k.setup(c)
-	onOpen := h.OnOpen
-	h.OnOpen = func(c *Conn) error {
-		k.mu.Lock()
-		k.openedAt = clock()
-		k.mu.Unlock()
-		if onOpen == nil {
-			return nil
-		}
-		return onOpen(c)
-	}
-	return h
+func (k *Connector) connOpened(*Conn) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.openedAt = cmp.Or(k.openedAt, clock())
 }
 
 func (k *Connector) connClosed() {

@@ -3,7 +3,6 @@ package reactor
 import (
 	"cmp"
 	"context"
-	"errors"
 	"net"
 	"syscall"
 )
@@ -38,10 +37,10 @@ func newDialConfig(by origin, network, address string, setup func(*Conn) Handler
 
 func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 	return l.newConn(cfg, textAddr{network, ""}, textAddr{network, address}, func(c *Conn) {
-		ctx := c.context()
+		ctx := c.ensureWork().ctx
 		l.spawn(func() {
 			var err error
-			if panicked := l.cfg.contain(c.peer, func() { err = c.dial(ctx, network, address) }); panicked != nil {
+			if panicked := l.cfg.contain(c.peer, func() { err = c.dial(ctx, network, address, cfg) }); panicked != nil {
 				err = panicked
 			}
 			if err != nil {
@@ -52,27 +51,48 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 }
 
 // dial runs on a goroutine, and takes mu.
-func (c *Conn) dial(ctx context.Context, network, address string) error {
-	nc, err := resetting(*cmp.Or(c.cfg.dialer, new(net.Dialer))).DialContext(ctx, network, address)
-	if err != nil {
+func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketConfig) error {
+	// Package net shares out the time among a name's addresses if it knows the limit.
+	giveUp := deadline(clock(), cfg.openTimeout)
+	if giveUp != never {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, cfg.openTimeout)
+		defer cancel()
+	}
+	nc, err := resetting(*cmp.Or(cfg.dialer, new(net.Dialer))).DialContext(ctx, network, address)
+	if err != nil && clock() >= giveUp {
+		return errOpenTimeout
+	} else if err != nil {
 		return err
 	}
 	defer nc.Close()
-	s, err := c.cfg.takeOver(nc)
+	if err := refuseSelf(network, nc.LocalAddr(), nc.RemoteAddr()); err != nil {
+		return err
+	}
+	s, err := cfg.takeOver(nc)
 	if err != nil {
 		return err
 	}
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.stage != stageConnecting {
+	defer c.unlock()
+	if c.stage != connecting {
 		s.close()
 		return nil
 	}
 	s.resetOnClose(false)
 	c.local, c.remote = nc.LocalAddr(), nc.RemoteAddr()
-	c.connect(s)
-	c.poke()
+	c.useSocket(s)
 	return nil
+}
+
+// refuseSelf returns an error for a socket that has connected to itself. That
+// happens when nobody listens on a local port and the kernel picks it as the source.
+func refuseSelf(network string, local, remote net.Addr) error {
+	from, isTCP := local.(*net.TCPAddr)
+	if to, _ := remote.(*net.TCPAddr); !isTCP || from.Port != to.Port || !from.IP.Equal(to.IP) {
+		return nil
+	}
+	return &net.OpError{Op: "dial", Net: network, Addr: remote, Err: errRefused}
 }
 
 // resetting makes d's sockets close with a reset. Package net closes one that
@@ -97,67 +117,3 @@ type textAddr struct{ network, text string }
 
 func (a textAddr) Network() string { return a.network }
 func (a textAddr) String() string  { return a.text }
-
-// Adopt moves a *net.TCPConn or a stream *net.UnixConn to the loop: one hijacked
-// from net/http, say. Pass what was already read from it with [WithInput]. On
-// success nc is closed and the socket lives on in the Conn; on an error nc stays
-// the caller's, and no callback follows. No other call on nc may be under way.
-// Once Shutdown has begun the error is net.ErrClosed, so stop the source, the
-// http.Server say, first.
-//
-// Any other net.Conn is refused, because a wrapper holds bytes or state that its
-// socket lacks. In particular a *tls.Conn cannot be adopted. Instead, adopt the
-// TCP connection before the handshake, with [WithTLS], or end TLS in front of the
-// process.
-func (l *Loop) Adopt(nc net.Conn, setup func(*Conn) Handler, opts ...SocketOption) (*Conn, error) {
-	c, err := l.adopt(nc, setup, opts)
-	return c, opError("Adopt", err)
-}
-
-func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption) (*Conn, error) {
-	if nc == nil {
-		return nil, errors.New("nil net.Conn")
-	}
-	cfg, err := newSocketConfig(byAdopt, networkOf(nc), setup, opts)
-	if err != nil {
-		return nil, err
-	}
-	s, err := cfg.takeOver(nc)
-	if err != nil {
-		return nil, err
-	}
-	input := cfg.input
-	cfg.input = nil
-	c, err := l.newConn(cfg, nc.LocalAddr(), nc.RemoteAddr(), func(c *Conn) {
-		nc.Close()
-		if len(input) > 0 {
-			c.in = new(Buffer)
-			c.in.Write(input)
-			c.owed |= oweInput
-		}
-		c.connect(s)
-	})
-	if err != nil {
-		s.close()
-	}
-	return c, err
-}
-
-// networkOf returns the network of a connection or listener that streamOf takes.
-func networkOf(v any) string {
-	switch v.(type) {
-	case *net.UnixConn, *net.UnixListener:
-		return "unix"
-	}
-	return "tcp"
-}
-
-// takeOver returns a duplicate of nc's socket, with the options set.
-func (cfg *socketConfig) takeOver(nc net.Conn) (socket, error) {
-	s, err := streamOf(nc)
-	if err != nil {
-		return noSocket, err
-	}
-	cfg.tune(s) // fails only if the peer has gone, which the first read reports
-	return s, nil
-}

@@ -3,9 +3,11 @@
 package reactor_test
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
+	"encoding/binary"
 	"net"
 	"net/http"
 	"os"
@@ -188,4 +190,54 @@ func TestConnectorBacksOffAndDoesNotHoldUpShutdown(t *testing.T) {
 		last = at
 	}
 	ok(t, shutdown(r))
+}
+
+// resolvingTo returns a dialler for which every name has these IPv4 addresses.
+func resolvingTo(ips ...[4]byte) *net.Dialer {
+	answer := func(server net.Conn) {
+		defer server.Close()
+		buf := make([]byte, 512)
+		n, _ := server.Read(buf)
+		if n < 14 {
+			return
+		}
+		query := buf[2:n]                                    // On a stream, the length comes first.
+		reply := query[:12+bytes.IndexByte(query[12:], 0)+5] // the header and the question
+		reply[2], reply[3], reply[7], reply[11] = 0x81, 0x80, byte(len(ips)), 0
+		for _, ip := range ips {
+			reply = append(append(reply, 0xC0, 12, 0, 1, 0, 1, 0, 0, 0, 1, 0, 4), ip[:]...)
+		}
+		server.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply...))
+	}
+	return &net.Dialer{Resolver: &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		client, server := net.Pipe()
+		go answer(server)
+		return client, nil
+	}}}
+}
+
+func TestDialSharesItsTimeAmongANamesAddresses(t *testing.T) {
+	silent := serve(t, echoHandler, reactor.WithBacklog(1))
+	hold(t, silent.r.BaseLoop())
+	dial(t, silent.Addr())
+	dial(t, silent.Addr())
+	_, port, _ := net.SplitHostPort(silent.Addr().String())
+	second, err := net.Listen("tcp", "127.0.0.2:"+port)
+	if err != nil {
+		t.Skip("no second loopback address:", err)
+	}
+	defer second.Close()
+	s := newSpy(t, reactor.Handler{OnOpen: (*reactor.Conn).Close})
+	c := must(newLoop(t).Dial("tcp4", "two.test.:"+port, s.setup, reactor.WithOpenTimeout(4*time.Second),
+		reactor.WithDialer(resolvingTo([4]byte{127, 0, 0, 1}, [4]byte{127, 0, 0, 2}))))
+	ok(t, s.closeErr())
+	equal(t, c.RemoteAddr().String(), second.Addr().String())
+}
+
+func TestADialNeverOpensOnItself(t *testing.T) {
+	closed := listen(t, "tcp")
+	closed.Close()
+	s := newSpy(t, reactor.Handler{OnOpen: func(*reactor.Conn) error { return errBoom }})
+	must(newLoop(t).Dial("tcp", closed.Addr().String(), s.setup, reactor.WithDialer(&net.Dialer{LocalAddr: closed.Addr()})))
+	wantErr(t, s.closeErr(), unix.ECONNREFUSED)
 }

@@ -3,6 +3,7 @@
 package reactor_test
 
 import (
+	"go/version"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -42,4 +43,11 @@ func TestTheDocsNameOnlyTestsThatExist(t *testing.T) {
 			t.Errorf("there is no %s", name)
 		}
 	}
+}
+
+// Before Go 1.26.2, two key updates in one record deadlock crypto/tls.
+func TestTheModuleAndTheReadmeAskForTheSameGo(t *testing.T) {
+	asked := regexp.MustCompile(`(?m)^go (\S+)$`).FindStringSubmatch(readAll("go.mod"))[1]
+	atLeast(t, version.Compare("go"+asked, "go1.26.2"), 0)
+	contains(t, readAll("README.md"), "Go "+asked)
 }

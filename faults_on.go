@@ -4,6 +4,8 @@ package reactor
 
 import "sync/atomic"
 
+const faultsEnabled = true
+
 // Tests set these to make a system call fail or move fewer bytes.
 var (
 	errorHook  atomic.Pointer[func(call string) error]

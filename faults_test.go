@@ -7,11 +7,13 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/reactor/reactor"
 	"golang.org/x/sys/unix"
@@ -319,4 +321,34 @@ func TestPipelinedRepliesCostOneSendAndAnIdleLoopNoCall(t *testing.T) {
 
 	fallsAsleep(t, c.Loop())
 	eventually(t, "a while without calls", func() bool { return len(countCalls(t, func() { fallsAsleep(t, c.Loop()) })) == 0 })
+}
+
+func TestClosingOnAStalledPeerAsksTheKernelLessAndLess(t *testing.T) {
+	s := serve(t, echoHandler)
+	_, c := s.connect()
+	c.Write(noise(16 * MiB))
+	c.Close()
+	time.Sleep(700 * time.Millisecond)
+	calls := countCalls(t, func() { time.Sleep(time.Second) })
+	atMost(t, calls["unacked"]+calls["recv"], 3)
+}
+
+func TestCloseDeliversEverythingWhereTheKernelCannotCountUnacknowledgedOutput(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux has another way to tell")
+	}
+	failNext(t, 1<<62, unix.ENOPROTOOPT, "unacked")
+	checkCloseWaitsForALateReader(t)
+}
+
+// On macOS, shutdown gives ENOTCONN for a peer that has closed cleanly.
+func TestAPeerThatHasGoneCleanlyIsNoError(t *testing.T) {
+	s := serve(t, echoHandler)
+	p, c := s.connect()
+	failNext(t, 1, unix.ENOTCONN, "shutdown")
+	c.Close()
+	onLoop(t, c.Loop(), func() {})
+	fallsAsleep(t, c.Loop())
+	p.Close()
+	ok(t, s.closeErr())
 }

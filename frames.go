@@ -14,15 +14,16 @@ type SplitFunc func(in *Buffer) (frame []byte, ok bool, err error)
 //
 // Between frames it stops if reading has paused for any reason or the
 // connection is closing. So a burst of small requests with large replies is
-// answered only as fast as the peer reads.
+// answered only as fast as the peer reads. It also stops after about 2 ms, and
+// goes on when the loop's other connections have had a turn.
 func Frames(split SplitFunc, f func(c *Conn, frame []byte) error) func(*Conn, *Buffer) error {
 	return func(c *Conn, in *Buffer) error {
-		for {
+		for count := 1; ; count++ {
 			frame, ok, err := split(in)
 			if err != nil || !ok {
 				return err
 			}
-			if err := f(c, frame); err != nil || in.Len() == 0 || !c.wantsFrame() {
+			if err := f(c, frame); err != nil || in.Len() == 0 || !c.nextFrame(in, count) {
 				return err
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"math"
 	"slices"
 	"strings"
 	"testing"
@@ -61,7 +62,7 @@ func inPieces(split SplitFunc, stream, cuts []byte) (f framing) {
 			f.TooLarge = errors.Is(err, ErrInputLimit)
 			return f
 		}
-		leftover = area.keep(leftover, in)
+		leftover = area.keep(leftover, in, math.MaxInt)
 		poison(lent, in, leftover)
 	}
 	if leftover != nil {

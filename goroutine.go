@@ -27,3 +27,12 @@ func loopOf(goroutine uint64) *Loop {
 	l, _ := v.(*Loop)
 	return l
 }
+
+// anyLoopInCallback is false if the caller cannot be a loop.
+func anyLoopInCallback() (found bool) {
+	loopGoroutines.Range(func(_, l any) bool {
+		found = l.(*Loop).inCallback.Load()
+		return !found
+	})
+	return found
+}

@@ -17,6 +17,7 @@ import (
 	"runtime/pprof"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -500,4 +501,47 @@ func noiseFile(t *testing.T, n int) *os.File {
 	f := must(os.Open(name))
 	t.Cleanup(func() { f.Close() })
 	return f
+}
+
+// compute keeps its goroutine busy.
+func compute(d time.Duration) {
+	for start := time.Now(); time.Since(start) < d; {
+	}
+}
+
+func setOption(t *testing.T, c interface{ Control(func(uintptr)) error }, level, name, value int) {
+	t.Helper()
+	ok(t, c.Control(func(fd uintptr) { ok(t, unix.SetsockoptInt(int(fd), level, name, value)) }))
+}
+
+func option(t *testing.T, c interface{ Control(func(uintptr)) error }, level, name int) (value int) {
+	t.Helper()
+	ok(t, c.Control(func(fd uintptr) { value = must(unix.GetsockoptInt(int(fd), level, name)) }))
+	return value
+}
+
+func rawConn(nc net.Conn) syscall.RawConn { return must(nc.(syscall.Conn).SyscallConn()) }
+
+// allocated returns how many bytes the process allocates during f.
+func allocated(f func()) int {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	f()
+	runtime.ReadMemStats(&after)
+	return int(after.TotalAlloc - before.TotalAlloc)
+}
+
+func discard(_ *reactor.Conn, in *reactor.Buffer) error { in.Reset(); return nil }
+
+// socketPair returns the two ends of a Unix stream.
+func socketPair() (a, b net.Conn) {
+	syscall.ForkLock.RLock() // A child must not inherit them.
+	defer syscall.ForkLock.RUnlock()
+	wrap := func(fd int) net.Conn {
+		f := os.NewFile(uintptr(fd), "socket")
+		defer f.Close()
+		return must(net.FileConn(f))
+	}
+	fds := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0))
+	return wrap(fds[0]), wrap(fds[1])
 }

@@ -15,15 +15,17 @@ import (
 // it would on any goroutine; so does runtime.Goexit in any callback.
 type Loop struct {
 	// Fixed.
-	cfg            *loopConfig
-	poller         *poller // closed, under mu, when state becomes loopEnded
-	plainTimers    timerTraits
-	handshakeSlots chan struct{} // a semaphore of maxHandshakes
+	cfg         *loopConfig
+	poller      *poller // closed, under mu, when state becomes loopEnded
+	plainTimers timerTraits
 
-	// Atomic.
-	inCallback atomic.Bool  // a user's function is running: Writes can wait for the flush
+	// These look after their own locking.
+	inCallback atomic.Bool  // a user's function is running: Writes can wait for a visit
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
 	counters   counters
+	account    account
+	configs    configCache
+	workers    workers
 
 	// The holder of mu takes no lock but the poller's, and calls no user's function.
 	mu       sync.Mutex
@@ -46,6 +48,9 @@ type Loop struct {
 	yielder yielder
 	spinner spinner
 	area    readArea
+
+	// Loop only, for finding a connection that spins.
+	callbacks, checkedWork, emptyVisits int64
 }
 
 type loopState uint8
@@ -55,11 +60,6 @@ const (
 	loopQuitting           // refuses new work
 	loopEnded              // holds no descriptor
 )
-
-// maxHandshakes is how many TLS handshakes of one loop may be running at once.
-// One that is waiting for its peer gives up its slot meanwhile, or a few stalled
-// clients could lock all others out.
-const maxHandshakes = 32
 
 // turnBudget is the most tasks, and the most timers, that one turn runs.
 const turnBudget = 1024
@@ -79,13 +79,12 @@ func NewLoop(opts ...Option) (*Loop, error) {
 
 func newLoop(cfg *loopConfig) (l *Loop, err error) {
 	l = &Loop{
-		cfg:            cfg,
-		claimed:        !cfg.alone,
-		wheel:          newWheel[timerJob](cfg.timerCapacity, int64(cfg.timerTick)),
-		spinner:        spinner{window: int64(cfg.busyPoll)},
-		handshakeSlots: make(chan struct{}, maxHandshakes),
+		cfg:     cfg,
+		claimed: !cfg.alone,
+		wheel:   newWheel[timerJob](cfg.timerCapacity, int64(cfg.timerTick)),
+		spinner: spinner{window: int64(cfg.busyPoll)},
 	}
-	l.plainTimers.loop = l
+	l.plainTimers.loop, l.workers.loop = l, l
 	if l.poller, err = newPoller(l.maySleep); err != nil {
 		return nil, opError("new loop", err)
 	}
@@ -214,10 +213,17 @@ func (l *Loop) live() bool {
 
 // callback runs a user's function that belongs to no connection.
 func (l *Loop) callback(f func()) {
-	l.inCallback.Store(true)
+	l.enterCallback()
 	f()
-	l.inCallback.Store(false)
+	l.leaveCallback()
 }
+
+func (l *Loop) enterCallback() {
+	l.callbacks++
+	l.inCallback.Store(true)
+}
+
+func (l *Loop) leaveCallback() { l.inCallback.Store(false) }
 
 // spawn starts a goroutine that Shutdown waits for.
 func (l *Loop) spawn(f func()) {
@@ -256,6 +262,7 @@ func (l *Loop) end(failure error) {
 	}
 	for l.finishVisits() {
 	}
+	l.workers.stop()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closePoller()

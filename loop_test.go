@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -208,4 +209,69 @@ func TestPanicInSetupOnCloseOrPickerIsContained(t *testing.T) {
 	p, _ := serveOn(t, r, "tcp", echoHandler).connect()
 	p.ping()
 	equal(t, strings.Count(log.String(), "panic=boom"), 3)
+}
+
+func TestABusyLoopDoesNotHoldUpTheRuntimesTimers(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2))
+	var visits atomic.Int64
+	s := serveOn(t, newReactor(t, reactor.WithLoops(0)), "tcp", reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		visits.Add(1)
+		compute(100 * time.Microsecond)
+		return discard(c, in)
+	}})
+	startChild(t, "uploader", s.Addr().String())
+	defer s.r.Close()
+	eventually(t, "the upload begins", func() bool { return visits.Load() > 0 })
+	for range 20 {
+		before := visits.Load()
+		time.Sleep(10 * time.Millisecond)
+		atMost(t, visits.Load()-before, 5000) // A hundred fit in the sleep.
+	}
+}
+
+func TestMoreReadySocketsThanOnePollReportsAreAllServed(t *testing.T) {
+	s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		compute(50 * time.Microsecond) // so that the loop has to yield
+		return echo(c, in)
+	}})
+	peers := make([]peer, 500)
+	for i := range peers {
+		peers[i], _ = s.connect()
+	}
+	release := hold(t, s.r.Loops()[0])
+	for _, p := range peers {
+		p.send("x")
+	}
+	release()
+	for _, p := range peers {
+		p.expect("x")
+	}
+}
+
+func TestSlowFramesLetOtherConnectionsIn(t *testing.T) {
+	const frames = 500
+	done, seen := 0, make(chan int, 1)
+	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+		if done++; done == 1 {
+			c.Loop().QueueInLoop(func() { seen <- done })
+		}
+		compute(100 * time.Microsecond)
+		return errOf(c.Write(line))
+	})})
+	p, _ := s.connect()
+	p.sendAll([]byte(strings.Repeat("x\n", frames)))
+	p.expectRest([]byte(strings.Repeat("x", frames)))
+	atMost(t, await(t, seen), 32)
+}
+
+func TestBusyGrowsWhileACallbackBlocks(t *testing.T) {
+	l := newLoop(t)
+	release := hold(t, l)
+	before := l.Stats().Busy
+	time.Sleep(20 * time.Millisecond)
+	during := l.Stats().Busy
+	atLeast(t, during-before, 20*time.Millisecond)
+	release()
+	fallsAsleep(t, l)
+	atLeast(t, l.Stats().Busy, during)
 }

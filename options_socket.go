@@ -5,10 +5,8 @@ import (
 	"cmp"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"math"
 	"net"
-	"sync/atomic"
 	"time"
 )
 
@@ -22,130 +20,16 @@ type SocketOption struct {
 	apply func(*socketConfig) error
 }
 
-// An origin is a call that makes sockets.
-type origin uint8
-
-const (
-	byListen origin = 1 << iota
-	byServe
-	byDial
-	byConnect
-	byAdopt
-	byListenPacket
-	notUnix // in SocketOption.fits: only for TCP and UDP
-
-	accepted  = byListen | byServe
-	dialled   = byDial | byConnect
-	anyStream = accepted | dialled | byAdopt
-)
-
-// A socketConfig serves all the connections of one call, and is then fixed but for shared.
-type socketConfig struct {
-	origin origin
-	unix   bool
-	setup  func(*Conn) Handler
-	closed func() // if not nil, called as each connection closes
-	host   string // as dialled
-
-	// Code other than ours may have set options on these sockets or their listener.
-	shared atomic.Bool
-
-	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
-	lowMark, highMark, inputLimit, outputLimit          int
-	maxInFlight, maxConns, backlog                      int
-	keepAlive                                           time.Duration // negative: as package net set it
-	minBackoff, maxBackoff                              time.Duration
-	reusePort, nagle                                    bool
-	tls                                                 *tls.Config
-	dialer                                              *net.Dialer
-	input                                               []byte
-	pick                                                func([]*Loop, net.Addr) *Loop
-}
-
-func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts []SocketOption) (*socketConfig, error) {
-	switch {
-	case by == byListenPacket:
-		if network != "udp" && network != "udp4" && network != "udp6" {
-			return nil, net.UnknownNetworkError(network)
-		}
-	case network != "tcp" && network != "tcp4" && network != "tcp6" && network != "unix":
-		return nil, net.UnknownNetworkError(network)
-	case setup == nil:
-		return nil, errors.New("nil setup function")
-	}
-	cfg := &socketConfig{
-		origin:       by,
-		unix:         network == "unix",
-		setup:        setup,
-		openTimeout:  10 * time.Second,
-		closeTimeout: 30 * time.Second,
-		lowMark:      64 << 10,
-		highMark:     256 << 10,
-		inputLimit:   16 << 20,
-		outputLimit:  64 << 20,
-		maxInFlight:  1,
-		maxConns:     math.MaxInt,
-		keepAlive:    -1,
-		minBackoff:   100 * time.Millisecond,
-		maxBackoff:   30 * time.Second,
-	}
-	cfg.shared.Store(by != byListen)
-	if by&accepted != 0 {
-		cfg.keepAlive = defaultKeepAlive
-	}
-	for _, opt := range opts {
-		var err error
-		switch {
-		case opt.apply == nil:
-			return nil, errors.New("zero SocketOption")
-		case opt.fits&by == 0:
-			err = errors.New("does not fit this call")
-		case opt.fits&notUnix != 0 && cfg.unix:
-			err = errors.New("does not fit a Unix socket")
-		default:
-			err = opt.apply(cfg)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", opt.name, err)
-		}
-	}
-	return cfg, nil
-}
-
-// tune sets the TCP options on a connection, or on a listener that hands them down.
-func (cfg *socketConfig) tune(s socket) error {
-	if cfg.unix {
-		return nil
-	}
-	if err := s.setNoDelay(!cfg.nagle); err != nil || cfg.keepAlive < 0 {
-		return err
-	}
-	return s.setKeepAlive(cfg.keepAlive)
-}
-
-// beforeBind sets the options of a socket that is about to listen.
-func (cfg *socketConfig) beforeBind(s socket) error {
-	if cfg.reusePort {
-		if err := s.setReusePort(); err != nil {
-			return err
-		}
-	}
-	if cfg.origin == byListen && optionsAreInherited {
-		return cfg.tune(s)
-	}
-	return nil
-}
-
 // WithIdleTimeout aborts an open connection on which no byte has moved either
 // way for d, or up to half as long again if output is stalled in the kernel.
-// The default is none.
+// Output has moved when the peer has acknowledged it. The default is none.
 func WithIdleTimeout(d time.Duration) SocketOption {
 	return SocketOption{"WithIdleTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.idleTimeout, d, 0) }}
 }
 
 // WithReadTimeout aborts an open connection that has received nothing for d.
-// Time with reading paused, or after the peer's EOF, does not count. The
-// default is none.
+// A pause stops the clock, which then runs on, and the peer's EOF stops it for
+// good. The default is none.
 func WithReadTimeout(d time.Duration) SocketOption {
 	return SocketOption{"WithReadTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.readTimeout, d, 0) }}
 }
@@ -253,7 +137,7 @@ func WithNagle() SocketOption {
 // Time and Rand must not call the Conn or panic either. Renegotiation is not supported.
 func WithTLS(cfg *tls.Config) SocketOption {
 	return SocketOption{"WithTLS", anyStream, func(sc *socketConfig) error {
-		sc.tls = cfg
+		sc.tls, sc.secure = cfg, true
 		return checkTLS(cfg, sc.tlsRole())
 	}}
 }

@@ -5,13 +5,40 @@ import (
 	"sync"
 )
 
-// An outbox is a connection's output, in order. An empty one holds no memory.
+// An outbox is a connection's output, in order. The methods that only read or
+// remove take a nil outbox for an empty one.
 type outbox struct {
 	head, tail *segment
 	largest    *segment // where exceeds last found the largest write
 	inMemory   int64
 	inFiles    int64
 	upkeep     int64 // of all the segments
+	nextChunk  int   // the least size of the next chunk
+	account    *account
+	reported   int64 // its share of account.queued
+}
+
+// An idle connection has no outbox.
+var outboxPool = sync.Pool{New: func() any { return new(outbox) }}
+
+func newOutbox(a *account) *outbox {
+	o := outboxPool.Get().(*outbox)
+	o.account = a
+	return o
+}
+
+// recycle needs an outbox that is empty, and has reported so.
+func (o *outbox) recycle() {
+	o.account = nil
+	outboxPool.Put(o)
+}
+
+// report brings the account up to date.
+func (o *outbox) report() {
+	if o != nil && o.reported != o.size() {
+		o.account.queued.Add(o.size() - o.reported)
+		o.reported = o.size()
+	}
 }
 
 type segmentKind uint8
@@ -23,17 +50,18 @@ const (
 	segmentReserved                    // a reply's place; nothing behind it may leave
 	segmentFile                        // a span of a file
 	segmentMark                        // no bytes: someone waits for all before it
+	segmentDropped                     // a reply's place that is no longer in the outbox
 )
 
 type segment struct {
-	next    *segment
-	kind    segmentKind
-	upkeep  int32  // what it costs to hold, beyond its bytes
-	buf     []byte // buf[sent:] is still to go
-	sent    int
-	largest int // the largest write that ends here
-	file    *fileSpan
-	left    func(sent bool) // if not nil, called as the segment leaves the outbox
+	next, prev *segment
+	kind       segmentKind
+	upkeep     int32  // what it costs to hold, beyond its bytes
+	buf        []byte // buf[sent:] is still to go
+	sent       int
+	largest    int // the largest write that ends here
+	file       *fileSpan
+	left       func(sent bool) // if not nil, called as the segment leaves the outbox
 }
 
 // Upkeep counts towards congestion, or requests for empty replies or tiny files
@@ -46,9 +74,12 @@ const (
 type fileSpan struct {
 	fd        int
 	offset, n int64
+	refused   bool // The kernel cannot send this file itself, so it is copied.
 }
 
 func (s *segment) bytes() []byte { return s.buf[s.sent:] }
+
+func (s *segment) reserved() bool { return s.kind == segmentReserved }
 
 // holdsBytes reports whether s is one of the kinds that are sent from memory.
 func (s *segment) holdsBytes() bool { return s != nil && s.kind <= segmentReply }
@@ -77,8 +108,28 @@ func (s *segment) recycle() {
 	chunkPools[chunkClass(cap(s.buf))].Put(s)
 }
 
-func (o *outbox) empty() bool { return o.head == nil }
-func (o *outbox) size() int64 { return o.inMemory + o.inFiles }
+func (o *outbox) empty() bool { return o == nil || o.head == nil }
+
+// ready reports whether there is something at the front that may leave.
+func (o *outbox) ready() bool { return !o.empty() && !o.head.reserved() }
+
+func (o *outbox) size() int64 {
+	if o == nil {
+		return 0
+	}
+	return o.inMemory + o.inFiles
+}
+
+// weight is what the watermarks are compared with.
+func (o *outbox) weight() int64 {
+	if o == nil {
+		return 0
+	}
+	return o.size() + o.upkeep
+}
+
+// expect says that writes of size bytes in all are coming, so that they take one chunk.
+func (o *outbox) expect(size int) { o.nextChunk = size }
 
 // write appends a copy of p, which is not empty.
 func (o *outbox) write(p []byte) {
@@ -93,7 +144,7 @@ func (o *outbox) write(p []byte) {
 		o.inMemory += int64(n)
 	}
 	if len(rest) > 0 {
-		s = newChunk(max(len(rest), grown))
+		s, o.nextChunk = newChunk(max(len(rest), grown, o.nextChunk)), 0
 		s.buf = append(s.buf, rest...)
 		o.push(s)
 	}
@@ -106,11 +157,25 @@ func (o *outbox) push(s *segment) {
 	} else {
 		o.tail.next = s
 	}
-	o.tail = s
+	s.prev, o.tail = o.tail, s
 	o.inMemory += int64(len(s.buf))
 	if s.file != nil {
 		s.upkeep = fileUpkeep
 		o.inFiles, o.upkeep = o.inFiles+s.file.n, o.upkeep+fileUpkeep
+	}
+}
+
+// reserve appends a place for a reply.
+func (o *outbox) reserve() *segment {
+	s := &segment{kind: segmentReserved}
+	o.push(s)
+	return s
+}
+
+// moveTo gives all the segments to an empty outbox of the same account.
+func (o *outbox) moveTo(to *outbox) {
+	if o != nil {
+		*to, *o = *o, *to
 	}
 }
 
@@ -123,16 +188,19 @@ func (o *outbox) fill(s *segment, p []byte) {
 	o.inMemory, o.upkeep = o.inMemory+int64(len(p)), o.upkeep+replyUpkeep
 }
 
-// front lets go of the marks that have been reached and returns the first
-// segment, or nil if nothing can be sent now.
-func (o *outbox) front() *segment {
-	for o.head != nil && o.head.kind == segmentMark {
+// passMarks lets go of the marks that have been reached.
+func (o *outbox) passMarks() {
+	for !o.empty() && o.head.kind == segmentMark {
 		o.pop()
 	}
-	if o.head == nil || o.head.kind == segmentReserved {
-		return nil
+}
+
+// copyFront appends the leading run of bytes to p, as far as p's capacity.
+func (o *outbox) copyFront(p []byte) []byte {
+	for s := o.head; s.holdsBytes() && len(p) < cap(p); s = s.next {
+		p = append(p, s.bytes()[:min(len(s.bytes()), cap(p)-len(p))]...)
 	}
-	return o.head
+	return p
 }
 
 // gather appends the leading run of bytes to vec, as far as vec's capacity.
@@ -167,6 +235,8 @@ func (o *outbox) pop() {
 	s := o.head
 	if o.head = s.next; o.head == nil {
 		o.tail = nil
+	} else {
+		o.head.prev = nil
 	}
 	o.release(s, true)
 }
@@ -174,11 +244,11 @@ func (o *outbox) pop() {
 // truncate drops from and all behind it. It reports whether that lost anything
 // other than replies.
 func (o *outbox) truncate(from *segment) (lost bool) {
-	link := &o.head
-	for o.tail = nil; *link != from; link = &o.tail.next {
-		o.tail = *link
+	if o.tail = from.prev; o.tail == nil {
+		o.head = nil
+	} else {
+		o.tail.next = nil
 	}
-	*link = nil
 	for from != nil {
 		s := from
 		from = s.next
@@ -188,10 +258,14 @@ func (o *outbox) truncate(from *segment) (lost bool) {
 	return lost
 }
 
-func (o *outbox) clear() { o.truncate(o.head) }
+func (o *outbox) clear() {
+	if !o.empty() {
+		o.truncate(o.head)
+	}
+}
 
 func (o *outbox) release(s *segment, sent bool) {
-	s.next = nil
+	s.next, s.prev = nil, nil
 	o.inMemory, o.upkeep = o.inMemory-int64(len(s.bytes())), o.upkeep-int64(s.upkeep)
 	if s.file != nil {
 		o.inFiles -= s.file.n
@@ -202,14 +276,20 @@ func (o *outbox) release(s *segment, sent bool) {
 	if s.left != nil {
 		s.left(sent)
 	}
-	if s.kind == segmentChunk {
+	switch s.kind {
+	case segmentChunk:
 		s.recycle()
+	case segmentReserved:
+		s.kind = segmentDropped
 	}
 }
 
 // exceeds reports whether more than limit bytes are in memory, not counting
 // the largest write.
 func (o *outbox) exceeds(limit int) bool {
+	if o == nil {
+		return false
+	}
 	over := o.inMemory - int64(limit)
 	if over <= 0 || o.largest != nil && int64(o.largest.largest) >= over {
 		return false

@@ -34,8 +34,7 @@ func FuzzOutbox(f *testing.F) {
 				o.write(p)
 				want = append(want, item{p: p})
 			case op == 4:
-				want = append(want, item{reserved: &segment{kind: segmentReserved}})
-				o.push(want[len(want)-1].reserved)
+				want = append(want, item{reserved: o.reserve()})
 			case op == 5 && place >= 0 && arg < 32:
 				lostWrite := slices.ContainsFunc(want[place:], func(it item) bool { return it.p != nil })
 				if lost := o.truncate(want[place].reserved); lost != lostWrite {
@@ -46,7 +45,8 @@ func FuzzOutbox(f *testing.F) {
 				p = p[:len(p)*min(arg%8, 1)] // some replies are empty
 				o.fill(want[place].reserved, p)
 				want[place] = item{p: p}
-			case o.front() != nil:
+			default:
+				o.passMarks()
 				vec, size := o.gather(make([][]byte, 0, 4))
 				sent := bytes.Join(vec, nil)[:min(size, 2*len(p))]
 				o.consume(len(sent))

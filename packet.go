@@ -127,6 +127,9 @@ func (pc *PacketConn) WriteTo(p []byte, to netip.AddrPort) (int, error) {
 
 func (pc *PacketConn) send(batch []datagram) (int, error) {
 	n, err := pc.sock.sendBatch(batch, pc.ipv6())
+	if err != nil && err != errWouldBlock { // The error may have been about an earlier datagram.
+		n, err = pc.sock.sendBatch(batch, pc.ipv6())
+	}
 	pc.ch.loop.counters.bytesOut.Add(totalSize(batch[:n]))
 	return n, err
 }
@@ -180,19 +183,22 @@ func (pc *PacketConn) shutdown() {
 	}
 }
 
-func (pc *PacketConn) handle(Events) {
+func (pc *PacketConn) handle(ready Events) {
 	batch := packetBatches.Get().(*[maxBatch]datagram)
 	defer packetBatches.Put(batch)
-	if err := pc.serve(batch[:]); err != nil {
+	if err := pc.serve(ready, batch[:]); err != nil {
 		pc.log.error(pc.ch.loop.cfg, datagramLost, pc.addr, err)
 	}
 }
 
-func (pc *PacketConn) serve(batch []datagram) error {
+func (pc *PacketConn) serve(ready Events, batch []datagram) error {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
 	if pc.sock == noSocket {
 		return nil
+	}
+	if ready&Failed != 0 {
+		pc.sock.discardNotices()
 	}
 	n, err := pc.sock.recvBatch(batch)
 	if err == errWouldBlock {

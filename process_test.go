@@ -69,6 +69,11 @@ var children = map[string]func(){
 		})
 		awaitParent()
 	},
+	"uploader": func() {
+		nc := must(net.Dial("tcp", os.Args[1]))
+		for p := make([]byte, MiB); errOf(nc.Write(p)) == nil; { // until the test's Reactor closes
+		}
+	},
 	"successor": func() {
 		ln := must(net.FileListener(os.NewFile(3, "listener")))
 		must(must(reactor.New()).Serve(ln, answer("new")))
@@ -143,7 +148,7 @@ func TestAcceptSurvivesRunningOutOfDescriptors(t *testing.T) {
 }
 
 func TestAChildInheritsNoDescriptor(t *testing.T) {
-	list := func() string { return string(must(exec.Command("ls", "/dev/fd").Output())) }
+	list := func() string { return string(must(exec.Command("sh", "-c", "echo /dev/fd/*").Output())) }
 	before := list()
 	s := serve(t, reactor.Handler{})
 	_, c := s.connect()

@@ -5,23 +5,22 @@ package reactor_test
 import (
 	"bytes"
 	"context"
-	"crypto/tls"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"net"
 	"os"
+	"reflect"
 	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/reactor/reactor"
-	"golang.org/x/sys/unix"
 )
 
 var (
@@ -31,7 +30,7 @@ var (
 
 // TestRandomOperations mixes everything that a connection can be asked to do,
 // from its loop and from goroutines, with a peer that reads, stalls, half-closes
-// and resets. A seed fixes the choices; the scheduler adds its own.
+// and resets, and a neighbour that throttles it and is throttled by it. A seed fixes the choices; the scheduler adds its own.
 func TestRandomOperations(t *testing.T) { runScenarios(t) }
 
 func runScenarios(t *testing.T) {
@@ -59,11 +58,16 @@ const maxStream = 4 * MiB
 
 // A scenario is one connection. Each direction carries the start of noise.
 type scenario struct {
-	file *os.File
-	seed uint64
-	kind string
-	r    *reactor.Reactor
-	c    *reactor.Conn
+	file       *os.File
+	seed       uint64
+	kind       string
+	r          *reactor.Reactor
+	c          *reactor.Conn
+	neighbour  *reactor.Conn
+	hasty      bool // The timeouts are so short that they may pass.
+	startTLSAt int  // the input before StartTLS, or 0 if there is none
+	role       reactor.TLSRole
+	tlsStarted chan struct{}
 
 	// mu makes the order of operations the order in which they are accounted.
 	mu        sync.Mutex
@@ -75,12 +79,14 @@ type scenario struct {
 	cut       bool // something happened that may lose bytes, in either direction
 	closed    bool // we closed, and so may ignore input
 	workFails bool
+	detached  bool
+	clear     int // the output before StartTLS; -1 until that is known
 	problems  []error
 
 	// Loop only, until done is closed.
 	received, opens, eofs int
 	closeErr              error
-	done                  chan struct{}
+	done, carriedOn       chan struct{}
 
 	background sync.WaitGroup
 }
@@ -106,50 +112,97 @@ func (s *scenario) operate() {
 	if s.budget--; s.budget < 0 {
 		return
 	}
-	c, op := s.c, s.rng.IntN(100)
+	c := s.c
 	p := noise(maxStream)[s.accepted:]
 	p = p[:min(len(p), s.rng.IntN(2<<s.rng.IntN(20)))]
-	output := func(name string, err error) {
-		s.trace = append(s.trace, fmt.Sprint(name, " ", len(p), ": ", err))
+	output := func(err error) {
+		s.trace = append(s.trace, fmt.Sprint(len(p), ": ", err))
 		if err == nil && s.ended {
-			s.problems = append(s.problems, fmt.Errorf("%s was accepted after the end", name))
+			s.problems = append(s.problems, errors.New("output was accepted after the end"))
 		} else if err == nil {
 			s.accepted += len(p)
 		}
 	}
-	do := func(name string, f func()) { s.trace = append(s.trace, name); f() }
-	switch {
-	case op < 40:
-		output("Write", errOf(c.Write(p)))
-	case op < 48:
-		output("SendFile", c.SendFile(s.file, int64(s.accepted), int64(len(p))))
-	case op < 60:
+	op := operations[s.rng.IntN(len(operations))]
+	if s.clear < 0 && (op == "Go" || op == "CloseWrite" || op == "Detach") {
+		op = "Write" // They would make StartTLS fail.
+	}
+	s.trace = append(s.trace, op)
+	switch op {
+	case "Write":
+		output(errOf(c.Write(p)))
+	case "SendFile":
+		output(c.SendFile(s.file, int64(s.accepted), int64(len(p))))
+	case "Go":
 		delay, fails := time.Duration(s.rng.IntN(2))*time.Millisecond, s.rng.IntN(25) == 0
 		s.cut, s.workFails = s.cut || fails, s.workFails || fails
-		output(fmt.Sprint("Go, failing ", fails), c.Go(p, func(_ context.Context, request []byte, reply *reactor.Buffer) error {
+		output(c.Go(p, func(_ context.Context, request []byte, reply *reactor.Buffer) error {
 			if time.Sleep(delay); fails {
 				return errBoom
 			}
 			return errOf(reply.Write(request))
 		}))
-	case op < 70:
-		do("PauseRead", c.PauseRead)
-	case op < 82:
-		do("ResumeRead", c.ResumeRead)
-	case op < 86:
-		do("AfterFunc", func() { c.AfterFunc(time.Duration(s.rng.IntN(2000))*time.Microsecond, func() { s.callback() }) })
-	case op < 90:
-		do("WaitSent", func() { s.background.Go(func() { c.WaitSent(context.Background()) }) })
-	case op < 92:
-		do("ThrottleBy", func() { c.ThrottleBy([]*reactor.Conn{c}[:s.rng.IntN(2)]...) })
-	case op < 95:
-		do("CloseWrite", func() { c.CloseWrite(); s.ended = true })
-	case op < 97:
-		do("Close", func() { c.Close(); s.ended, s.closed = true, true })
-	case op < 98:
-		do("Abort", func() { c.Abort(errBoom); s.ended, s.cut = true, true })
+	case "PauseRead":
+		c.PauseRead()
+	case "ResumeRead":
+		c.ResumeRead()
+	case "AfterFunc":
+		c.AfterFunc(time.Duration(s.rng.IntN(2000))*time.Microsecond, func() { s.callback() })
+	case "WaitSent":
+		s.background.Go(func() { c.WaitSent(context.Background()) })
+	case "ThrottleBy":
+		sinks := []*reactor.Conn{c, s.neighbour}
+		s.rng.Shuffle(2, reflect.Swapper(sinks))
+		sinks[0].ThrottleBy([]*reactor.Conn{c, s.neighbour, c}[s.rng.IntN(2):][:s.rng.IntN(3)]...)
+	case "congest the neighbour":
+		s.neighbour.Write(noise(512 * KiB))
+	case "abort the neighbour":
+		s.neighbour.Abort(errBoom)
+	case "CloseWrite":
+		c.CloseWrite()
+		s.ended = true
+	case "Close":
+		c.Close()
+		s.ended, s.closed = true, true
+	case "Abort":
+		c.Abort(errBoom)
+		s.ended, s.cut = true, true
+	case "Detach":
+		if c.Detach(s.carryOn) == nil {
+			s.ended, s.detached = true, true
+		}
+	case "Shutdown":
+		s.closed = true
+		s.background.Go(s.shutdown)
 	default:
-		do("Shutdown", func() { s.closed = true; s.background.Go(s.shutdown) })
+		panic(op)
+	}
+}
+
+// operations names each one as many times as it is likely.
+var operations = func() (all []string) {
+	weights := map[string]int{
+		"Write": 40, "SendFile": 8, "Go": 12, "PauseRead": 10, "ResumeRead": 12, "AfterFunc": 4, "WaitSent": 4,
+		"ThrottleBy": 8, "congest the neighbour": 6, "abort the neighbour": 1,
+		"CloseWrite": 3, "Close": 2, "Abort": 1, "Detach": 2, "Shutdown": 2,
+	}
+	for _, op := range slices.Sorted(maps.Keys(weights)) {
+		all = append(all, slices.Repeat([]string{op}, weights[op])...)
+	}
+	return all
+}()
+
+// carryOn reads the rest of the input from a connection that was detached.
+func (s *scenario) carryOn(nc net.Conn, unread []byte) {
+	defer close(s.carriedOn)
+	defer nc.Close()
+	s.check(s.over() && s.closeErr == nil, "detached after OnClose: %v, which got %v", s.over(), s.closeErr)
+	nc.SetDeadline(time.Now().Add(patience))
+	peer{Conn: nc}.closeWrite()
+	rest, err := io.ReadAll(io.MultiReader(bytes.NewReader(unread), nc))
+	s.check(bytes.HasPrefix(noise(maxStream)[s.received:], rest), "wrong input at %d, after Detach", s.received)
+	if s.received += len(rest); err == nil {
+		s.eofs = 1
 	}
 }
 
@@ -182,12 +235,28 @@ func (s *scenario) consume(in *reactor.Buffer, leave int) {
 	s.received += in.Discard(in.Len() - leave)
 }
 
+// startTLS consumes the last of the plain input, behind which a hello may have come.
+func (s *scenario) startTLS(in *reactor.Buffer) {
+	plain, _ := in.Next(s.startTLSAt - s.received)
+	s.check(bytes.HasPrefix(noise(maxStream)[s.received:], plain), "wrong input at %d", s.received)
+	s.received = s.startTLSAt
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.clear = s.accepted
+	s.trace = append(s.trace, fmt.Sprint("StartTLS: ", s.c.StartTLS(configFor(s.role), s.role)))
+	close(s.tlsStarted)
+}
+
 func (s *scenario) handler() reactor.Handler {
 	h := reactor.Handler{
 		OnOpen:  func(*reactor.Conn) error { s.opens++; return s.callback() },
 		OnDrain: func(*reactor.Conn) error { return s.callback() },
 		OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
-			s.consume(in, s.roll(1<<s.roll(18)))
+			if s.received < s.startTLSAt && s.received+in.Len() >= s.startTLSAt {
+				s.startTLS(in)
+			} else {
+				s.consume(in, s.roll(1<<s.roll(18)))
+			}
 			return s.callback()
 		},
 		OnEOF: func(_ *reactor.Conn, in *reactor.Buffer) error {
@@ -207,77 +276,19 @@ func (s *scenario) handler() reactor.Handler {
 	return h
 }
 
-// open makes the connection, and returns the peer's end.
-func (s *scenario) open() (raw net.Conn, wrapped net.Conn, err error) {
-	network, address := "tcp", loopback
-	if s.roll(4) == 0 {
-		dir := must(os.MkdirTemp("", "reactor"))
-		defer os.RemoveAll(dir)
-		network, address = "unix", dir+"/s"
-	}
-	dialled, secure, high := s.roll(3) == 0, s.roll(3) == 0, 1<<s.roll(19)
-	s.kind = fmt.Sprintf("%s, dialled %v, TLS %v, high mark %d", network, dialled, secure, high)
-	opts := []reactor.SocketOption{
-		reactor.WithWatermarks(s.roll(high+1), high), reactor.WithMaxInFlight(1 + s.roll(3)),
-		reactor.WithOpenTimeout(patience), reactor.WithCloseTimeout(patience),
-	}
-	if secure && dialled {
-		opts = append(opts, reactor.WithTLS(clientTLS()))
-	} else if secure {
-		opts = append(opts, reactor.WithTLS(serverTLS()))
-	}
-	ready, connected := make(chan struct{}), make(chan struct{})
-	setup := func(c *reactor.Conn) reactor.Handler {
-		s.c = c
-		close(ready)
-		if !dialled {
-			<-connected // or a reset could overtake the peer's Dial
-		}
-		s.callback()
-		return s.handler()
-	}
-	if dialled {
-		ln := must(net.Listen(network, address))
-		defer ln.Close()
-		s.background.Go(func() { <-s.done; ln.Close() })
-		must(s.r.NextLoop().Dial(network, ln.Addr().String(), setup, opts...))
-		raw, err = ln.Accept()
-	} else {
-		a := must(s.r.Listen(network, address, setup, opts...))
-		defer a.Close()
-		raw, err = net.Dial(network, a.Addr().String())
-		close(connected)
-	}
-	if err != nil {
-		return nil, nil, err
-	}
-	<-ready
-	if size := 32 * KiB << s.roll(4); s.roll(2) == 0 { // so that little output is enough to fill the socket
-		s.c.Control(func(fd uintptr) { unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, size) })
-	}
-	raw.SetDeadline(time.Now().Add(patience))
-	if secure && dialled {
-		return raw, tls.Server(raw, serverTLS()), nil
-	} else if secure {
-		cfg := clientTLS()
-		cfg.MaxVersion = tls.VersionTLS12 + uint16(s.roll(2))
-		return raw, tls.Client(raw, cfg), nil
-	}
-	return raw, raw, nil
-}
-
 func (s *scenario) run() error {
-	s.r = must(reactor.New(reactor.WithLoops(s.roll(2))))
+	s.r = must(reactor.New(reactor.WithLoops(s.roll(3))))
 	defer s.r.Close()
-	s.done, s.budget = make(chan struct{}), s.roll(60)
-	raw, nc, err := s.open()
-	if errors.Is(err, net.ErrClosed) && s.closeErr != nil && (s.cut || s.closed) {
-		return nil // setup cancelled the dial
+	s.done, s.carriedOn, s.tlsStarted, s.budget = make(chan struct{}), make(chan struct{}), make(chan struct{}), s.roll(60)
+	neighbourDone := s.startNeighbour()
+	raw, err := s.open()
+	if errors.Is(err, net.ErrClosed) && s.closeErr != nil && (s.cut || s.closed || s.timedOut()) {
+		return nil // The dial was cancelled.
 	} else if err != nil {
 		return err
 	}
 	defer raw.Close()
-	p := s.startPeer(raw, nc)
+	p := s.startPeer(raw)
 
 	var users sync.WaitGroup
 	for range 2 {
@@ -300,76 +311,36 @@ func (s *scenario) run() error {
 	s.mu.Lock()
 	s.budget = 0
 	s.c.ResumeRead()
-	s.c.CloseWrite()
 	s.mu.Unlock()
-
-	select {
-	case <-s.done:
-	case <-time.After(patience):
-		return errors.New("no OnClose")
+	for _, awaited := range []chan struct{}{s.tlsStarted, s.done} {
+		select {
+		case <-awaited:
+			s.c.CloseWrite()
+		case <-s.done:
+		case <-time.After(patience):
+			return errors.New("no OnClose")
+		}
+	}
+	if s.detached && s.closeErr == nil {
+		<-s.carriedOn
 	}
 	p.finished.Wait()
+	s.neighbour.CloseWrite()
+	err = <-neighbourDone
+	s.check(err == nil, "the neighbour: %v", err)
 	s.shutdown()
 	s.background.Wait()
 	s.judge(p)
 	return errors.Join(s.problems...)
 }
 
-type randomPeer struct {
-	finished          sync.WaitGroup
-	toSend, received  int
-	readErr, writeErr error
-	reset             atomic.Bool
-}
-
-func (s *scenario) startPeer(raw, nc net.Conn) *randomPeer {
-	p := &randomPeer{toSend: s.roll(2 << s.roll(21))}
-	stall := func(often int) {
-		if s.roll(often) == 0 {
-			time.Sleep(time.Duration(s.roll(10)) * time.Millisecond)
-		}
-	}
-	if s.roll(8) == 0 {
-		p.finished.Go(func() {
-			stall(1)
-			p.reset.Store(true)
-			if tcp, ok := raw.(*net.TCPConn); ok {
-				tcp.SetLinger(0)
-			}
-			raw.Close()
-		})
-	}
-	p.finished.Go(func() {
-		stall(2)
-		for buf := make([]byte, 64*KiB); p.readErr == nil; stall(20) {
-			var n int
-			n, p.readErr = nc.Read(buf)
-			s.check(bytes.HasPrefix(noise(maxStream)[p.received:], buf[:n]), "wrong output at %d", p.received)
-			p.received += n
-		}
-	})
-	p.finished.Go(func() {
-		_, p.writeErr = nc.Write(nil) // completes a TLS handshake
-		for piece := range slices.Chunk(noise(p.toSend), 1+p.toSend/(1+s.roll(20))) {
-			if stall(10); p.writeErr == nil {
-				_, p.writeErr = nc.Write(piece)
-			}
-		}
-		if stall(2); p.writeErr == nil {
-			p.writeErr = peer{Conn: nc}.closeWrite()
-		}
-		if s.roll(100) > 0 { // after close_notify alone, a Close has to linger
-			peer{Conn: raw}.closeWrite()
-		}
-	})
-	return p
-}
+func (s *scenario) timedOut() bool { return s.hasty && errors.Is(s.closeErr, os.ErrDeadlineExceeded) }
 
 func (s *scenario) judge(p *randomPeer) {
-	whole, cut := p.received == s.accepted, s.cut || p.reset.Load()
+	whole, cut := p.received == s.accepted, s.cut || p.reset.Load() || s.timedOut()
 	outcome := fmt.Sprintf("OnClose got %v; the peer read %d of %d, then %v; we read %d of %d, write error %v",
 		s.closeErr, p.received, s.accepted, p.readErr, s.received, p.toSend, p.writeErr)
-	cancelled := s.closed && s.opens == 0 && s.accepted == 0
+	cancelled := s.closed && (s.opens == 0 && s.accepted == 0 || s.startTLSAt > 0 && s.accepted == s.clear && whole)
 
 	s.check(p.received <= s.accepted, "more arrived than was accepted: %s", outcome)
 	s.check(s.closeErr != nil || p.reset.Load() || whole, "output was lost in silence: %s", outcome)

@@ -110,10 +110,8 @@ func (r *Reactor) Stats() (s Stats) {
 // repeated. On any loop, or in the Go work of an open connection, it would wait
 // for itself and returns an error instead: there, start it with a go statement.
 func (r *Reactor) Shutdown(ctx context.Context) error {
-	if id := goroutineID(); loopOf(id) != nil {
-		return errOnLoop
-	} else if r.pool.hasWorker(id) {
-		return errInWork
+	if err := r.pool.mayWait(); err != nil {
+		return err
 	}
 	// On the base loop, so that no connection is between accept and its loop.
 	began := r.BaseLoop().QueueInLoop(r.pool.drain) == nil

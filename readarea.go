@@ -8,8 +8,9 @@ const (
 // A readArea is the memory that all connections of a loop read into. A
 // connection keeps only what its handler leaves, so an idle one holds nothing.
 type readArea struct {
-	mem  []byte // carry bytes, then readSize bytes
-	view Buffer
+	mem     []byte // carry bytes, then readSize bytes
+	view    Buffer
+	encoded []byte
 }
 
 // space returns where to read to.
@@ -20,6 +21,15 @@ func (a *readArea) space() []byte {
 	return a.mem[carry:]
 }
 
+// encodedSpace returns where to read input that has to be decoded into space. It
+// is smaller by a TLS record, the start of which may have come earlier.
+func (a *readArea) encodedSpace() []byte {
+	if a.encoded == nil {
+		a.encoded = make([]byte, readSize-16<<10)
+	}
+	return a.encoded
+}
+
 // join returns a Buffer of leftover, which may be nil, followed by the n bytes
 // just read.
 func (a *readArea) join(leftover *Buffer, n int) *Buffer {
@@ -27,7 +37,7 @@ func (a *readArea) join(leftover *Buffer, n int) *Buffer {
 	switch {
 	case leftover == nil:
 		a.view = Buffer{buf: a.mem[:carry+n], r: carry}
-	case n > 0 && leftover.Len() <= carry:
+	case n > 0 && leftover.Len() <= carry && leftover.room() == 0:
 		a.view = *leftover
 		a.view.moveTo(a.mem, carry-leftover.Len())
 		a.view.buf = a.mem[:carry+n]
@@ -39,20 +49,28 @@ func (a *readArea) join(leftover *Buffer, n int) *Buffer {
 }
 
 // keep returns what remains of in, the result of join, in storage that is the
-// connection's own and not much too large; nil if nothing remains.
-func (a *readArea) keep(leftover, in *Buffer) *Buffer {
-	n := in.Len()
-	if n == 0 {
+// connection's own and not much too large; nil if nothing remains. Room that was
+// asked for is kept too, as far as limit.
+func (a *readArea) keep(leftover, in *Buffer, limit int) *Buffer {
+	if in == &a.view {
+		defer func() { a.view = Buffer{} }() // It may have grown into storage of its own.
+	}
+	size := max(in.Len(), min(in.Len()+in.room(), limit))
+	if size == 0 {
 		return nil
 	}
-	if leftover == nil || leftover.Cap() < headroom+n || leftover.Cap()/4 > n+minChunk {
-		leftover = &Buffer{buf: make([]byte, 0, headroom+n)}
+	fits := func(b *Buffer) bool { return b != nil && b.Cap() >= headroom+size && b.Cap()/4 <= size+minChunk }
+	switch {
+	case in == leftover && fits(in):
+		return in
+	case in != leftover && fits(in) && &in.buf[0] != &a.mem[0]:
+		return new(*in)
+	case in == leftover || !fits(leftover):
+		leftover = &Buffer{buf: make([]byte, 0, headroom+size)}
 	}
-	if leftover != in {
-		storage := leftover.buf
-		*leftover = *in
-		leftover.moveTo(storage, headroom)
-	}
+	storage := leftover.buf
+	*leftover = *in
+	leftover.moveTo(storage, headroom)
 	return leftover
 }
 

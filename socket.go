@@ -17,6 +17,7 @@ const noSocket socket = -1
 
 const (
 	maxIO     = 4 << 20 // bytes in one call, which bounds its time
+	maxFileIO = 1 << 20 // likewise from a file
 	maxVector = 64      // slices in one call
 	maxBatch  = 32      // datagrams in one call
 
@@ -94,6 +95,7 @@ func (s socket) netConn() (net.Conn, error) {
 		return nil, err
 	}
 	defer f.Close()
+	defer s.setTCPOptions(s.tcpOptions()) // Package net sets them to its own defaults.
 	return net.FileConn(f)
 }
 

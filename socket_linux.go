@@ -50,7 +50,11 @@ func (s socket) sendVector(vec [][]byte) (int, error) {
 // may wait for the disk, so it is not a raw call.
 func (s socket) sendFile(fd int, offset int64, n int) (int, error) {
 	raceRelease()
-	return sys("sendfile", func() (int, error) { return unix.Sendfile(int(s), fd, &offset, injectedLength("sendfile", n)) })
+	n, err := sys("sendfile", func() (int, error) { return unix.Sendfile(int(s), fd, &offset, injectedLength("sendfile", n)) })
+	if errors.Is(err, unix.EINVAL) { // That is how it refuses a file.
+		return 0, errors.ErrUnsupported
+	}
+	return n, err
 }
 
 // closeQuickly is close for a socket that is known not to linger.
@@ -112,7 +116,7 @@ func (s socket) recvBatch(batch []datagram) (n int, err error) {
 		msgs[i].Msghdr = unix.Msghdr{Name: (*byte)(unsafe.Pointer(&addrs[i])), Namelen: unix.SizeofSockaddrInet6, Iov: &iov[i], Iovlen: 1}
 	}
 	n, err = sys("recvmmsg", func() (int, error) { return rawRecvmmsg(int(s), msgs[:len(batch)], recvFlags) })
-	s.raceAcquire()
+	raceAcquire()
 	for i := range n {
 		batch[i] = datagram{batch[i].data[:msgs[i].n], addrs[i].decode()}
 	}

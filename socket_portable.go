@@ -3,6 +3,7 @@
 package reactor
 
 import (
+	"errors"
 	"net"
 	"syscall"
 	"time"
@@ -30,15 +31,7 @@ func (s socket) sendVector(vec [][]byte) (int, error) {
 	return sys("send", func() (int, error) { return unix.SendmsgBuffers(int(s), vec, nil, nil, 0) })
 }
 
-func (s socket) sendFile(fd int, offset int64, n int) (int, error) {
-	chunk := newChunk(maxChunk)
-	defer chunk.recycle()
-	n, err := pread(fd, chunk.buf[:min(n, maxChunk)], offset)
-	if n == 0 {
-		return 0, err
-	}
-	return s.send(chunk.buf[:n])
-}
+func (s socket) sendFile(int, int64, int) (int, error) { return 0, errors.ErrUnsupported }
 
 // newFDs calls create and makes the descriptors it returns non-blocking and
 // close-on-exec, before a child process can inherit them.
@@ -70,18 +63,11 @@ func (s socket) acceptOnce(shared bool) (int, net.Addr, error) {
 
 // setKeepAlive leaves the options' names, which differ by system, to package net.
 func (s socket) setKeepAlive(period time.Duration) error {
-	noDelay, err := s.option(unix.IPPROTO_TCP, unix.TCP_NODELAY)
-	if err != nil {
-		return err
-	}
-	nc, err := s.netConn() // turns TCP_NODELAY on
+	nc, err := s.netConn()
 	if err != nil {
 		return err
 	}
 	defer nc.Close()
-	if err := s.setNoDelay(noDelay != 0); err != nil {
-		return err
-	}
 	return nc.(*net.TCPConn).SetKeepAliveConfig(net.KeepAliveConfig{Enable: period > 0, Idle: period, Interval: period})
 }
 
@@ -96,7 +82,7 @@ func (s socket) recvBatch(batch []datagram) (int, error) {
 		if err != nil {
 			return i, err
 		}
-		s.raceAcquire()
+		raceAcquire()
 		batch[i] = datagram{data[:n], addrPort(from)}
 	}
 	return len(batch), nil

@@ -20,7 +20,7 @@ func (s socket) recv(p []byte) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	s.raceAcquire()
+	raceAcquire()
 	if n == 0 {
 		return 0, io.EOF
 	}
@@ -43,10 +43,19 @@ func raceRelease() {
 	}
 }
 
-func (s socket) raceAcquire() {
+func raceAcquire() {
 	if raceEnabled {
-		syscall.Read(int(s), nil)
+		syscall.Read(nullDevice, nil) // On macOS, even this read would take a datagram from a socket.
 	}
+}
+
+var nullDevice = openForRaceDetector()
+
+func openForRaceDetector() (fd int) {
+	if raceEnabled {
+		fd, _ = unix.Open(os.DevNull, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	}
+	return fd
 }
 
 // accept returns the next connection and its peer's address. It skips those
@@ -92,7 +101,11 @@ func (s socket) prepareStream() error {
 
 func (s socket) closeWrite() error {
 	raceRelease()
-	return sysDo("shutdown", func() error { return unix.Shutdown(int(s), unix.SHUT_WR) })
+	err := sysDo("shutdown", func() error { return unix.Shutdown(int(s), unix.SHUT_WR) })
+	if errors.Is(err, unix.ENOTCONN) { // The peer has gone, which on macOS it may have done cleanly.
+		return s.failure()
+	}
+	return err
 }
 
 // resetOnClose sets whether close drops unsent output and sends a reset.
@@ -107,14 +120,41 @@ func flagValue(on bool) int32 {
 	return 0
 }
 
-// failure returns why a connection that is known to have failed did. The kernel
-// tells only the first call that asks.
-func (s socket) failure() error {
+// failure returns the socket's error, or nil. The kernel tells only the first
+// call that asks.
+func (s socket) failure() error { return s.errorOf("socket") }
+
+func (s socket) errorOf(call string) error {
 	errno, _ := s.option(unix.SOL_SOCKET, unix.SO_ERROR)
 	if errno == 0 {
-		errno = int(unix.ECONNRESET)
+		return nil
 	}
-	return os.NewSyscallError("socket", unix.Errno(errno))
+	return os.NewSyscallError(call, unix.Errno(errno))
+}
+
+var errRefused = os.NewSyscallError("connect", unix.ECONNREFUSED)
+
+// tcpOptions are the values of tcpOptionNames, with -1 for any that a socket lacks.
+type tcpOptions [len(tcpOptionNames)]int
+
+type optionName struct{ level, name int }
+
+func (s socket) tcpOptions() (values tcpOptions) {
+	for i, o := range tcpOptionNames {
+		var err error
+		if values[i], err = s.option(o.level, o.name); err != nil {
+			values[i] = -1
+		}
+	}
+	return values
+}
+
+func (s socket) setTCPOptions(values tcpOptions) {
+	for i, o := range tcpOptionNames {
+		if values[i] >= 0 {
+			s.setOption(o.level, o.name, values[i])
+		}
+	}
 }
 
 func (s socket) setBacklog(n int) error {

@@ -32,7 +32,7 @@ type Stats struct {
 }
 
 type counters struct {
-	conns, queued, tasks        atomic.Int64
+	conns, tasks                atomic.Int64
 	accepted, bytesIn, bytesOut atomic.Int64
 
 	closedClean, closedNetwork, closedTimeout atomic.Int64
@@ -73,7 +73,7 @@ func (s *Stats) add(l *Loop) {
 	l.mu.Unlock()
 	c := &l.counters
 	s.Conns += c.conns.Load()
-	s.Queued += c.queued.Load()
+	s.Queued += l.account.queued.Load()
 	s.Tasks += c.tasks.Load()
 	s.Accepted += c.accepted.Load()
 	s.BytesIn += c.bytesIn.Load()

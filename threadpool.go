@@ -76,16 +76,17 @@ func (p *pool) drain() {
 	}
 }
 
-// hasWorker reports whether the goroutine is doing Go work for a connection.
-func (p *pool) hasWorker(goroutine uint64) bool {
-	for _, l := range p.all {
-		for _, o := range l.owners() {
-			if c, ok := o.(*Conn); ok && c.hasWorker(goroutine) {
-				return true
-			}
-		}
+// mayWait returns an error if the caller is something that the pool's
+// connections could be waiting for.
+func (p *pool) mayWait() error {
+	id := goroutineID()
+	if loopOf(id) != nil {
+		return errOnLoop
 	}
-	return false
+	if job, ok := jobOf(id).(*goJob); ok && slices.Contains(p.all, job.c.Loop()) && job.c.ch.Active() {
+		return errInWork
+	}
+	return nil
 }
 
 // awaitHelpers waits for the goroutines of closed connections to notice. It

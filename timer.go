@@ -53,10 +53,13 @@ func (traits *timerTraits) start(d time.Duration, f func()) *Timer {
 	if f == nil {
 		panic(errNoFunc) // here, rather than later on the loop
 	}
-	t := &Timer{timerEntry{job: timerJob{f, traits}}}
+	t := new(traits.idle(f))
 	t.Reset(d)
 	return t
 }
+
+// idle returns a timer that Reset can start.
+func (traits *timerTraits) idle(f func()) Timer { return Timer{timerEntry{job: timerJob{f, traits}}} }
 
 // Reset starts the timer again, to run after d, and reports whether it was
 // pending. For a timer from Every, d is the new period. It allocates nothing.

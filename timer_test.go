@@ -4,7 +4,9 @@ package reactor_test
 
 import (
 	"math"
+	"runtime"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -107,4 +109,41 @@ func TestConnTimersStopWhenItCloses(t *testing.T) {
 		equal(t, timer.Active(), false)
 	}
 	equal(t, s.r.Stats().Timers, 0)
+}
+
+func TestTimersKeepRealTimeInsideSynctest(t *testing.T) {
+	start := time.Now()
+	synctest.Test(t, func(t *testing.T) {
+		l := must(reactor.NewLoop())
+		l.AfterFunc(20*time.Millisecond, l.Quit)
+		ok(t, l.Run())
+	})
+	atLeast(t, time.Since(start), 19*time.Millisecond) // The wall clock may be a little off.
+}
+
+// This reports the longest wait of a task that is always ready.
+func BenchmarkMillionsOfTimersComingDue(b *testing.B) {
+	const timers = 3_000_000
+	var longest time.Duration
+	for b.Loop() {
+		l, left, due := must(reactor.NewLoop()), timers, time.Now().Add(2*time.Second)
+		fire := func() {
+			if left--; left == 0 {
+				l.Quit()
+			}
+		}
+		for i := range timers {
+			l.AfterFunc(time.Until(due)+time.Duration(i%200)*time.Millisecond, fire)
+		}
+		runtime.GC()
+		last := time.Now()
+		var task func()
+		task = func() {
+			longest, last = max(longest, time.Since(last)), time.Now()
+			l.QueueInLoop(task)
+		}
+		task()
+		l.Run()
+	}
+	b.ReportMetric(longest.Seconds()*1000, "ms/longest-turn")
 }

@@ -6,153 +6,123 @@ import (
 	"encoding/binary"
 	"errors"
 	"net"
+	"runtime"
+	"sync"
 )
 
 // A handshake runs on a goroutine of its own, because crypto/tls cannot resume
-// one that would block. Its fields are guarded by the Conn's mu.
+// one that would block. The loop reads and writes the socket for it.
 type handshake struct {
-	hungry   bool            // the loop is to watch for input
-	readable chan struct{}   // from the loop to the goroutine; nil until that starts
-	ctx      context.Context // the connection's
-	hasSlot  bool            // goroutine only
+	// Fixed.
+	ch     *Channel
+	server bool
+
+	// Set as the goroutine starts.
+	cancel   context.CancelFunc
+	hasInput *sync.Cond
+
+	// Guarded by the carrier's mu.
+	starved bool   // The goroutine is waiting for input.
+	output  []byte // for the loop to send
+	done    bool
+	err     error
 }
 
-// tendHandshake is the loop's part.
-func (t *tlsLayer) tendHandshake(readable bool) {
-	if t.readable != nil {
-		if readable && t.hungry {
-			t.hungry = false
-			t.readable <- struct{}{}
-		}
-		return
+func (t *tlsTransport) handshake(input []byte, readErr error, local, remote net.Addr) (done bool, err error) {
+	h, k := t.opening, t.beneath
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.unread = append(k.unread, input...); readErr != nil && readErr != errWouldBlock {
+		k.readErr = readErr
 	}
-	if t.c.pay(oweHandshake) {
-		t.takeInput()
-		t.c.in = nil
+	if len(h.output) > 0 && (h.starved || h.done) {
+		t.ciphertext.write(h.output)
+		t.alerted, h.output = h.err != nil && !isRefusal(h.err), nil
 	}
-	if t.hungry && !t.helloArrived(readable) {
-		return
+	switch news := len(k.unread) > 0 || k.readErr != nil; {
+	case h.done && h.err != nil:
+		return false, opError("TLS handshake", h.err)
+	case h.done:
+		t.opening, k.opening = nil, nil
+		t.state = transportHasWork // Records may have come behind the handshake.
+		return true, nil
+	case h.cancel == nil && h.server && !startsWithRecord(k.unread) && k.readErr == nil:
+		t.state = transportNeedsInput // A client that is silent or slow costs no goroutine.
+	case h.cancel == nil:
+		k.local, k.remote, k.opening, t.state = local, remote, h, transportBusy
+		h.start(t.conn, k)
+	case h.starved && news:
+		h.starved, t.state = false, transportBusy
+		h.hasInput.Signal()
+	case h.starved:
+		t.state = transportNeedsInput
 	}
-	t.hungry, t.readable, t.ctx = false, make(chan struct{}, 1), t.c.context()
-	t.c.ch.loop.spawn(t.shakeHands)
+	return false, nil
 }
 
-// takeInput moves the connection's unconsumed input to the handshake.
-func (t *tlsLayer) takeInput() {
-	if in := t.c.in; in != nil {
-		in.WriteTo(&t.early)
-	}
-}
-
-// helloArrived reads towards the client's first record, so that a client that
-// is silent or slow costs no goroutine. Anything else is for crypto/tls to refuse.
-func (t *tlsLayer) helloArrived(readable bool) bool {
+// startsWithRecord reports whether input holds a whole record, or something else
+// for crypto/tls to refuse.
+func startsWithRecord(input []byte) bool {
 	const headerSize, handshakeRecord, maxRecord = 5, 22, 16 << 10
-	if readable {
-		space := t.c.ch.loop.area.space()
-		n, err := t.c.recv(space)
-		if err != nil && err != errWouldBlock {
-			t.c.drop(handshakeError(err))
-			return false
-		}
-		t.early.Write(space[:n])
-	}
-	header, ok := t.early.Peek(headerSize)
-	return ok && (header[0] != handshakeRecord ||
-		t.early.Len() >= headerSize+min(int(binary.BigEndian.Uint16(header[3:])), maxRecord))
+	return len(input) >= headerSize && (input[0] != handshakeRecord ||
+		len(input) >= headerSize+min(int(binary.BigEndian.Uint16(input[3:])), maxRecord))
 }
 
-func handshakeError(err error) error { return opError("TLS handshake", err) }
+func (t *tlsTransport) stop() {
+	if h, k := t.opening, t.beneath; h != nil && h.cancel != nil {
+		h.cancel()
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.unread, k.readErr = nil, net.ErrClosed
+		h.hasInput.Signal()
+	}
+}
 
-// shakeHands is the goroutine. It takes mu.
-func (t *tlsLayer) shakeHands() {
-	c, err := t.c, errors.New("runtime.Goexit")
-	defer func() {
-		t.releaseSlot()
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		switch {
-		case c.stage != stageHandshaking:
-		case err != nil:
-			c.flush() // the alert
-			c.drop(handshakeError(err))
-		default:
-			t.established = true
-			c.endHandshake()
+func (h *handshake) start(conn *tls.Conn, k *carrier) {
+	ctx, cancel := context.WithCancel(context.Background())
+	h.cancel, h.hasInput = cancel, sync.NewCond(&k.mu)
+	l := h.ch.loop
+	l.spawn(func() {
+		defer cancel()
+		err := errors.New("runtime.Goexit")
+		defer func() {
+			k.mu.Lock()
+			h.done, h.err = true, err
+			k.mu.Unlock()
+			h.ch.schedule()
+		}()
+		awaitProcessor()
+		if panicked := l.cfg.contain(func() any { return k.remote }, func() { err = conn.HandshakeContext(ctx) }); panicked != nil {
+			err = panicked
 		}
-	}()
-	if !t.takeSlot() {
+	})
+}
+
+// awaitInput needs k.mu, which it releases meanwhile.
+func (h *handshake) awaitInput(k *carrier) {
+	if len(k.unread) > 0 || k.readErr != nil {
 		return
 	}
-	if panicked := c.ch.loop.cfg.contain(c.peer, func() { err = t.conn.HandshakeContext(t.ctx) }); panicked != nil {
-		err = panicked
+	h.starved = true
+	h.ch.schedule()
+	for h.starved && k.readErr == nil {
+		h.hasInput.Wait()
 	}
+	k.mu.Unlock()
+	defer k.mu.Lock()
+	awaitProcessor()
 }
 
-// readForHandshake blocks until there is input. It takes mu.
-func (t *tlsLayer) readForHandshake(p []byte) (int, error) {
-	for {
-		if n, err := t.tryRead(p); err != errWouldBlock {
-			return n, err
-		}
-		t.releaseSlot()
-		select {
-		case <-t.readable:
-		case <-t.ctx.Done():
-		}
-		if !t.takeSlot() {
-			return 0, net.ErrClosed
-		}
-	}
-}
+// maxHandshakes is how many handshakes may stand in the scheduler's queue, where
+// a loop that wakes has to wait behind them.
+const maxHandshakes = 32
 
-// tryRead takes mu.
-func (t *tlsLayer) tryRead(p []byte) (int, error) {
-	c := t.c
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.stage != stageHandshaking {
-		return 0, net.ErrClosed
-	}
-	if t.early.Len() > 0 {
-		return t.readEarly(p), nil
-	}
-	n, err := c.recv(p)
-	if err == errWouldBlock {
-		t.hungry = true
-		c.poke()
-	}
-	return n, err
-}
+var handshakeQueue = make(chan struct{}, maxHandshakes)
 
-func (t *tlsLayer) takeSlot() bool {
-	select {
-	case t.c.ch.loop.handshakeSlots <- struct{}{}:
-		t.hasSlot = true
-	case <-t.ctx.Done():
-	}
-	return t.hasSlot
-}
-
-func (t *tlsLayer) releaseSlot() {
-	if t.hasSlot {
-		t.hasSlot = false
-		<-t.c.ch.loop.handshakeSlots
-	}
-}
-
-// A sessionCache puts off storing a ticket that comes after the handshake, as
-// those of TLS 1.3 do: crypto/tls finds it on the loop, with the Conn locked.
-type sessionCache struct {
-	tls.ClientSessionCache
-	t *tlsLayer
-}
-
-func (s sessionCache) Put(key string, state *tls.ClientSessionState) {
-	put := func() error { s.ClientSessionCache.Put(key, state); return nil }
-	if s.t.established {
-		s.t.storeTicket = put // a connection has one key, so the latest is enough
-	} else {
-		put()
-	}
+// awaitProcessor comes before each step of a handshake. A place is held only while
+// waiting to run, so a step that blocks, in GetCertificate say, holds up no other.
+func awaitProcessor() {
+	handshakeQueue <- struct{}{}
+	runtime.Gosched()
+	<-handshakeQueue
 }

@@ -14,6 +14,7 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"runtime/metrics"
 	"slices"
 	"sync"
 	"testing"
@@ -248,26 +249,56 @@ func TestNoGoroutineForAnEstablishedOrSilentTLSConnection(t *testing.T) {
 	eventually(t, "the handshakes' goroutines end", func() bool { return runtime.NumGoroutine() <= before })
 }
 
-func TestRunningHandshakesAreBoundedAndStalledOnesBlockNobody(t *testing.T) {
-	const clients = reactor.MaxHandshakes + 8
-	gate, running := make(chan struct{}), make(chan bool, clients+1)
+func TestBlockedAndStalledHandshakesHoldUpNoOther(t *testing.T) {
+	const clients = 3 * reactor.MaxHandshakes
+	gate, blocked := make(chan struct{}), make(chan bool, clients)
 	s := serve(t, echoHandler, reactor.WithOpenTimeout(0), reactor.WithTLS(&tls.Config{
-		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
-			running <- true
-			<-gate
+		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+			if hello.ServerName == "localhost" {
+				blocked <- true
+				<-gate
+			}
 			return new(certificate()), nil
 		},
 	}))
-	hello := clientHello()
+	hello, other := clientHello(), clientTLS()
+	other.ServerName = "127.0.0.1"
 	for range clients {
 		dial(t, s.Addr()).Write(hello)
 	}
-	eventually(t, "the slots fill", func() bool { return len(running) >= reactor.MaxHandshakes })
-	fallsAsleep(t, s.r.NextLoop())
-	equal(t, len(running), reactor.MaxHandshakes)
-	close(gate)
+	for range reactor.MaxHandshakes {
+		await(t, blocked)
+	}
+	dial(t, s.Addr()).secure(other).ping()
+	close(gate) // Now they wait for peers that say no more.
 	dial(t, s.Addr()).secure(clientTLS()).ping()
 	ok(t, shutdownClosing(s.r))
+}
+
+// A loop that wakes has to wait behind every goroutine that is ready to run.
+func TestABurstOfHandshakesDoesNotFillTheSchedulersQueue(t *testing.T) {
+	const clients = 10 * reactor.MaxHandshakes
+	runnable := make(chan uint64, clients)
+	s := serve(t, echoHandler, reactor.WithOpenTimeout(0), reactor.WithTLS(&tls.Config{
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+			sample := []metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}
+			metrics.Read(sample)
+			runnable <- sample[0].Value.Uint64()
+			compute(500 * time.Microsecond)
+			return nil, errBoom
+		},
+	}))
+	hello, release := clientHello(), hold(t, s.r.Loops()[0])
+	for range clients {
+		dial(t, s.Addr()).Write(hello)
+	}
+	release()
+	var samples []uint64
+	for range clients {
+		samples = append(samples, await(t, runnable))
+	}
+	slices.Sort(samples)
+	atMost(t, samples[clients/2], 2*reactor.MaxHandshakes) // New goroutines pass through the queue too.
 }
 
 // shutdownClosing aborts what is open, and waits as Shutdown does.

@@ -10,9 +10,9 @@ import (
 
 // There is no poller here. New and NewLoop fail, so the rest is never called.
 
-var errWouldBlock = errors.New("would block")
+var errWouldBlock, errRefused = errors.New("would block"), errors.New("refused")
 
-const optionsAreInherited = false
+const optionsAreInherited, faultsEnabled = false, false
 
 type poller struct{}
 
@@ -45,3 +45,8 @@ func (socket) setNoDelay(bool) error                   { return errors.ErrUnsupp
 func (socket) setKeepAlive(time.Duration) error        { return errors.ErrUnsupported }
 func (socket) localAddr() net.Addr                     { return nil }
 func (socket) resetOnClose(bool)                       {}
+func (socket) tcpOptions() int                         { return 0 }
+func (socket) setTCPOptions(int)                       {}
+func (socket) unacked() (int, bool)                    { return 0, false }
+func (socket) finIsAcknowledged() bool                 { return true }
+func (socket) discardNotices() bool                    { return false }

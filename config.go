@@ -1,0 +1,149 @@
+package reactor
+
+import (
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"sync/atomic"
+	"time"
+)
+
+// An origin is a call that makes sockets.
+type origin uint8
+
+const (
+	byListen origin = 1 << iota
+	byServe
+	byDial
+	byConnect
+	byAdopt
+	byListenPacket
+	notUnix // in SocketOption.fits: only for TCP and UDP
+
+	accepted  = byListen | byServe
+	dialled   = byDial | byConnect
+	anyStream = accepted | dialled | byAdopt
+)
+
+// A socketConfig is what one call was given, for making its sockets.
+type socketConfig struct {
+	connConfig
+	setup                  func(*Conn) Handler
+	maxConns, backlog      int
+	keepAlive              time.Duration // negative: as package net set it
+	minBackoff, maxBackoff time.Duration
+	reusePort, nagle       bool
+	tls                    *tls.Config
+	dialer                 *net.Dialer
+	input                  []byte
+	pick                   func([]*Loop, net.Addr) *Loop
+}
+
+// A connConfig is the part of that which a connection keeps.
+type connConfig struct {
+	origin origin
+	unix   bool
+	secure bool       // It speaks TLS from the first byte.
+	host   string     // as dialled
+	source connSource // or nil
+
+	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
+	lowMark, highMark, inputLimit, outputLimit          int
+	maxInFlight                                         int
+}
+
+// A configCache lets connections that were made by calls of their own share a
+// connConfig, as those of a listener do.
+type configCache struct {
+	recent [4]atomic.Pointer[connConfig]
+	next   atomic.Uint32
+}
+
+// share returns a copy of cfg that must not be changed.
+func (cache *configCache) share(cfg *connConfig) *connConfig {
+	for i := range cache.recent {
+		if known := cache.recent[i].Load(); known != nil && *known == *cfg {
+			return known
+		}
+	}
+	cfg = new(*cfg)
+	cache.recent[cache.next.Add(1)%uint32(len(cache.recent))].Store(cfg)
+	return cfg
+}
+
+func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts []SocketOption) (*socketConfig, error) {
+	switch {
+	case by == byListenPacket:
+		if network != "udp" && network != "udp4" && network != "udp6" {
+			return nil, net.UnknownNetworkError(network)
+		}
+	case network != "tcp" && network != "tcp4" && network != "tcp6" && network != "unix":
+		return nil, net.UnknownNetworkError(network)
+	case setup == nil:
+		return nil, errors.New("nil setup function")
+	}
+	cfg := &socketConfig{
+		connConfig: connConfig{
+			origin:       by,
+			unix:         network == "unix",
+			openTimeout:  10 * time.Second,
+			closeTimeout: 30 * time.Second,
+			lowMark:      64 << 10,
+			highMark:     256 << 10,
+			inputLimit:   16 << 20,
+			outputLimit:  64 << 20,
+			maxInFlight:  1,
+		},
+		setup:      setup,
+		maxConns:   math.MaxInt,
+		keepAlive:  -1,
+		minBackoff: 100 * time.Millisecond,
+		maxBackoff: 30 * time.Second,
+	}
+	if by&accepted != 0 {
+		cfg.keepAlive = defaultKeepAlive
+	}
+	for _, opt := range opts {
+		var err error
+		switch {
+		case opt.apply == nil:
+			return nil, errors.New("zero SocketOption")
+		case opt.fits&by == 0:
+			err = errors.New("does not fit this call")
+		case opt.fits&notUnix != 0 && cfg.unix:
+			err = errors.New("does not fit a Unix socket")
+		default:
+			err = opt.apply(cfg)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", opt.name, err)
+		}
+	}
+	return cfg, nil
+}
+
+// tune sets the TCP options on a connection, or on a listener that hands them down.
+func (cfg *socketConfig) tune(s socket) error {
+	if cfg.unix {
+		return nil
+	}
+	if err := s.setNoDelay(!cfg.nagle); err != nil || cfg.keepAlive < 0 {
+		return err
+	}
+	return s.setKeepAlive(cfg.keepAlive)
+}
+
+// beforeBind sets the options of a socket that is about to listen.
+func (cfg *socketConfig) beforeBind(s socket) error {
+	if cfg.reusePort {
+		if err := s.setReusePort(); err != nil {
+			return err
+		}
+	}
+	if cfg.origin == byListen && optionsAreInherited {
+		return cfg.tune(s)
+	}
+	return nil
+}

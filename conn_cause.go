@@ -1,0 +1,38 @@
+package reactor
+
+import (
+	"errors"
+	"fmt"
+)
+
+// This file keeps the error that OnClose will get.
+
+// maxCauses bounds that error, however many calls of Go fail.
+const maxCauses = 4
+
+func (c *Conn) cause() error {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.err
+}
+
+// addCause notes a reason to close, unless there are plenty.
+func (c *Conn) addCause(err error) {
+	if c.extras == nil || c.extras.causes < maxCauses {
+		c.joinCause(err)
+	}
+}
+
+// joinCause puts err behind the earlier causes.
+func (c *Conn) joinCause(err error) {
+	switch first := c.cause(); {
+	case err == nil || errors.Is(first, err):
+		return
+	case first == nil:
+		c.ensureExtras().err = err
+	default:
+		c.extras.err = fmt.Errorf("%w; then %w", first, err)
+	}
+	c.extras.causes++
+}

@@ -1,0 +1,61 @@
+package reactor
+
+// PauseRead stops OnData and OnEOF until ResumeRead; input waits in the kernel,
+// which slows the peer. It is independent of pauses for congestion and Go, and
+// does not nest. Called off the loop, it does not wait for a callback that is
+// under way. A reset discards the input that waited behind any pause.
+func (c *Conn) PauseRead() {
+	c.mu.Lock()
+	defer c.unlock()
+	c.setPause(pausedByUser, true)
+}
+
+// ResumeRead undoes PauseRead. Input that OnData left is offered again before
+// any more is read. So an OnData that waits for the rest of a message must not
+// pause: it would be offered the same bytes for ever.
+func (c *Conn) ResumeRead() {
+	c.mu.Lock()
+	defer c.unlock()
+	c.setPause(pausedByUser, false)
+}
+
+// setPause adds or removes a reason to pause. It is the one place that notices
+// when a pause begins or ends.
+func (c *Conn) setPause(reason pause, on bool) {
+	wasPaused := c.pauses != 0
+	if c.pauses &^= reason; on {
+		c.pauses |= reason
+	}
+	switch paused := c.pauses != 0; {
+	case paused && !wasPaused:
+		c.watchdog.stopReadClock()
+	case wasPaused && !paused:
+		c.watchdog.resumeReadClock()
+		c.offerAgain()
+	}
+}
+
+// offerAgain has OnData called with what it left, unless it has had its last call.
+func (c *Conn) offerAgain() {
+	if c.in != nil && (c.input == inputOpen || c.has(pendingEOF)) {
+		c.pending |= pendingOffer
+	}
+}
+
+// framesBetweenClocks spares quick frames the cost of reading the clock.
+const framesBetweenClocks = 8
+
+// nextFrame is what Frames asks after each frame that it has taken from in. If the
+// visit has used up its time, it leaves the rest for the next. It takes mu.
+func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if in != c.in { // This is not OnData's own input, which alone would be offered again.
+		return c.stage != handshaking && !c.closing() && c.pauses == 0 && !c.sinkIsFull()
+	}
+	if count%framesBetweenClocks == 0 && clock()-c.ch.loop.now > workBudget {
+		c.offerAgain()
+		return false
+	}
+	return c.delivering() && !c.sinkIsFull()
+}

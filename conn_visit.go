@@ -1,0 +1,151 @@
+package reactor
+
+import (
+	"errors"
+	"net"
+)
+
+// This file is a connection's turn on its loop. A method of Conn, on whichever
+// goroutine, only changes the state and calls unlock, which schedules a visit if
+// the state calls for one. So no callback runs inside a user's call.
+
+// handle is how the loop visits. It takes mu.
+func (c *Conn) handle(ready Events) {
+	c.mu.Lock()
+	if c.stage == closed {
+		c.mu.Unlock()
+		return
+	}
+	c.scheduled = true
+	c.visit(ready)
+	if c.finished() {
+		c.finish()
+		return
+	}
+	c.scheduled = false
+	if checked {
+		c.checkProgress()
+	}
+	c.unlock()
+}
+
+// visit does one round of all that the state calls for. Each step checks for
+// itself whether it is due, since any callback may change anything.
+func (c *Conn) visit(ready Events) {
+	c.notice(ready)
+	c.advanceOpening()
+	c.announceDrain()
+
+	turn := c.takeInputTurn()
+	c.offerLeftover()
+	n, err := c.receive()
+	c.deliver(n, err)
+	turn.wakeNext()
+	c.announceShutdown()
+
+	c.send()
+	c.advanceClosing()
+	c.checkTimeouts()
+	c.updateInterest()
+}
+
+// needsVisit reports whether a visit would do something without a new event.
+// Every step of visit has its line here.
+func (c *Conn) needsVisit() bool {
+	if c.stage >= broken {
+		return c.stage != closed
+	}
+	return c.canAdvanceOpening() ||
+		c.delivering() && c.hasInput() ||
+		c.discarding() && c.has(pendingRead) ||
+		c.owesShutdown() ||
+		c.hasOutput() ||
+		c.canAdvanceClosing() || c.finished() ||
+		c.timeoutsNeedVisit() ||
+		c.interest != c.wantedInterest()
+}
+
+// unlock releases mu after anything that may have changed the state.
+func (c *Conn) unlock() {
+	if !c.scheduled && c.needsVisit() {
+		c.scheduled = true
+		c.ch.schedule()
+	}
+	if checked {
+		c.checkInvariants()
+	}
+	c.mu.Unlock()
+}
+
+// notice turns what the poller said into state.
+func (c *Conn) notice(ready Events) {
+	if ready&^Writable != 0 {
+		c.pending |= pendingRead
+	}
+	if ready&^Readable != 0 && c.sending == sendingBlocked {
+		c.sending = sendingFree
+	}
+	// Failed may mean only that the kernel has notices, timestamps say, to hand over.
+	failed := ready&Failed != 0 && !c.sock.discardNotices()
+	c.hungUp = c.hungUp || failed || ready&Hangup != 0
+	// A handshake finds a failure by reading, after the alert that explains it.
+	if failed && c.stage >= established {
+		if err := c.sock.failure(); err != nil {
+			c.failSocket(err)
+		}
+	}
+}
+
+// wantedInterest keeps Readable through a pause until input really comes, since
+// most pauses end first and each change of interest is a system call.
+func (c *Conn) wantedInterest() (interest Events) {
+	if c.stage == connecting || c.stage >= broken {
+		return 0
+	}
+	if c.input != inputFinished && !c.has(pendingRead) {
+		interest |= Readable
+	}
+	if c.sending == sendingBlocked {
+		interest |= Writable
+	}
+	if interest == 0 && !c.hungUp {
+		return Failed // Even a paused connection hears of a reset.
+	}
+	return interest
+}
+
+func (c *Conn) updateInterest() {
+	if wanted := c.wantedInterest(); wanted != c.interest && !c.finished() {
+		c.interest = wanted
+		if err := c.ch.SetInterest(wanted); err != nil {
+			c.abortWith(err)
+		}
+	}
+}
+
+// call runs one of the connection's callbacks, with mu released.
+func (c *Conn) call(f func() error) {
+	l := c.ch.loop
+	var err error
+	l.enterCallback()
+	c.mu.Unlock()
+	panicked := l.cfg.contain(c.peer, func() { err = f() })
+	c.mu.Lock()
+	l.leaveCallback()
+	switch {
+	case panicked != nil:
+		c.abortWith(panicked)
+	case err == nil:
+	case errors.Is(err, net.ErrClosed) && (c.closing() || c.stage == broken):
+		c.close(nil) // Once a connection is ending, this error is an effect, not a cause.
+	default:
+		c.close(err)
+	}
+}
+
+// notify calls f, unless it is nil or only OnClose may follow.
+func (c *Conn) notify(f func(*Conn) error) {
+	if f != nil && !c.closing() {
+		c.call(func() error { return f(c) })
+	}
+}

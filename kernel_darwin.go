@@ -1,0 +1,16 @@
+package reactor
+
+import "golang.org/x/sys/unix"
+
+var tcpOptionNames = [...]optionName{
+	{unix.IPPROTO_TCP, unix.TCP_NODELAY}, {unix.IPPROTO_TCP, unix.TCP_KEEPALIVE}, {unix.IPPROTO_TCP, unix.TCP_KEEPINTVL},
+	{unix.IPPROTO_TCP, unix.TCP_KEEPCNT}, {unix.SOL_SOCKET, unix.SO_KEEPALIVE},
+}
+
+func (s socket) unacked() (n int, known bool) {
+	n, err := s.option(unix.SOL_SOCKET, unix.SO_NWRITE)
+	return n, err == nil
+}
+
+func (s socket) finIsAcknowledged() bool { return true }
+func (s socket) discardNotices() bool    { return false }

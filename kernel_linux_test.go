@@ -1,0 +1,103 @@
+package reactor_test
+
+import (
+	"net"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+// These tests use options and files that only Linux has.
+
+const sendTimestamps = unix.SOF_TIMESTAMPING_TX_SOFTWARE | unix.SOF_TIMESTAMPING_SOFTWARE
+
+func TestTimestampsOnTCPAreNoError(t *testing.T) {
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		s, p, c := connect(echoHandler)
+		setOption(t, c, unix.SOL_SOCKET, unix.SO_TIMESTAMPING, sendTimestamps)
+		for range 10 {
+			p.ping()
+		}
+		c.PauseRead()
+		c.WriteString("paused")
+		p.expect("paused")
+		sent := p.sendAll(noise(MiB))
+		fallsAsleep(t, c.Loop())
+		c.ResumeRead()
+		p.expectRest(noise(MiB))
+		ok(t, await(t, sent))
+		ok(t, s.closeErr())
+	})
+}
+
+func TestAPacketSocketsErrorQueueCostsNoCPUAndNoDatagram(t *testing.T) {
+	for name, o := range map[string][3]int{
+		"IP_RECVERR": {unix.IPPROTO_IP, unix.IP_RECVERR, 1},
+		"timestamps": {unix.SOL_SOCKET, unix.SO_TIMESTAMPING, sendTimestamps},
+	} {
+		t.Run(name, func(t *testing.T) {
+			pc := must(newReactor(t, new(logBuffer).option()).ListenPacket("udp", loopback, echoPacket))
+			setOption(t, pc, o[0], o[1], o[2])
+			p, gone := dial(t, pc.LocalAddr()), dial(t, pc.LocalAddr())
+			gone.Close()
+			release := hold(t, pc.Loop())
+			must(pc.WriteTo([]byte("refused"), gone.LocalAddr().(*net.UDPAddr).AddrPort()))
+			ok(t, errOf(pc.WriteTo([]byte("next"), p.LocalAddr().(*net.UDPAddr).AddrPort())))
+			release()
+			p.expect("next")
+			p.ping()
+			fallsAsleep(t, pc.Loop())
+			p.ping()
+		})
+	}
+}
+
+func TestIdleTimeoutEndsAVanishedPeerThatWeKeepWritingTo(t *testing.T) {
+	s := serve(t, reactor.Handler{}, reactor.WithIdleTimeout(timeout))
+	p, c := s.connect()
+	dropAll := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET}}
+	rawConn(p.Conn).Control(func(fd uintptr) {
+		if err := unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &dropAll); err != nil {
+			t.Skip("no socket filters:", err)
+		}
+	})
+	keepWriting(t, c)
+	wantErrText(t, s.closeErr(), "idle timeout")
+}
+
+func TestAFileThatSendfileRefusesIsCopied(t *testing.T) {
+	want := must(os.ReadFile("/proc/self/cmdline"))
+	p, c := serve(t, reactor.Handler{}).connect()
+	f := must(os.Open("/proc/self/cmdline"))
+	defer f.Close()
+	ok(t, c.SendFile(f, 1, int64(len(want)-1)))
+	c.Close()
+	p.expectRest(want[1:])
+}
+
+func TestAcceptedAndDetachedSocketsHaveTheListenersOptions(t *testing.T) {
+	for _, tc := range []struct {
+		opts []reactor.SocketOption
+		want []int
+	}{
+		{[]reactor.SocketOption{reactor.WithKeepAlive(time.Minute)}, []int{1, 1, 60, 60}},
+		{[]reactor.SocketOption{reactor.WithNagle(), reactor.WithKeepAlive(0)}, []int{0, 0}},
+	} {
+		options := func(c interface{ Control(func(uintptr)) error }) []int {
+			return []int{
+				option(t, c, unix.IPPROTO_TCP, unix.TCP_NODELAY), option(t, c, unix.SOL_SOCKET, unix.SO_KEEPALIVE),
+				option(t, c, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE), option(t, c, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL),
+			}[:len(tc.want)]
+		}
+		s, detached := serve(t, reactor.Handler{}, tc.opts...), make(chan net.Conn, 1)
+		for range 2 {
+			_, c := s.connect()
+			equal(t, options(c), tc.want)
+			ok(t, c.Detach(func(nc net.Conn, _ []byte) { detached <- nc }))
+			equal(t, options(rawConn(newPeer(t, await(t, detached)).Conn)), tc.want)
+		}
+	}
+}

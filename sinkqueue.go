@@ -1,0 +1,133 @@
+package reactor
+
+import (
+	"sync"
+	"sync/atomic"
+)
+
+// A sinkQueue is where producers wait for a congested connection, their sink:
+// the connections that it throttles, its own input, and its OnDrain. When there is
+// room, only the first is woken. It wakes the next when it has had its turn, so a
+// drain costs the same however many wait.
+//
+// The queue knows no Conn, and its lock may be taken under any Conn's.
+type sinkQueue struct {
+	// changes counts the times that the sink filled or recovered, so it is odd while
+	// the sink is full. It is written under mu.
+	changes atomic.Uint64
+
+	mu          sync.Mutex
+	first, last *waiter
+	fullSince   int64
+	fullBefore  int64 // the length of all earlier spells
+}
+
+// A waiter is a place in a sinkQueue.
+type waiter struct {
+	ch         *Channel   // to schedule when its turn comes
+	queue      *sinkQueue // or nil; guarded by the lock of the waiter's own Conn
+	prev, next *waiter    // guarded by queue.mu
+}
+
+func (q *sinkQueue) full() bool { return q.changes.Load()%2 == 1 }
+
+// toggle says that the sink has filled, or recovered.
+func (q *sinkQueue) toggle() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.changes.Add(1); q.full() {
+		q.fullSince = clock()
+	} else {
+		q.fullBefore += clock() - q.fullSince
+		q.wakeFirst()
+	}
+}
+
+// timeFull returns how long the sink has been full, in all.
+func (q *sinkQueue) timeFull(now int64) int64 {
+	if q.changes.Load() == 0 {
+		return 0
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.full() {
+		return q.fullBefore + max(now-q.fullSince, 0)
+	}
+	return q.fullBefore
+}
+
+// join puts w last if the sink is full, and reports whether it did. A greedy
+// producer also waits behind others. The rest may pass, or a queue that had once
+// formed would slow every small message for ever.
+func (q *sinkQueue) join(w *waiter, greedy bool) bool {
+	if !q.full() && !greedy {
+		return false
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if !q.full() && q.first == nil {
+		return false
+	}
+	if w.queue, w.prev = q, q.last; q.last == nil {
+		q.first = w
+	} else {
+		q.last.next = w
+	}
+	q.last = w
+	return true
+}
+
+// takeTurn takes w out of its queue if it is first and the sink has room. The
+// caller must then call wakeNext on the result, which is otherwise nil.
+func (w *waiter) takeTurn() *sinkQueue {
+	q := w.queue
+	if q == nil || q.full() {
+		return nil
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.first != w {
+		return nil
+	}
+	q.unlink(w)
+	return q
+}
+
+// leave takes w out of its queue, if it is in one.
+func (w *waiter) leave() {
+	if q := w.queue; q != nil {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.unlink(w)
+		q.wakeFirst()
+	}
+}
+
+// wakeNext ends a turn. It does nothing on a nil queue.
+func (q *sinkQueue) wakeNext() {
+	if q != nil {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.wakeFirst()
+	}
+}
+
+func (q *sinkQueue) wakeFirst() {
+	if q.first != nil && !q.full() {
+		q.first.ch.schedule()
+	}
+}
+
+func (q *sinkQueue) unlink(w *waiter) {
+	if w.prev == nil {
+		q.first = w.next
+	} else {
+		w.prev.next = w.next
+	}
+	if w.next == nil {
+		q.last = w.prev
+	} else {
+		w.next.prev = w.prev
+	}
+	w.queue, w.prev, w.next = nil, nil, nil
+}
