@@ -360,12 +360,12 @@ func TestSOLingerNeitherBlocksTheLoopNorDropsOutput(t *testing.T) {
 func checkCloseWaitsForALateReader(t *testing.T) {
 	s := serve(t, echoHandler)
 	p, c := s.connect()
-	setOption(t, rawConn(p.Conn), unix.SOL_SOCKET, unix.SO_RCVBUF, 64*KiB)
-	c.Write(noise(512 * KiB))
+	want := noise(2 * MiB) // more than the peer's kernel takes, and less than both do
+	c.Write(want)
 	c.Close()
 	time.Sleep(time.Second)
 	p.send("late")
-	p.expectRest(noise(512 * KiB))
+	p.expectRest(want)
 	p.Close()
 	ok(t, s.closeErr())
 }

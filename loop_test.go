@@ -222,10 +222,13 @@ func TestABusyLoopDoesNotHoldUpTheRuntimesTimers(t *testing.T) {
 	startChild(t, "uploader", s.Addr().String())
 	defer s.r.Close()
 	eventually(t, "the upload begins", func() bool { return visits.Load() > 0 })
-	for range 20 {
-		before := visits.Load()
-		time.Sleep(10 * time.Millisecond)
-		atMost(t, visits.Load()-before, 5000) // A hundred fit in the sleep.
+	for range 100 {
+		passed := make(chan int64, 1)
+		s.r.BaseLoop().QueueInLoop(func() { // This puts the timer on the loop's own P.
+			before := visits.Load()
+			time.AfterFunc(10*time.Millisecond, func() { passed <- visits.Load() - before })
+		})
+		atMost(t, await(t, passed), 1000) // A hundred fit in that time.
 	}
 }
 
