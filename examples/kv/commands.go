@@ -60,14 +60,17 @@ func (s *store) execute(c *reactor.Conn, name []byte, args [][]byte) {
 			c.Write(appendNumber(scratch[:0], ':', s.del(args)))
 		}
 	case "INCR":
-		if !arity(c, args, 1, 1) {
-			return
+		if arity(c, args, 1, 1) {
+			s.count(c, args[0], 1)
 		}
-		if n, err := s.incr(args[0]); err != nil {
-			c.WriteString("-ERR " + err.Error() + "\r\n")
-		} else {
-			c.Write(appendNumber(scratch[:0], ':', n))
+	case "DECR":
+		if arity(c, args, 1, 1) {
+			s.count(c, args[0], -1)
 		}
+	case "INCRBY":
+		s.countBy(c, args, 1)
+	case "DECRBY":
+		s.countBy(c, args, -1)
 	case "PING":
 		if len(args) == 0 {
 			c.WriteString("+PONG\r\n")
@@ -85,6 +88,31 @@ func (s *store) execute(c *reactor.Conn, name []byte, args [][]byte) {
 	default:
 		// Quoted, so that a name cannot forge a second reply.
 		fmt.Fprintf(c, "-ERR unknown command %+.64q\r\n", name)
+	}
+}
+
+// count adds delta to key's value, and replies with the sum.
+func (s *store) count(c *reactor.Conn, key []byte, delta int64) {
+	var scratch [24]byte
+	if n, err := s.add(key, delta); err != nil {
+		refuse(c, err)
+	} else {
+		c.Write(appendNumber(scratch[:0], ':', n))
+	}
+}
+
+// countBy answers INCRBY if sign is 1, and DECRBY if it is -1.
+func (s *store) countBy(c *reactor.Conn, args [][]byte, sign int64) {
+	if !arity(c, args, 2, 2) {
+		return
+	}
+	switch n, ok := integer(args[1]); {
+	case !ok:
+		refuse(c, errNotInteger)
+	case sign < 0 && n == math.MinInt64: // This number has no opposite.
+		refuse(c, errOverflow)
+	default:
+		s.count(c, args[0], sign*n)
 	}
 }
 

@@ -57,6 +57,8 @@ func TestCommands(t *testing.T) {
 		{"set n -9223372036854775808", "+OK"}, {"incr n", ":-9223372036854775807"},
 		{"set n 9223372036854775806", "+OK"}, {"incr n", ":9223372036854775807"},
 		{"incr n", "-ERR increment would overflow"}, {"get n", "$19\r\n9223372036854775807"},
+		{"incrby m 5", ":5"}, {"decr m", ":4"}, {"decrby m 6", ":-2"}, {"incrby m x", notInteger},
+		{"decrby m 9223372036854775807", "-ERR increment would overflow"}, {"del m", ":1"},
 		{"sleep 0.01", "+OK"}, {"sleep 6", badSleep}, {"sleep -1", badSleep}, {"sleep nan", badSleep},
 		{"get", arity}, {"set k", arity}, {"del", arity}, {"incr a b", arity},
 		{"echo", arity}, {"ping a b", arity}, {"sleep", arity},

@@ -31,8 +31,11 @@ const usage = `Usage: kv [-addr HOST:PORT]
 Kv serves keys from memory over the Redis protocol, until SIGINT or SIGTERM.
 
 Commands:
-  PING [message]    GET key                       DEL key [key ...]
-  ECHO message      SET key value [EX seconds]    INCR key
+  GET key           SET key value [EX seconds]
+  DEL key [key ...]
+  INCR key          INCRBY key amount
+  DECR key          DECRBY key amount
+  PING [message]    ECHO message
   SLEEP seconds     (up to 5; holds up only the connection that asks)
 
 `

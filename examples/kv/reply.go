@@ -3,7 +3,15 @@ package main
 import (
 	"bytes"
 	"strconv"
+
+	"github.com/reactor/reactor"
 )
+
+// refuse replies with err. Its text must not come from the network, since a line
+// break in it would forge a second reply.
+func refuse(c *reactor.Conn, err error) {
+	c.WriteString("-ERR " + err.Error() + "\r\n")
+}
 
 func appendNumber(dst []byte, kind byte, n int64) []byte {
 	return append(strconv.AppendInt(append(dst, kind), n, 10), "\r\n"...)

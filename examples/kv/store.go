@@ -95,8 +95,8 @@ func (s *store) del(keys [][]byte) (n int64) {
 	return n
 }
 
-// incr adds 1 to key's value, which starts at 0. The expiry stays as it is.
-func (s *store) incr(key []byte) (int64, error) {
+// add adds delta to key's value, which starts at 0. The expiry stays as it is.
+func (s *store) add(key []byte, delta int64) (int64, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	e := s.find(key)
@@ -108,10 +108,10 @@ func (s *store) incr(key []byte) (int64, error) {
 	switch {
 	case !ok:
 		return 0, errNotInteger
-	case n == math.MaxInt64:
+	case delta > 0 && n > math.MaxInt64-delta, delta < 0 && n < math.MinInt64-delta:
 		return 0, errOverflow
 	}
 	var digits [20]byte
-	e.reply = bulk(strconv.AppendInt(digits[:0], n+1, 10))
-	return n + 1, nil
+	e.reply = bulk(strconv.AppendInt(digits[:0], n+delta, 10))
+	return n + delta, nil
 }
