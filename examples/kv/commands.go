@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"math"
@@ -48,13 +47,17 @@ func (s *store) execute(c *reactor.Conn, name []byte, args [][]byte) {
 		if !arity(c, args, 2, maxArgs) {
 			return
 		}
-		ttl, problem := expiry(args[2:])
-		if problem != "" {
-			c.WriteString(problem)
+		ttl, err := expiry(args[2:])
+		if err != nil {
+			refuse(c, err)
 			return
 		}
 		s.set(args[0], bulk(args[1]), ttl, c.Loop())
 		c.WriteString("+OK\r\n")
+	case "SETEX":
+		s.setFor(c, args, time.Second)
+	case "PSETEX":
+		s.setFor(c, args, time.Millisecond)
 	case "DEL":
 		if arity(c, args, 1, maxArgs) {
 			c.Write(appendNumber(scratch[:0], ':', s.del(args)))
@@ -89,6 +92,20 @@ func (s *store) execute(c *reactor.Conn, name []byte, args [][]byte) {
 		// Quoted, so that a name cannot forge a second reply.
 		fmt.Fprintf(c, "-ERR unknown command %+.64q\r\n", name)
 	}
+}
+
+// setFor answers SETEX or PSETEX, which differ only in the unit of time.
+func (s *store) setFor(c *reactor.Conn, args [][]byte, unit time.Duration) {
+	if !arity(c, args, 3, 3) {
+		return
+	}
+	ttl, err := lifetime(args[1], unit)
+	if err != nil {
+		refuse(c, err)
+		return
+	}
+	s.set(args[0], bulk(args[2]), ttl, c.Loop())
+	c.WriteString("+OK\r\n")
 }
 
 // count adds delta to key's value, and replies with the sum.
@@ -131,49 +148,4 @@ func sleep(ctx context.Context, arg []byte, reply *reactor.Buffer) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-}
-
-// arity reports whether the number of args is in range, and replies if it is not.
-func arity(c *reactor.Conn, args [][]byte, least, most int) bool {
-	if len(args) < least || len(args) > most {
-		c.WriteString("-ERR wrong number of arguments\r\n")
-		return false
-	}
-	return true
-}
-
-// expiry returns the lifetime that SET's options ask for, 0 if none, or an error reply.
-func expiry(opts [][]byte) (ttl time.Duration, problem string) {
-	if len(opts) == 0 {
-		return 0, ""
-	}
-	if len(opts) != 2 || !bytes.EqualFold(opts[0], []byte("EX")) {
-		return 0, "-ERR syntax error\r\n"
-	}
-	seconds, ok := integer(opts[1])
-	if !ok || seconds <= 0 || seconds > int64(math.MaxInt64/time.Second) {
-		return 0, "-ERR invalid expire time\r\n"
-	}
-	return time.Duration(seconds) * time.Second, ""
-}
-
-// upper appends as much of name as fits in dst, in capitals.
-func upper(dst, name []byte) []byte {
-	for _, b := range name[:min(len(name), cap(dst))] {
-		if 'a' <= b && b <= 'z' {
-			b -= 'a' - 'A'
-		}
-		dst = append(dst, b)
-	}
-	return dst
-}
-
-// integer parses b if it is a number in its plainest form: not "+1" or "01".
-func integer(b []byte) (int64, bool) {
-	var plain [20]byte
-	if len(b) > len(plain) {
-		return 0, false
-	}
-	n, err := strconv.ParseInt(string(b), 10, 64)
-	return n, err == nil && bytes.Equal(b, strconv.AppendInt(plain[:0], n, 10))
 }

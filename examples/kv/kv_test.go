@@ -51,7 +51,8 @@ func TestCommands(t *testing.T) {
 		{"get k", "$-1"}, {"set k v", "+OK"}, {"get k", "$1\r\nv"}, {"get K", "$-1"},
 		{"set k w eX 9223372036", "+OK"}, {"get k", "$1\r\nw"}, {"incr k", notInteger},
 		{"set k v ex 0", badExpiry}, {"set k v ex x", badExpiry}, {"set k v ex 9223372037", badExpiry},
-		{"set k v ex", "-ERR syntax error"}, {"set k v px 1", "-ERR syntax error"}, {"get k", "$1\r\nw"},
+		{"set k v ex", "-ERR syntax error"}, {"set k v nx", "-ERR syntax error"}, {"get k", "$1\r\nw"},
+		{"set k w pX 9223372036854", "+OK"}, {"set k v px 9223372036855", badExpiry}, {"setex k -1 v", badExpiry},
 		{"incr n", ":1"}, {"incr n", ":2"}, {"get n", "$1\r\n2"}, {"del k n n other", ":2"},
 		{"set n 01", "+OK"}, {"incr n", notInteger},
 		{"set n -9223372036854775808", "+OK"}, {"incr n", ":-9223372036854775807"},
@@ -174,6 +175,25 @@ func TestExpiry(t *testing.T) {
 		t.Errorf("%d keys are held, want 2", n)
 	}
 	exchange(t, dial(t, addr), "GET gone\nGET counted\nGET kept\nGET again\n", "$-1\r\n$-1\r\n$1\r\nw\r\n$1\r\n1\r\n")
+}
+
+func TestEachWayToSetAnExpiry(t *testing.T) {
+	s, _, addr := oneLoop(t)
+	c := dial(t, addr)
+	for _, requests := range []string{
+		"SET k v EX 3600\n", "SET k v PX 3600000\n", "SETEX k 3600 v\n", "PSETEX k 3600000 v\n",
+		"SET k old EX 3600\nSET k v KEEPTTL\n",
+	} {
+		earliest := time.Now().Add(time.Hour)
+		exchange(t, c, requests+"GET k\n", strings.Repeat("+OK\r\n", strings.Count(requests, "\n"))+"$1\r\nv\r\n")
+		latest := time.Now().Add(time.Hour)
+		s.mu.Lock()
+		got := s.entries["k"].deadline
+		s.mu.Unlock()
+		if got.Before(earliest) || got.After(latest) {
+			t.Errorf("%q: the key expires at %v, want %v to %v", requests, got, earliest, latest)
+		}
+	}
 }
 
 func TestOverwritingStopsTheTimer(t *testing.T) {

@@ -31,8 +31,10 @@ const usage = `Usage: kv [-addr HOST:PORT]
 Kv serves keys from memory over the Redis protocol, until SIGINT or SIGTERM.
 
 Commands:
-  GET key           SET key value [EX seconds]
-  DEL key [key ...]
+  SET key value [EX seconds | PX milliseconds | KEEPTTL]
+  SETEX key seconds value
+  PSETEX key milliseconds value
+  GET key           DEL key [key ...]
   INCR key          INCRBY key amount
   DECR key          DECRBY key amount
   PING [message]    ECHO message

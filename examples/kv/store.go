@@ -58,6 +58,9 @@ func (s *store) get(key []byte) (reply []byte) {
 	return noValue
 }
 
+// keepTTL, in place of a lifetime, leaves a key's expiry as it is.
+const keepTTL time.Duration = -1
+
 // set keeps reply under key: for ttl, or for good if that is 0.
 func (s *store) set(key, reply []byte, ttl time.Duration, loop *reactor.Loop) {
 	s.mu.Lock()
@@ -66,6 +69,10 @@ func (s *store) set(key, reply []byte, ttl time.Duration, loop *reactor.Loop) {
 	if e == nil {
 		e = new(entry)
 		s.entries[string(key)] = e
+	}
+	if ttl == keepTTL {
+		e.reply = reply
+		return
 	}
 	e.timer.Stop()
 	*e = entry{reply: reply}
