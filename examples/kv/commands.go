@@ -17,6 +17,7 @@ const maxSleep = 5 * time.Second
 // pipeline leave in one system call.
 func (s *store) serve(c *reactor.Conn) reactor.Handler {
 	var p parser
+	peer := newSession()
 	split := func(in *reactor.Buffer) ([]byte, bool, error) {
 		ok, err := p.next(in)
 		if err != nil {
@@ -27,7 +28,7 @@ func (s *store) serve(c *reactor.Conn) reactor.Handler {
 	}
 	return reactor.Handler{OnData: reactor.Frames(split, func(c *reactor.Conn, _ []byte) error {
 		if len(p.args) > 0 {
-			s.execute(c, p.args[0], p.args[1:])
+			s.execute(c, peer, p.args[0], p.args[1:])
 		}
 		clear(p.args) // or an idle connection would pin its last request
 		return nil
@@ -36,12 +37,12 @@ func (s *store) serve(c *reactor.Conn) reactor.Handler {
 
 // execute answers one request. It ignores errors from Write: they mean that c is
 // closing already.
-func (s *store) execute(c *reactor.Conn, name []byte, args [][]byte) {
+func (s *store) execute(c *reactor.Conn, peer *session, name []byte, args [][]byte) {
 	var scratch [24]byte
 	switch command := upper(scratch[:0], name); string(command) {
 	case "GET":
 		if arity(c, args, 1, 1) {
-			c.Write(s.get(args[0]))
+			c.Write(s.get(args[0], peer.proto.null()))
 		}
 	case "SET":
 		if !arity(c, args, 2, maxArgs) {
@@ -88,6 +89,8 @@ func (s *store) execute(c *reactor.Conn, name []byte, args [][]byte) {
 		if arity(c, args, 1, 1) {
 			c.Go(args[0], sleep)
 		}
+	case "HELLO":
+		peer.hello(c, args)
 	default:
 		// Quoted, so that a name cannot forge a second reply.
 		fmt.Fprintf(c, "-ERR unknown command %+.64q\r\n", name)

@@ -4,8 +4,8 @@
 //	redis-cli -p 7003 set greeting hello ex 60
 //
 // It shows a parser that resumes where its input ran out (parse.go), pipelining
-// and slow work off the loop (commands.go), and state and timers that the loops
-// share (store.go).
+// and slow work off the loop (commands.go), state that belongs to one connection
+// (session.go), and state and timers that the loops share (store.go).
 //
 // Inline commands are split at spaces and tabs, without quoting. There is no
 // authentication, and no limit on the memory that keys take.
@@ -28,7 +28,8 @@ import (
 
 const usage = `Usage: kv [-addr HOST:PORT]
 
-Kv serves keys from memory over the Redis protocol, until SIGINT or SIGTERM.
+Kv serves keys from memory over the Redis protocol (RESP2 and RESP3), until
+SIGINT or SIGTERM.
 
 Commands:
   SET key value [EX seconds | PX milliseconds | KEEPTTL]
@@ -39,6 +40,9 @@ Commands:
   DECR key          DECRBY key amount
   PING [message]    ECHO message
   SLEEP seconds     (up to 5; holds up only the connection that asks)
+
+For clients, which send these on their own:
+  HELLO [2|3 [AUTH default password] [SETNAME name]]    (any password will do)
 
 `
 

@@ -7,6 +7,43 @@ import (
 	"github.com/reactor/reactor"
 )
 
+// A protocol is a version of RESP. Strings, numbers and errors are the same in
+// both, so one stored reply serves every client.
+type protocol int
+
+const (
+	resp2 protocol = 2
+	resp3 protocol = 3
+)
+
+var null2, null3 = []byte("$-1\r\n"), []byte("_\r\n")
+
+// null returns the reply for a missing value. Like a stored reply, it never changes.
+func (p protocol) null() []byte {
+	if p == resp3 {
+		return null3
+	}
+	return null2
+}
+
+type pair struct {
+	name  string
+	reply []byte
+}
+
+// pairs returns a map. RESP2 has none, so there names and values alternate in an array.
+func (p protocol) pairs(all []pair) []byte {
+	kind, n := byte('%'), len(all)
+	if p == resp2 {
+		kind, n = '*', 2*n
+	}
+	reply := appendNumber(nil, kind, int64(n))
+	for _, one := range all {
+		reply = append(append(reply, bulk([]byte(one.name))...), one.reply...)
+	}
+	return reply
+}
+
 // refuse replies with err. Its text must not come from the network, since a line
 // break in it would forge a second reply.
 func refuse(c *reactor.Conn, err error) {

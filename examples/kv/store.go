@@ -13,8 +13,6 @@ import (
 var (
 	errNotInteger = errors.New("value is not an integer or out of range")
 	errOverflow   = errors.New("increment would overflow")
-
-	noValue = []byte("$-1\r\n")
 )
 
 // A store is shared by all the loops, so it has a lock.
@@ -49,13 +47,14 @@ func (s *store) remove(key []byte, e *entry) {
 	delete(s.entries, string(key))
 }
 
-func (s *store) get(key []byte) (reply []byte) {
+// get returns key's reply, or null if there is no such key.
+func (s *store) get(key, null []byte) (reply []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if e := s.find(key); e != nil {
 		return e.reply
 	}
-	return noValue
+	return null
 }
 
 // keepTTL, in place of a lifetime, leaves a key's expiry as it is.
