@@ -91,9 +91,19 @@ func (s *store) execute(c *reactor.Conn, peer *session, name []byte, args [][]by
 		}
 	case "HELLO":
 		peer.hello(c, args)
+	case "CLIENT":
+		if arity(c, args, 1, maxArgs) {
+			client(c, args[0], args[1:])
+		}
+	case "SELECT":
+		if arity(c, args, 1, 1) {
+			selectDatabase(c, args[0])
+		}
+	case "QUIT":
+		c.WriteString("+OK\r\n")
+		c.Close() // This delivers the replies so far, and drops any later requests.
 	default:
-		// Quoted, so that a name cannot forge a second reply.
-		fmt.Fprintf(c, "-ERR unknown command %+.64q\r\n", name)
+		unknown(c, "command", name)
 	}
 }
 

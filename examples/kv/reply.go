@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"fmt"
 	"strconv"
 
 	"github.com/reactor/reactor"
@@ -48,6 +49,11 @@ func (p protocol) pairs(all []pair) []byte {
 // break in it would forge a second reply.
 func refuse(c *reactor.Conn, err error) {
 	c.WriteString("-ERR " + err.Error() + "\r\n")
+}
+
+// unknown refuses a name. It quotes it, so that it cannot forge a second reply.
+func unknown(c *reactor.Conn, what string, name []byte) {
+	fmt.Fprintf(c, "-ERR unknown %s %+.64q\r\n", what, name)
 }
 
 func appendNumber(dst []byte, kind byte, n int64) []byte {

@@ -73,6 +73,41 @@ func (s *session) hello(c *reactor.Conn, args [][]byte) {
 	}))
 }
 
+// client answers CLIENT. It refuses MAINT_NOTIFICATIONS as Redis does: clients try
+// that on their own, and take the error to mean that no notices will come.
+func client(c *reactor.Conn, subcommand []byte, args [][]byte) {
+	switch {
+	case is(subcommand, "SETNAME"):
+		if arity(c, args, 1, 1) && checkName(c, args[0]) {
+			c.WriteString("+OK\r\n")
+		}
+	case is(subcommand, "SETINFO"):
+		if !arity(c, args, 2, 2) {
+			return
+		}
+		if !is(args[0], "LIB-NAME") && !is(args[0], "LIB-VER") {
+			refuse(c, errSyntax)
+		} else if checkName(c, args[1]) {
+			c.WriteString("+OK\r\n")
+		}
+	default:
+		unknown(c, "subcommand", subcommand)
+	}
+}
+
+// selectDatabase answers SELECT. There is only database 0, and to accept another
+// would mix keys that the client means to keep apart.
+func selectDatabase(c *reactor.Conn, index []byte) {
+	switch n, ok := integer(index); {
+	case !ok:
+		refuse(c, errNotInteger)
+	case n != 0:
+		c.WriteString("-ERR DB index is out of range\r\n")
+	default:
+		c.WriteString("+OK\r\n")
+	}
+}
+
 // checkName reports whether Redis would take name for a client, and replies if it
 // would not. No command here lists the clients, so their names are not kept.
 func checkName(c *reactor.Conn, name []byte) bool {

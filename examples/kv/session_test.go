@@ -20,3 +20,11 @@ func TestHelloSwitchesOnlyItsConnection(t *testing.T) {
 	exchange(t, dial(t, addr), "HELLO\nGET k\n", greeting("*14", 2, id+1)+"$-1\r\n")
 	exchange(t, c, "HELLO\nHELLO 2\nGET k\n", greeting("%7", 3, id)+greeting("*14", 2, id)+"$-1\r\n")
 }
+
+func TestQuitEndsAPipeline(t *testing.T) {
+	addr, _ := start(t)
+	c := dial(t, addr)
+	exchange(t, c, "SLEEP 0\nPING\nQUIT\nSET k v\n", "+OK\r\n+PONG\r\n+OK\r\n")
+	expectRest(t, c, "")
+	exchange(t, dial(t, addr), "GET k\n", "$-1\r\n")
+}
