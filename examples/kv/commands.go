@@ -99,6 +99,12 @@ func (s *store) execute(c *reactor.Conn, peer *session, name []byte, args [][]by
 		if arity(c, args, 1, 1) {
 			selectDatabase(c, args[0])
 		}
+	case "INFO":
+		c.Write(peer.proto.text(info))
+	case "CONFIG":
+		if arity(c, args, 1, maxArgs) {
+			config(c, peer.proto, args[0], args[1:])
+		}
 	case "QUIT":
 		c.WriteString("+OK\r\n")
 		c.Close() // This delivers the replies so far, and drops any later requests.

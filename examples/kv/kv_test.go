@@ -231,10 +231,11 @@ func tryRedisTools(t *testing.T, addr string) {
 	tool := func(stdin, name, args string) string {
 		t.Helper()
 		cmd := command(t, name, append([]string{"-h", host, "-p", port}, strings.Fields(args)...)...)
-		cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), t.Output()
+		var warnings strings.Builder
+		cmd.Stdin, cmd.Stderr = strings.NewReader(stdin), &warnings
 		out, err := cmd.Output()
-		if err != nil {
-			t.Fatalf("%s %s: %v\n%.200s", name, args, err, out)
+		if err != nil || warnings.Len() > 0 {
+			t.Fatalf("%s %s: error %v, warnings %q; want neither\n%.200s", name, args, err, &warnings, out)
 		}
 		return string(out)
 	}
@@ -249,6 +250,9 @@ func tryRedisTools(t *testing.T, addr string) {
 	cli(value, "-x set big", "OK")
 	cli("", "get big", value)
 	cli("", "del big", "1")
+	cli("", "-3 --no-raw get big", "(nil)")
+	cli("", "-3 --no-raw config get appendonly", `1# "appendonly" => "no"`)
+	cli("set k v\nget k\n", "", "OK\nv") // In this mode it first tries COMMAND DOCS.
 
 	out := tool("", "redis-benchmark", "-P 16 -c 8 -n 2048 -t ping,set,get,incr --csv")
 	for _, name := range []string{"PING_INLINE", "SET", "GET", "INCR"} {

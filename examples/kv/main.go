@@ -44,7 +44,8 @@ Commands:
 For clients, which send these on their own:
   HELLO [2|3 [AUTH default password] [SETNAME name]]    (any password will do)
   CLIENT SETNAME name    CLIENT SETINFO LIB-NAME|LIB-VER value
-  SELECT 0               QUIT
+  SELECT 0               CONFIG GET save|appendonly
+  INFO                   QUIT
 
 `
 

@@ -27,6 +27,15 @@ func (p protocol) null() []byte {
 	return null2
 }
 
+// text returns a reply that is meant for people. RESP3 marks it, so that redis-cli
+// prints it without quotes.
+func (p protocol) text(s string) []byte {
+	if p == resp2 {
+		return bulk([]byte(s))
+	}
+	return fmt.Appendf(nil, "=%d\r\ntxt:%s\r\n", len("txt:")+len(s), s)
+}
+
 type pair struct {
 	name  string
 	reply []byte
