@@ -35,8 +35,10 @@ type Conn struct {
 	transport     transport
 	in            *Buffer // what OnData left, or nil; during a callback, its argument
 	out           *outbox // nil while nothing is queued
+	inputCharged  int64   // to the loop's account
 	bytesOut      int64
-	watchdog      *watchdog // nil while there is no timeout to enforce
+	groups        *memberships // or nil
+	watchdog      *watchdog    // nil while there is no timeout to enforce
 	extras        *connExtras
 }
 

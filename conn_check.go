@@ -18,6 +18,8 @@ func (c *Conn) brokenInvariant() string {
 		return "a broken or aborted connection has a cause, and ends in a reset"
 	case ended && weight > 0:
 		return "a broken or aborted connection holds no output"
+	case c.stage >= aborted && c.inputCharged != 0:
+		return "an aborted connection counts for no memory"
 	case c.loss != lostNothing && (c.cause() == nil || c.writable()):
 		return "after a loss there is a cause, and no more is written"
 	case c.stage == failing && (c.output < outputClosing || !c.out.empty()):

@@ -123,6 +123,7 @@ func (c *Conn) abortWith(cause error) {
 		c.dropOutput(lostUnseen, cause)
 		c.transport.wire().clear()
 		c.recount()
+		c.chargeInput()
 	}
 }
 
@@ -227,10 +228,14 @@ func (c *Conn) finish() {
 		c.closeSocket()
 	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
+	inGroups := c.groups != nil
 	c.release()
-	l.counters.countClose(err)
 	c.unlock()
 
+	if inGroups {
+		c.leaveGroups()
+	}
+	l.counters.countClose(err)
 	if source != nil {
 		source.connClosed()
 	}
@@ -275,6 +280,7 @@ func (c *Conn) release() {
 	c.transport.stop()
 	c.transport.wire().clear()
 	c.recount()
+	c.chargeInput()
 	if x := c.extras; x != nil {
 		x.detached = nil
 		x.timers.stop(c.ch.loop)

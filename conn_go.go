@@ -112,7 +112,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 			c.loss = lostUnseen
 		}
 	} else {
-		c.fillPlace(j.place, reply.Bytes())
+		c.fillPlace(c.out, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
 	}
 	// Sending the last reply from here saves waking the loop. Earlier ones are
 	// left to it, so that they can leave together.
@@ -127,12 +127,14 @@ func (j *goJob) finish(reply *Buffer, err error) {
 }
 
 // fillPlace puts p, which is kept, in a place that was reserved for it.
-func (c *Conn) fillPlace(place *segment, p []byte) {
+func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
 	switch {
 	case !place.reserved(): // It has been dropped.
-	case c.out.exceeds(c.cfg.outputLimit):
+	case box.exceeds(c.cfg.outputLimit):
 		c.abortWith(ErrOutputLimit)
+	case cap(p) > 2*len(p)+minChunk && place != box.head:
+		box.fill(place, bytes.Clone(p)) // It may have a long wait.
 	default:
-		c.out.fill(place, p)
+		box.fill(place, p)
 	}
 }

@@ -31,6 +31,9 @@ func (c *Conn) receive() (n int, err error) {
 		input, readErr := c.readForTransport()
 		n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr)
 		c.noteReadSize(n)
+		if !c.transport.wire().empty() { // Decoding can write, to answer a key update say.
+			c.recount()
+		}
 	case c.discarding(), c.stage == broken: // A broken connection waits for no pause to end.
 		c.discard()
 	}
@@ -77,6 +80,7 @@ func (c *Conn) discard() {
 	} else if err != nil && err != io.EOF && err != errWouldBlock {
 		c.failSocket(err)
 	}
+	c.recount()
 }
 
 // deliver acts on the result of receive.
@@ -125,7 +129,7 @@ func (c *Conn) offer(n int) {
 // lend calls f with the input, and keeps what f leaves.
 func (c *Conn) lend(n int, f func(*Conn, *Buffer) error) {
 	area, leftover := &c.ch.loop.area, c.in
-	in := area.join(leftover, n)
+	in := area.join(leftover, n, c.ch.loop.cfg.memoryLimit/8)
 	lent := in.Bytes()
 	c.in = in
 	c.call(func() error { return f(c, in) })

@@ -112,12 +112,13 @@ const (
 type pending uint8
 
 const (
-	pendingSetup    pending = 1 << iota
-	pendingOpen             // OnOpen is to be called.
-	pendingOffer            // OnData is to get the input that it left, though no more has come.
-	pendingRead             // The socket may have input. It is not watched for more until it has been read.
-	pendingEOF              // OnEOF is to be called.
-	pendingShutdown         // OnShutdown is to be called.
+	pendingSetup     pending = 1 << iota
+	pendingOpen              // OnOpen is to be called.
+	pendingOffer             // OnData is to get the input that it left, though no more has come.
+	pendingRead              // The socket may have input. It is not watched for more until it has been read.
+	pendingEOF               // OnEOF is to be called.
+	pendingShutdown          // OnShutdown is to be called.
+	pendingBroadcast         // It stands in the loop's queue of senders.
 )
 
 // A loss is what the peer must be shown of output that was dropped.

@@ -47,6 +47,7 @@ func (c *Conn) visit(ready Events) {
 	c.advanceClosing()
 	c.checkTimeouts()
 	c.updateInterest()
+	c.chargeInput()
 }
 
 // needsVisit reports whether a visit would do something without a new event.
@@ -59,7 +60,7 @@ func (c *Conn) needsVisit() bool {
 		c.delivering() && c.hasInput() ||
 		c.discarding() && c.has(pendingRead) ||
 		c.owesShutdown() ||
-		c.hasOutput() ||
+		c.hasOutput() && !c.has(pendingBroadcast) ||
 		c.canAdvanceClosing() || c.finished() ||
 		c.timeoutsNeedVisit() ||
 		c.interest != c.wantedInterest()
@@ -67,6 +68,12 @@ func (c *Conn) needsVisit() bool {
 
 // unlock releases mu after anything that may have changed the state.
 func (c *Conn) unlock() {
+	c.settleAndUnlock()
+	c.ch.loop.account.budget.enforce()
+}
+
+// settleAndUnlock is unlock for a caller that sees to the memory limit itself.
+func (c *Conn) settleAndUnlock() {
 	if !c.scheduled && c.needsVisit() {
 		c.scheduled = true
 		c.ch.schedule()

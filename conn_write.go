@@ -94,7 +94,7 @@ func (c *Conn) outbox() *outbox {
 // enqueued follows an addition to the outbox. If a visit is coming to send it,
 // the counts can wait for that.
 func (c *Conn) enqueued() {
-	if !c.scheduled || c.sending != sendingFree || c.out.weight()+c.transport.wire().weight() > int64(c.cfg.highMark) {
+	if !c.scheduled && !c.has(pendingBroadcast) || c.sending != sendingFree || c.out.weight()+c.transport.wire().weight() > int64(c.cfg.highMark) {
 		c.recount()
 	}
 }

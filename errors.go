@@ -16,6 +16,10 @@ var (
 	// ErrOutputLimit ends a connection that was written to with more output
 	// queued than [WithOutputLimit] allows.
 	ErrOutputLimit = errors.New("reactor: output limit exceeded")
+
+	// ErrMemoryLimit ends a connection that kept the most memory alive when
+	// [WithMemoryLimit] was passed.
+	ErrMemoryLimit = errors.New("reactor: memory limit exceeded")
 )
 
 var (

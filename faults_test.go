@@ -352,3 +352,28 @@ func TestAPeerThatHasGoneCleanlyIsNoError(t *testing.T) {
 	p.Close()
 	ok(t, s.closeErr())
 }
+
+func TestABurstCostsOneSendForEachMember(t *testing.T) {
+	const members, burst = 100, 16
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", reactor.Handler{})
+	var g reactor.Group
+	var peers []peer
+	for range members {
+		p, c := s.connect()
+		g.Add(c)
+		peers = append(peers, p)
+	}
+	fallsAsleep(t, s.r.Loops()[1])
+	calls := countCalls(t, func() {
+		onLoop(t, s.r.Loops()[0], func() {
+			for message := range slices.Chunk(noise(burst*256), 256) {
+				g.Write(message)
+				time.Sleep(100 * time.Microsecond) // The other loop must not start on half a burst.
+			}
+		})
+		for _, p := range peers {
+			sameBytes(t, p.read(burst*256), noise(burst*256))
+		}
+	})
+	equal(t, calls["send"], members)
+}

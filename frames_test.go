@@ -56,7 +56,7 @@ func inPieces(split SplitFunc, stream, cuts []byte) (f framing) {
 		cut := int(cuts[i%len(cuts)])
 		n := copy(area.space()[:1+cut*cut], stream)
 		stream = stream[n:]
-		in := area.join(leftover, n)
+		in := area.join(leftover, n, 0)
 		lent := in.Bytes()
 		if err := onData(new(Conn), in); err != nil {
 			f.TooLarge = errors.Is(err, ErrInputLimit)

@@ -37,6 +37,7 @@ type Loop struct {
 	pollTime time.Time
 	tasks    fifo[func()]
 	visits   fifo[*Channel] // those that have asked for one
+	sends    fifo[sender]
 	wheel    *wheel[timerJob]
 	channels slotTable[Channel]
 	sockets  int    // channels that Shutdown waits for
@@ -48,6 +49,7 @@ type Loop struct {
 	yielder yielder
 	spinner spinner
 	area    readArea
+	toWake  []*Loop // when the present callback returns
 
 	// Loop only, for finding a connection that spins.
 	callbacks, checkedWork, emptyVisits int64
@@ -74,10 +76,10 @@ func NewLoop(opts ...Option) (*Loop, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newLoop(cfg)
+	return newLoop(cfg, newMemoryGuard(cfg.memoryLimit))
 }
 
-func newLoop(cfg *loopConfig) (l *Loop, err error) {
+func newLoop(cfg *loopConfig, memory *memoryGuard) (l *Loop, err error) {
 	l = &Loop{
 		cfg:     cfg,
 		claimed: !cfg.alone,
@@ -85,6 +87,7 @@ func newLoop(cfg *loopConfig) (l *Loop, err error) {
 		spinner: spinner{window: int64(cfg.busyPoll)},
 	}
 	l.plainTimers.loop, l.workers.loop = l, l
+	memory.watch(l)
 	if l.poller, err = newPoller(l.maySleep); err != nil {
 		return nil, opError("new loop", err)
 	}
@@ -145,7 +148,8 @@ func (l *Loop) turn() (live bool, err error) {
 		l.dispatch(events)
 		l.runTimers()
 		l.runTasks()
-		l.runVisits()
+		l.runVisits(l.now + workBudget)
+		l.runSends(l.now + workBudget)
 		l.endTurn()
 	} else {
 		l.pace()
@@ -171,7 +175,7 @@ func (l *Loop) maySleep() (until int64, ok bool) {
 
 // hasWork needs l.mu.
 func (l *Loop) hasWork() bool {
-	return l.tasks.len()+l.visits.len() > 0 || l.wheel.next() <= l.now
+	return l.tasks.len()+l.visits.len()+l.sends.len() > 0 || l.wheel.next() <= l.now
 }
 
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
@@ -223,7 +227,13 @@ func (l *Loop) enterCallback() {
 	l.inCallback.Store(true)
 }
 
-func (l *Loop) leaveCallback() { l.inCallback.Store(false) }
+func (l *Loop) leaveCallback() {
+	l.inCallback.Store(false)
+	if len(l.toWake) > 0 {
+		wakeForSends(l.toWake, 0)
+		l.toWake = nil
+	}
+}
 
 // spawn starts a goroutine that Shutdown waits for.
 func (l *Loop) spawn(f func()) {
@@ -256,11 +266,12 @@ func (l *Loop) end(failure error) {
 	l.Quit()
 	for l.runTasks() > 0 {
 	}
-	l.finishVisits()
+	l.runVisits(never)
+	l.runSends(l.now + workBudget)
 	for _, o := range l.owners() {
 		o.abort(failure)
 	}
-	for l.finishVisits() {
+	for l.runVisits(never) {
 	}
 	l.workers.stop()
 	l.mu.Lock()

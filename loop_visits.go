@@ -37,13 +37,9 @@ func (ch *Channel) schedule() {
 	}
 }
 
-func (l *Loop) runVisits() { l.visitUntil(l.now + workBudget) }
-
-// finishVisits is runVisits with no budget. It reports whether there were any.
-func (l *Loop) finishVisits() bool { return l.visitUntil(never) }
-
-// visitUntil makes the visits that were scheduled before it began.
-func (l *Loop) visitUntil(deadline int64) (visited bool) {
+// runVisits makes the visits that were scheduled before it began, and reports
+// whether there were any.
+func (l *Loop) runVisits(deadline int64) (visited bool) {
 	l.mu.Lock()
 	for n := l.visits.len(); n > 0 && l.now < deadline; n-- {
 		ch := l.visits.pop()

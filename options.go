@@ -21,6 +21,7 @@ type loopConfig struct {
 	timerCapacity int
 	timerTick     time.Duration
 	busyPoll      time.Duration
+	memoryLimit   int64
 	lockOSThread  bool
 	logger        *slog.Logger
 }
@@ -81,6 +82,15 @@ func WithBusyPoll(d time.Duration) Option {
 	}}
 }
 
+// WithMemoryLimit limits Stats.Memory: the input and output that all the
+// connections of a Reactor, or of a Loop on its own, hold together. Past the
+// limit, those that keep the most alive are aborted with [ErrMemoryLimit] until it
+// is met. It is overshot by at most a quarter, or by one Write. A connection that
+// holds nothing is never touched. The default, 0, is no limit.
+func WithMemoryLimit(bytes int64) Option {
+	return Option{"WithMemoryLimit", func(cfg *loopConfig) error { return setAtLeast(&cfg.memoryLimit, bytes, 0) }}
+}
+
 // WithLockOSThread gives each loop an OS thread of its own for as long as it
 // runs, for callbacks that depend on thread-local state. Waking such a loop
 // costs more.
@@ -97,7 +107,7 @@ func WithLogger(l *slog.Logger) Option {
 	return Option{"WithLogger", func(cfg *loopConfig) error { return setPointer(&cfg.logger, l) }}
 }
 
-func setAtLeast[T int | time.Duration](field *T, v, least T) error {
+func setAtLeast[T int | int64 | time.Duration](field *T, v, least T) error {
 	if v < least {
 		return fmt.Errorf("%v is less than %v", v, least)
 	}

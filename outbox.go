@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"math/bits"
 	"sync"
 )
 
@@ -13,6 +12,8 @@ type outbox struct {
 	inMemory   int64
 	inFiles    int64
 	upkeep     int64 // of all the segments
+	kept       int64 // the memory that it keeps alive, shared or not
+	shared     int   // how many segments are
 	nextChunk  int   // the least size of the next chunk
 	account    *account
 	reported   int64 // its share of account.queued
@@ -41,73 +42,6 @@ func (o *outbox) report() {
 	}
 }
 
-type segmentKind uint8
-
-const (
-	segmentChunk    segmentKind = iota // copied writes, in pooled storage
-	segmentLarge                       // one write too large for a chunk
-	segmentReply                       // what Go work produced
-	segmentReserved                    // a reply's place; nothing behind it may leave
-	segmentFile                        // a span of a file
-	segmentMark                        // no bytes: someone waits for all before it
-	segmentDropped                     // a reply's place that is no longer in the outbox
-)
-
-type segment struct {
-	next, prev *segment
-	kind       segmentKind
-	upkeep     int32  // what it costs to hold, beyond its bytes
-	buf        []byte // buf[sent:] is still to go
-	sent       int
-	largest    int // the largest write that ends here
-	file       *fileSpan
-	left       func(sent bool) // if not nil, called as the segment leaves the outbox
-}
-
-// Upkeep counts towards congestion, or requests for empty replies or tiny files
-// could pile up memory and descriptors.
-const (
-	replyUpkeep = 256
-	fileUpkeep  = 8 << 10
-)
-
-type fileSpan struct {
-	fd        int
-	offset, n int64
-	refused   bool // The kernel cannot send this file itself, so it is copied.
-}
-
-func (s *segment) bytes() []byte { return s.buf[s.sent:] }
-
-func (s *segment) reserved() bool { return s.kind == segmentReserved }
-
-// holdsBytes reports whether s is one of the kinds that are sent from memory.
-func (s *segment) holdsBytes() bool { return s != nil && s.kind <= segmentReply }
-
-// Chunks come in powers of two, so that a short broadcast to many connections
-// takes little memory and a long backlog takes few segments.
-const (
-	minChunk = 512
-	maxChunk = 64 << 10
-)
-
-var chunkPools [8]sync.Pool
-
-func chunkClass(size int) int { return bits.Len(uint(max(size, 1)-1) / minChunk) }
-
-func newChunk(size int) *segment {
-	class := chunkClass(size)
-	if s, ok := chunkPools[class].Get().(*segment); ok {
-		return s
-	}
-	return &segment{buf: make([]byte, 0, minChunk<<class)}
-}
-
-func (s *segment) recycle() {
-	s.buf, s.sent, s.largest = s.buf[:0], 0, 0
-	chunkPools[chunkClass(cap(s.buf))].Put(s)
-}
-
 func (o *outbox) empty() bool { return o == nil || o.head == nil }
 
 // ready reports whether there is something at the front that may leave.
@@ -126,6 +60,13 @@ func (o *outbox) weight() int64 {
 		return 0
 	}
 	return o.size() + o.upkeep
+}
+
+func (o *outbox) keptAlive() int64 {
+	if o == nil {
+		return 0
+	}
+	return o.kept
 }
 
 // expect says that writes of size bytes in all are coming, so that they take one chunk.
@@ -151,6 +92,43 @@ func (o *outbox) write(p []byte) {
 	s.largest = max(s.largest, len(p))
 }
 
+// share appends p, which is not empty and lies in block, without copying it.
+func (o *outbox) share(p []byte, block *sharedBlock) {
+	// Slices of one array that end their capacity together are neighbours if the sizes fit.
+	if s := o.tail; s != nil && s.block == block && cap(s.buf)-len(s.buf) == cap(p) && block.pack != nil {
+		s.buf, s.largest = s.buf[:len(s.buf)+len(p)], max(s.largest, len(p))
+		o.inMemory += int64(len(p))
+		return
+	}
+	s := sharedSegments.Get().(*segment)
+	*s = segment{kind: segmentShared, buf: p, largest: len(p), block: block, keepsBlock: !o.refersLately(block)}
+	if block.retain(); s.keepsBlock {
+		o.kept += block.size
+	}
+	o.shared++
+	o.push(s)
+}
+
+// refersLately reports whether one of the last few segments lies in block.
+func (o *outbox) refersLately(block *sharedBlock) bool {
+	for s, n := o.tail, 0; s != nil && n < 4; s, n = s.prev, n+1 {
+		if s.block == block {
+			return true
+		}
+	}
+	return false
+}
+
+// endWrite says that the last size bytes were one write.
+func (o *outbox) endWrite(size int) { o.tail.largest = max(o.tail.largest, size) }
+
+func (o *outbox) charge(n int64) {
+	if n != 0 {
+		o.kept += n
+		o.account.charge(n)
+	}
+}
+
 func (o *outbox) push(s *segment) {
 	if o.tail == nil {
 		o.head = s
@@ -159,6 +137,7 @@ func (o *outbox) push(s *segment) {
 	}
 	s.prev, o.tail = o.tail, s
 	o.inMemory += int64(len(s.buf))
+	o.charge(s.memory())
 	if s.file != nil {
 		s.upkeep = fileUpkeep
 		o.inFiles, o.upkeep = o.inFiles+s.file.n, o.upkeep+fileUpkeep
@@ -183,8 +162,9 @@ func (o *outbox) moveTo(to *outbox) {
 func (o *outbox) fill(s *segment, p []byte) {
 	s.kind, s.buf, s.largest, s.upkeep = segmentReply, p, len(p), replyUpkeep
 	if len(p) == 0 {
-		s.kind = segmentMark
+		s.kind, s.buf = segmentMark, nil
 	}
+	o.charge(s.memory())
 	o.inMemory, o.upkeep = o.inMemory+int64(len(p)), o.upkeep+replyUpkeep
 }
 
@@ -252,7 +232,7 @@ func (o *outbox) truncate(from *segment) (lost bool) {
 	for from != nil {
 		s := from
 		from = s.next
-		lost = lost || s.kind == segmentChunk || s.kind == segmentLarge || s.kind == segmentFile
+		lost = lost || s.kind < segmentReply || s.kind == segmentFile
 		o.release(s, false)
 	}
 	return lost
@@ -276,7 +256,15 @@ func (o *outbox) release(s *segment, sent bool) {
 	if s.left != nil {
 		s.left(sent)
 	}
+	o.charge(-s.memory())
 	switch s.kind {
+	case segmentShared:
+		if o.shared--; s.keepsBlock {
+			o.kept -= s.block.size
+		}
+		s.block.release()
+		*s = segment{}
+		sharedSegments.Put(s)
 	case segmentChunk:
 		s.recycle()
 	case segmentReserved:
@@ -285,10 +273,13 @@ func (o *outbox) release(s *segment, sent bool) {
 }
 
 // exceeds reports whether more than limit bytes are in memory, not counting
-// the largest write.
+// the largest write. So many small shared pieces that they take more count too.
 func (o *outbox) exceeds(limit int) bool {
 	if o == nil {
 		return false
+	}
+	if o.shared > max(limit/64, 4096) {
+		return true
 	}
 	over := o.inMemory - int64(limit)
 	if over <= 0 || o.largest != nil && int64(o.largest.largest) >= over {

@@ -23,13 +23,28 @@ func FuzzOutbox(f *testing.F) {
 			p        []byte
 			reserved *segment // nil once filled
 		}
-		var o outbox
+		var memory account
+		new(budget).open(&memory)
+		o, packed := outbox{account: &memory}, &pack{buf: make([]byte, 0, maxChunk)}
 		var want []item
 		for script = script[:min(len(script), 600)]; len(script) >= 2; script = script[2:] {
 			arg := int(script[1])
 			p := source[len(script):][:1+2*arg*arg]
 			place := slices.IndexFunc(want, func(it item) bool { return it.reserved != nil })
-			switch op := script[0] % 10; {
+			switch op := script[0] % 14; {
+			case op == 10:
+				block := memory.borrow(p)
+				o.share(p, block)
+				block.release()
+				want = append(want, item{p: p})
+			case op > 10: // A message for a group, which this member sometimes skips.
+				if p = p[:1+arg]; len(packed.buf)+len(p) > cap(packed.buf) {
+					packed = &pack{buf: make([]byte, 0, maxChunk)}
+				}
+				if packed.buf = append(packed.buf, p...); op < 13 {
+					o.share(packed.buf[len(packed.buf)-len(p):], packed.blockFor(&memory))
+					want = append(want, item{p: p})
+				}
 			case op < 4:
 				o.write(p)
 				want = append(want, item{p: p})
@@ -62,6 +77,9 @@ func FuzzOutbox(f *testing.F) {
 			}
 
 			total, largest := 0, 0
+			if got, want := memory.memory.Load(), memoryOf(&o); got != want {
+				t.Fatalf("the account has %d bytes, want %d", got, want)
+			}
 			for _, it := range want {
 				total, largest = total+len(it.p), max(largest, len(it.p))
 			}
@@ -70,8 +88,19 @@ func FuzzOutbox(f *testing.F) {
 				t.Fatalf("size %d, or the limit, is wrong for %d bytes of which %d are one write", o.size(), total, largest)
 			}
 		}
-		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 {
-			t.Fatal("clear left something")
+		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 || o.kept != 0 || o.shared != 0 || memory.memory.Load() != 0 || memory.budget.lent != nil {
+			t.Fatalf("clear left %+v, and %d bytes in the account", o, memory.memory.Load())
 		}
 	})
+}
+
+// memoryOf counts each shared block once.
+func memoryOf(o *outbox) (total int64) {
+	seen := make(map[*sharedBlock]bool)
+	for s := o.head; s != nil; s = s.next {
+		if total += s.memory(); s.block != nil && !seen[s.block] {
+			total, seen[s.block] = total+s.block.size, true
+		}
+	}
+	return total
 }

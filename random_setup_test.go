@@ -74,7 +74,7 @@ func (s *scenario) startNeighbour() <-chan error {
 		OnClose: func(_ *reactor.Conn, err error) {
 			if err == nil && received != size {
 				err = fmt.Errorf("it got %d of %d bytes", received, size)
-			} else if errors.Is(err, errBoom) {
+			} else if errors.Is(err, errBoom) || s.evicted(err) {
 				err = nil
 			}
 			done <- err

@@ -58,16 +58,17 @@ const maxStream = 4 * MiB
 
 // A scenario is one connection. Each direction carries the start of noise.
 type scenario struct {
-	file       *os.File
-	seed       uint64
-	kind       string
-	r          *reactor.Reactor
-	c          *reactor.Conn
-	neighbour  *reactor.Conn
-	hasty      bool // The timeouts are so short that they may pass.
-	startTLSAt int  // the input before StartTLS, or 0 if there is none
-	role       reactor.TLSRole
-	tlsStarted chan struct{}
+	file        *os.File
+	seed        uint64
+	kind        string
+	r           *reactor.Reactor
+	c           *reactor.Conn
+	neighbour   *reactor.Conn
+	memoryLimit int64
+	hasty       bool // The timeouts are so short that they may pass.
+	startTLSAt  int  // the input before StartTLS, or 0 if there is none
+	role        reactor.TLSRole
+	tlsStarted  chan struct{}
 
 	// mu makes the order of operations the order in which they are accounted.
 	mu        sync.Mutex
@@ -75,6 +76,8 @@ type scenario struct {
 	trace     []string
 	budget    int // operations left
 	accepted  int // bytes of output
+	unsure    int // more bytes, some of which it may have taken just before it ended
+	groups    [2]reactor.Group
 	ended     bool
 	cut       bool // something happened that may lose bytes, in either direction
 	closed    bool // we closed, and so may ignore input
@@ -131,6 +134,29 @@ func (s *scenario) operate() {
 	switch op {
 	case "Write":
 		output(errOf(c.Write(p)))
+	case "Writev":
+		output(errOf(c.Writev(p[:len(p)/3], nil, p[len(p)/3:])))
+	case "WriteShared":
+		output(errOf(c.WriteShared(p[:len(p)/3], nil, p[len(p)/3:])))
+	case "broadcast":
+		g := &s.groups[s.rng.IntN(2)]
+		g.Add(c)
+		for piece := range slices.Chunk(p, 1+len(p)/(1+s.rng.IntN(8))) {
+			if s.rng.IntN(2) == 0 {
+				g.Write(piece)
+			} else {
+				g.WriteIf(piece, func(*reactor.Conn) bool { return true })
+			}
+			g.WriteIf(piece[:1], func(member *reactor.Conn) bool { return member != c })
+		}
+		// A group does not say who took the message, but an empty Write does.
+		if err := errOf(c.Write(nil)); err == nil {
+			output(nil)
+		} else if !s.ended {
+			s.unsure += len(p)
+		}
+	case "join or leave":
+		[]func(*reactor.Conn){s.groups[0].Add, s.groups[0].Remove}[s.rng.IntN(2)]([]*reactor.Conn{c, s.neighbour}[s.rng.IntN(2)])
 	case "SendFile":
 		output(c.SendFile(s.file, int64(s.accepted), int64(len(p))))
 	case "Go":
@@ -182,7 +208,8 @@ func (s *scenario) operate() {
 // operations names each one as many times as it is likely.
 var operations = func() (all []string) {
 	weights := map[string]int{
-		"Write": 40, "SendFile": 8, "Go": 12, "PauseRead": 10, "ResumeRead": 12, "AfterFunc": 4, "WaitSent": 4,
+		"Write": 25, "Writev": 5, "WriteShared": 5, "broadcast": 10, "join or leave": 4,
+		"SendFile": 8, "Go": 12, "PauseRead": 10, "ResumeRead": 12, "AfterFunc": 4, "WaitSent": 4,
 		"ThrottleBy": 8, "congest the neighbour": 6, "abort the neighbour": 1,
 		"CloseWrite": 3, "Close": 2, "Abort": 1, "Detach": 2, "Shutdown": 2,
 	}
@@ -277,12 +304,15 @@ func (s *scenario) handler() reactor.Handler {
 }
 
 func (s *scenario) run() error {
-	s.r = must(reactor.New(reactor.WithLoops(s.roll(3))))
+	if s.roll(8) == 0 {
+		s.memoryLimit = 16 * KiB << s.roll(8)
+	}
+	s.r = must(reactor.New(reactor.WithLoops(s.roll(3)), reactor.WithMemoryLimit(s.memoryLimit)))
 	defer s.r.Close()
 	s.done, s.carriedOn, s.tlsStarted, s.budget = make(chan struct{}), make(chan struct{}), make(chan struct{}), s.roll(60)
 	neighbourDone := s.startNeighbour()
 	raw, err := s.open()
-	if errors.Is(err, net.ErrClosed) && s.closeErr != nil && (s.cut || s.closed || s.timedOut()) {
+	if errors.Is(err, net.ErrClosed) && s.closeErr != nil && (s.cut || s.closed || s.timedOut() || s.evicted(s.closeErr)) {
 		return nil // The dial was cancelled.
 	} else if err != nil {
 		return err
@@ -336,13 +366,17 @@ func (s *scenario) run() error {
 
 func (s *scenario) timedOut() bool { return s.hasty && errors.Is(s.closeErr, os.ErrDeadlineExceeded) }
 
+func (s *scenario) evicted(err error) bool {
+	return s.memoryLimit > 0 && errors.Is(err, reactor.ErrMemoryLimit)
+}
+
 func (s *scenario) judge(p *randomPeer) {
-	whole, cut := p.received == s.accepted, s.cut || p.reset.Load() || s.timedOut()
+	whole, cut := p.received >= s.accepted, s.cut || p.reset.Load() || s.timedOut() || s.evicted(s.closeErr)
 	outcome := fmt.Sprintf("OnClose got %v; the peer read %d of %d, then %v; we read %d of %d, write error %v",
 		s.closeErr, p.received, s.accepted, p.readErr, s.received, p.toSend, p.writeErr)
 	cancelled := s.closed && (s.opens == 0 && s.accepted == 0 || s.startTLSAt > 0 && s.accepted == s.clear && whole)
 
-	s.check(p.received <= s.accepted, "more arrived than was accepted: %s", outcome)
+	s.check(p.received <= s.accepted+s.unsure, "more arrived than was accepted: %s", outcome)
 	s.check(s.closeErr != nil || p.reset.Load() || whole, "output was lost in silence: %s", outcome)
 	s.check(s.closeErr == nil || cut || cancelled, "a failure without a cause: %s", outcome)
 	s.check(s.eofs == 0 || p.reset.Load() || s.received == p.toSend, "OnEOF came early: %s", outcome)
@@ -355,5 +389,6 @@ func (s *scenario) judge(p *randomPeer) {
 	s.check(whole || p.readErr != io.EOF || !isTCP || p.writeErr != nil || s.workFails, "a clean EOF hid a loss: %s", outcome)
 
 	stats := s.r.Stats()
-	s.check(stats.Conns == 0 && stats.Queued == 0 && stats.Timers == 0, "left over: %+v", stats)
+	s.check(stats.Conns == 0 && stats.Queued == 0 && stats.Timers == 0 && stats.Memory == 0, "left over: %+v", stats)
+	s.check(s.groups[0].Len()+s.groups[1].Len() == 0, "%d and %d members are left", s.groups[0].Len(), s.groups[1].Len())
 }

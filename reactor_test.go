@@ -99,6 +99,7 @@ func TestBadOptionIsAnErrorThatNamesIt(t *testing.T) {
 		"WithTimerCapacity: 6": reactor.WithTimerCapacity(65537),
 		"WithTimerTick":        reactor.WithTimerTick(0),
 		"WithBusyPoll":         reactor.WithBusyPoll(time.Second),
+		"WithMemoryLimit":      reactor.WithMemoryLimit(-1),
 		"WithLogger":           reactor.WithLogger(nil),
 		"zero Option":          {},
 	} {

@@ -31,8 +31,9 @@ func (a *readArea) encodedSpace() []byte {
 }
 
 // join returns a Buffer of leftover, which may be nil, followed by the n bytes
-// just read.
-func (a *readArea) join(leftover *Buffer, n int) *Buffer {
+// just read. Storage that has to grow doubles, or grows by maxGrowth if that is
+// less and not 0.
+func (a *readArea) join(leftover *Buffer, n int, maxGrowth int64) *Buffer {
 	fresh := a.space()[:n]
 	switch {
 	case leftover == nil:
@@ -42,6 +43,9 @@ func (a *readArea) join(leftover *Buffer, n int) *Buffer {
 		a.view.moveTo(a.mem, carry-leftover.Len())
 		a.view.buf = a.mem[:carry+n]
 	default:
+		if size := headroom + leftover.Len() + n; n > leftover.Available() && maxGrowth > 0 && int64(size) > maxGrowth {
+			leftover.moveTo(make([]byte, 0, size+int(maxGrowth)), headroom)
+		}
 		leftover.Write(fresh)
 		return leftover
 	}

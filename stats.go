@@ -15,6 +15,13 @@ type Stats struct {
 	Tasks  int64 // tasks now waiting to run
 	Timers int64 // timers now pending, including those behind timeouts
 
+	// Memory is the capacity of the input and output that connections now hold,
+	// with about 100 bytes for each piece of output. What is shared counts once, on
+	// one of its loops. It leaves out the kernel's buffers, crypto/tls's own, the
+	// connections and loops themselves, requests and replies that Go work still
+	// has, the rest of an array from which WriteShared got a slice, and garbage.
+	Memory int64
+
 	Accepted int64         // connections that an Acceptor has given to the loop
 	BytesIn  int64         // bytes received, counting TLS framing and datagrams
 	BytesOut int64         // bytes that the kernel took, likewise
@@ -24,7 +31,7 @@ type Stats struct {
 	ClosedClean   int64 // nil
 	ClosedNetwork int64 // a system call's: reset, refused, unreachable
 	ClosedTimeout int64 // os.ErrDeadlineExceeded
-	ClosedLimit   int64 // ErrInputLimit or ErrOutputLimit
+	ClosedLimit   int64 // ErrInputLimit, ErrOutputLimit or ErrMemoryLimit
 	ClosedPanic   int64 // a panic in a callback or in Go work
 	ClosedOther   int64 // Abort, Quit, a callback's own error, a TLS failure
 
@@ -46,7 +53,7 @@ func (c *counters) countClose(err error) {
 		reason = &c.closedClean
 	case errors.Is(err, errPanic):
 		reason = &c.closedPanic
-	case errors.Is(err, ErrInputLimit), errors.Is(err, ErrOutputLimit):
+	case errors.Is(err, ErrInputLimit), errors.Is(err, ErrOutputLimit), errors.Is(err, ErrMemoryLimit):
 		reason = &c.closedLimit
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		reason = &c.closedTimeout
@@ -74,6 +81,7 @@ func (s *Stats) add(l *Loop) {
 	c := &l.counters
 	s.Conns += c.conns.Load()
 	s.Queued += l.account.queued.Load()
+	s.Memory += l.account.memory.Load()
 	s.Tasks += c.tasks.Load()
 	s.Accepted += c.accepted.Load()
 	s.BytesIn += c.bytesIn.Load()

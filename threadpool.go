@@ -27,8 +27,9 @@ type pool struct {
 
 func startPool(cfg *loopConfig) (*pool, error) {
 	p := &pool{done: make(chan struct{})}
+	memory := newMemoryGuard(cfg.memoryLimit)
 	for len(p.all) <= cfg.loops {
-		l, err := newLoop(cfg)
+		l, err := newLoop(cfg, memory)
 		if err != nil {
 			for _, l := range p.all {
 				l.closePoller()

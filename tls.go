@@ -68,6 +68,15 @@ func (t *tlsTransport) wire() *outbox                   { return &t.ciphertext }
 func (t *tlsTransport) hasEnded() bool                  { return t.ended }
 func (t *tlsTransport) hasAlerted() bool                { return t.alerted }
 
+func (t *tlsTransport) heldInput() int {
+	if t.opening == nil && t.state == transportNeedsInput {
+		return 0
+	}
+	t.beneath.mu.Lock()
+	defer t.beneath.mu.Unlock()
+	return cap(t.beneath.unread)
+}
+
 func (t *tlsTransport) takeCallback() (f func() error) {
 	f, t.callback = t.callback, nil
 	return f

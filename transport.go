@@ -14,6 +14,9 @@ type transport interface {
 
 	status() transportStatus
 
+	// heldInput returns the memory taken by input that is not yet decoded.
+	heldInput() int
+
 	// readSpace returns where the socket is to be read to.
 	readSpace(*readArea) []byte
 
@@ -61,6 +64,7 @@ type plainTransport struct{}
 
 func (plainTransport) direct() bool                        { return true }
 func (plainTransport) status() transportStatus             { return transportNeedsInput }
+func (plainTransport) heldInput() int                      { return 0 }
 func (plainTransport) readSpace(area *readArea) []byte     { return area.space() }
 func (plainTransport) discard(_, _ []byte) error           { return nil }
 func (plainTransport) takeCallback() func() error          { return nil }

@@ -1,0 +1,391 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"bufio"
+	"bytes"
+	"crypto/tls"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+	"weak"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+func everyone(*reactor.Conn) bool { return true }
+
+// stall fills c's socket, so that what follows has to be queued. It returns how
+// much the peer must read first.
+func stall(t *testing.T, c *reactor.Conn) (filler int) {
+	t.Helper()
+	setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 4*KiB)
+	for c.Buffered() == 0 {
+		filler += must(c.Write(noise(KiB)))
+		onLoop(t, c.Loop(), func() {})
+		onLoop(t, c.Loop(), func() {})
+	}
+	return filler
+}
+
+func TestAGroupsMessagesKeepTheirPlacesAmongAMembersOwn(t *testing.T) {
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		s, p, c := connect(reactor.Handler{})
+		var g, other reactor.Group
+		gate, file, message := make(chan struct{}), noiseFile(t, 4), []byte("a")
+		g.Write([]byte("before joining"))
+		g.Add(c)
+		g.Add(c)
+		other.Add(c)
+		equal(t, g.Len(), 1)
+		equal(t, must(g.Write(message)), 1)
+		message[0] = 'x' // The group has its own copy.
+		c.WriteString("b")
+		g.Write([]byte("c"))
+		c.Go(nil, gated(gate, reply("d")))
+		other.Write([]byte("e"))
+		g.WriteIf([]byte("f"), everyone)
+		g.WriteIf([]byte("unwanted"), func(*reactor.Conn) bool { return false })
+		c.SendFile(file, 0, 4)
+		g.Write(noise(MiB))
+		g.Remove(c)
+		g.Write([]byte("after leaving"))
+		c.Close()
+		ok(t, errOf(other.Write([]byte("after Close"))))
+		close(gate)
+		p.expectRest(slices.Concat([]byte("abcdef"), noise(4), noise(MiB)))
+		p.Close()
+		ok(t, s.closeErr())
+		g.Add(c)
+		equal(t, []int{g.Len(), other.Len()}, []int{0, 0})
+		wantErrText(t, errOf(g.WriteIf(message, nil)), "nil")
+	})
+}
+
+func TestThePublisherOnlyQueuesAndEachLoopSendsForItself(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", reactor.Handler{})
+	var g reactor.Group
+	p0, c0 := s.connect()
+	p1, c1 := s.connect()
+	g.Add(c0)
+	g.Add(c1)
+	release := hold(t, c0.Loop())
+	g.Write(noise(100 * KiB))
+	sameBytes(t, p1.read(100*KiB), noise(100*KiB))
+	equal(t, c0.Buffered(), 100*KiB)
+	release()
+	sameBytes(t, p0.read(100*KiB), noise(100*KiB))
+}
+
+func TestWantMayUseTheGroupAndANewcomerSeesNoGap(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	var g reactor.Group
+	p0, c0 := s.connect()
+	p1, c1 := s.connect()
+	p2, c2 := s.connect()
+	g.Add(c0)
+	g.WriteIf([]byte("2"), func(c *reactor.Conn) bool {
+		switch c {
+		case c0:
+			g.Add(c1)
+			g.Add(c2)
+			g.Write([]byte("1"))
+		case c1:
+			g.Write([]byte("3"))
+		}
+		return c != c2
+	})
+	p0.expect("123")
+	p1.expect("123")
+	p2.expect("13")
+}
+
+func TestStalledMembersHoldAMessageOnce(t *testing.T) {
+	const members, messages, size = 40, 8, 64 * KiB
+	for name, client := range map[string]*tls.Config{"plain": nil, "TLS": clientTLS()} {
+		t.Run(name, func(t *testing.T) {
+			var opts []reactor.SocketOption
+			each := messages * 128
+			if client != nil {
+				opts, each = append(opts, reactor.WithTLS(serverTLS())), each+32*KiB+128
+			}
+			s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "unix", reactor.Handler{}, opts...)
+			var g reactor.Group
+			var peers []peer
+			for range members {
+				p := dial(t, s.Addr())
+				if client != nil {
+					p = p.secure(client)
+				}
+				c := s.conn()
+				setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 4*KiB)
+				g.Add(c)
+				peers = append(peers, p)
+			}
+			before := heapInUse()
+			for message := range slices.Chunk(noise(messages*size), size) {
+				g.Write(message)
+			}
+			for _, l := range s.r.Loops() {
+				fallsAsleep(t, l)
+			}
+			held := int(s.r.Stats().Memory)
+			atLeast(t, held, messages*size/2)
+			atMost(t, held, messages*size+members*each)
+			atMost(t, heapInUse()-before, held+256*KiB)
+			for _, p := range peers {
+				sameBytes(t, p.read(messages*size), noise(messages*size))
+			}
+			eventually(t, "nothing is held", func() bool { return s.r.Stats().Memory == 0 })
+		})
+	}
+}
+
+func TestAMemberThatLagsIsAbortedAlone(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", reactor.Handler{}, reactor.WithOutputLimit(256*KiB))
+	var g reactor.Group
+	stalled, c0 := s.connect()
+	p, c1 := s.connect()
+	g.Add(c0)
+	g.Add(c1)
+	for burst := range slices.Chunk(noise(16*MiB), 512*KiB) { // A burst is over the limit, but the kernel takes it.
+		onLoop(t, c1.Loop(), func() {
+			for message := range slices.Chunk(burst, 1000) {
+				g.Write(message)
+			}
+		})
+		sameBytes(t, p.read(len(burst)), burst)
+	}
+	wantErr(t, s.closeErr(), reactor.ErrOutputLimit)
+	stalled.expectReset()
+	equal(t, g.Len(), 1)
+}
+
+func TestTinyMessagesFromTwoGroupsCannotOutgrowTheOutputLimit(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithOutputLimit(MiB))
+	var groups [2]reactor.Group
+	_, c := s.connect()
+	stall(t, c)
+	groups[0].Add(c)
+	groups[1].Add(c)
+	for i := 0; errOf(c.Write(nil)) == nil; i++ {
+		groups[i%2].Write([]byte("x"))
+		atMost(t, s.r.Stats().Memory, 2*MiB)
+	}
+	wantErr(t, s.closeErr(), reactor.ErrOutputLimit)
+}
+
+func TestAClosedMemberKeepsNothingAlive(t *testing.T) {
+	r, closed := newReactor(t), make(chan weak.Pointer[reactor.Conn], 1)
+	var groups [3]reactor.Group
+	a := must(r.Listen("unix", freeAddress(t, "unix"), func(c *reactor.Conn) reactor.Handler {
+		for i := range groups {
+			groups[i].Add(c)
+			groups[i].Write(noise(4 * MiB))
+			groups[i].WriteIf(noise(10), everyone)
+		}
+		return reactor.Handler{OnClose: func(c *reactor.Conn, _ error) { closed <- weak.Make(c) }}
+	}))
+	before := heapInUse()
+	p := dial(t, a.Addr())
+	p.read(1)
+	p.Close()
+	c := await(t, closed)
+	eventually(t, "the Conn is collected", func() bool { runtime.GC(); return c.Value() == nil })
+	atMost(t, heapInUse()-before, 256*KiB)
+	equal(t, r.Stats().Memory, 0)
+	runtime.KeepAlive(&groups)
+}
+
+// A run is the messages that one member got, each as its publisher and number.
+type run [][2]uint32
+
+func readRun(p peer, stalls bool) (got run, err error) {
+	for in := bufio.NewReader(p); ; {
+		var header [3]uint32
+		if err := binary.Read(in, binary.BigEndian, &header); err != nil {
+			return got, err
+		}
+		body := make([]byte, header[2]%(64*KiB))
+		if _, err := io.ReadFull(in, body); err != nil {
+			return got, err
+		}
+		if !bytes.Equal(body, allNoise()[header[1]:][:len(body)]) {
+			return nil, errBoom
+		}
+		if got = append(got, [2]uint32{header[0], header[1]}); stalls && len(got)%16 == 0 {
+			time.Sleep(20 * time.Millisecond)
+		}
+	}
+}
+
+func TestEveryMemberGetsAnUnbrokenRunOfTheOneOrder(t *testing.T) {
+	const publishers, members = 4, 60
+	r := newReactor(t, reactor.WithLoops(3))
+	var g reactor.Group
+	witness, c := serveOn(t, r, "tcp", reactor.Handler{}).connect()
+	g.Add(c)
+	var order run
+	witnessed := async(func() (err error) { order, err = readRun(witness, false); return err })
+
+	var published [publishers]atomic.Uint32
+	var stop atomic.Bool
+	var publishing, reading sync.WaitGroup
+	for id := range uint32(publishers) {
+		rng := rand.New(rand.NewPCG(1, uint64(id)))
+		publish := func() {
+			size, n := rng.IntN(2<<rng.IntN(14)), published[id].Load()
+			message := append(must(binary.Append(nil, binary.BigEndian, []uint32{id, n, uint32(size)})), allNoise()[n:][:size]...)
+			if id%2 == 0 {
+				g.Write(message)
+			} else {
+				g.WriteIf(message, everyone)
+			}
+			published[id].Add(1)
+		}
+		publishing.Go(func() {
+			for ; !stop.Load() && published[id].Load() < 5000; time.Sleep(100 * time.Microsecond) {
+				if id < 2 {
+					publish()
+				} else {
+					onLoop(t, r.Loops()[id-2], publish)
+				}
+			}
+		})
+	}
+
+	type outcome struct {
+		got      run
+		readErr  error
+		closeErr chan error
+		owedFrom [publishers]uint32 // A message may be under way, so the one after these is owed,
+		owedTo   [publishers]uint32 // up to these.
+	}
+	outcomes, rng := make([]outcome, members), rand.New(rand.NewPCG(2, 2))
+	for i := range outcomes {
+		o, fate := &outcomes[i], rng.IntN(4)
+		s := serveOn(t, r, "tcp", reactor.Handler{}, reactor.WithOutputLimit(32*KiB))
+		p, c := s.connect()
+		setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 16*KiB)
+		o.closeErr = s.closed
+		g.Add(c)
+		for id := range published {
+			o.owedFrom[id] = published[id].Load() + 1
+		}
+		reading.Go(func() { o.got, o.readErr = readRun(p, fate == 0); p.Close() })
+		life := time.Duration(rng.IntN(200)) * time.Millisecond
+		reading.Go(func() {
+			time.Sleep(life)
+			for id := range published {
+				o.owedTo[id] = published[id].Load()
+			}
+			switch fate {
+			case 1:
+				p.closeWrite()
+			case 2:
+				p.reset()
+			default:
+				g.Remove(c)
+				c.Close()
+			}
+		})
+	}
+	reading.Wait()
+	stop.Store(true)
+	publishing.Wait()
+	c.Close()
+	wantErr(t, await(t, witnessed), io.EOF)
+
+	for i, o := range outcomes {
+		closeErr := await(t, o.closeErr)
+		if o.readErr == errBoom {
+			t.Fatalf("member %d got a damaged message", i)
+		}
+		if len(o.got) > 0 {
+			start := slices.Index(order, o.got[0])
+			equal(t, o.got, order[start:min(start+len(o.got), len(order))])
+		}
+		for id := range uint32(publishers) {
+			first, last := [2]uint32{id, o.owedFrom[id]}, [2]uint32{id, o.owedTo[id] - 1}
+			owed := closeErr == nil && o.readErr == io.EOF && o.owedFrom[id] < o.owedTo[id]
+			if owed && !(slices.Contains(o.got, first) && slices.Contains(o.got, last)) {
+				t.Errorf("member %d closed cleanly without messages %v to %v", i, first, last)
+			}
+		}
+		if closeErr != nil && o.readErr == io.EOF && errors.Is(closeErr, reactor.ErrOutputLimit) {
+			t.Errorf("member %d saw a clean EOF, after %v", i, closeErr)
+		}
+	}
+	ok(t, shutdown(r))
+	equal(t, []int64{int64(g.Len()), r.Stats().Memory}, []int64{0, 0})
+}
+
+func TestAPublisherThatNeverRestsStarvesNobody(t *testing.T) {
+	s := serve(t, echoHandler, reactor.WithOutputLimit(1<<30))
+	var g reactor.Group
+	for range 20 {
+		p, c := s.connect()
+		g.Add(c)
+		go io.Copy(io.Discard, p)
+	}
+	var publish func()
+	publish = func() { g.Write(noise(256)); s.r.Loops()[0].QueueInLoop(publish) }
+	publish()
+	for i := range 20 {
+		p, _ := s.connect()
+		p.send(fmt.Sprint(i))
+		p.expect(fmt.Sprint(i))
+	}
+}
+
+func TestWritevAndWriteSharedAreOneWrite(t *testing.T) {
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		for _, write := range []func(*reactor.Conn, ...[]byte) (int, error){(*reactor.Conn).Writev, (*reactor.Conn).WriteShared} {
+			s, p, c := connect(reactor.Handler{}, reactor.WithOutputLimit(KiB))
+			equal(t, must(write(c)), 0)
+			equal(t, must(write(c, nil, []byte("he"), nil, []byte("llo"))), 5)
+			p.expect("hello")
+			equal(t, must(write(c, slices.Collect(slices.Chunk(noise(16*MiB), 100*KiB))...)), 16*MiB)
+			ok(t, errOf(c.WriteString("!"))) // The limit spares the whole of the largest.
+			c.Close()
+			wantErrText(t, errOf(write(c, noise(1))), "closed")
+			p.expectRest(append(noise(16*MiB), '!'))
+			p.Close()
+			ok(t, s.closeErr())
+		}
+	})
+}
+
+func TestWritevCopiesAndWriteSharedHoldsASliceOnce(t *testing.T) {
+	const conns, size = 10, 8 * MiB
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "unix", reactor.Handler{})
+	var peers []peer
+	value := noise(size)
+	atMost(t, allocated(func() {
+		for range conns {
+			p, c := s.connect()
+			header := []byte("header")
+			c.WriteShared(value)
+			c.Writev(header[:3], header[3:])
+			clear(header)
+			peers = append(peers, p)
+		}
+	}), size/4)
+	atLeast(t, s.r.Stats().Memory, size)
+	atMost(t, s.r.Stats().Memory, size+conns*KiB)
+	for _, p := range peers {
+		sameBytes(t, p.read(size), value)
+		p.expect("header")
+	}
+	eventually(t, "nothing is held", func() bool { return s.r.Stats().Memory == 0 })
+}

@@ -1,0 +1,123 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"encoding/binary"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/reactor/reactor"
+)
+
+func TestMemoryCountsWhatIsHeldWithNoLimit(t *testing.T) {
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		s, p, c := connect(reactor.Handler{OnData: reactor.Frames(reactor.Lines, echoLine)})
+		memory := func() int64 { fallsAsleep(t, c.Loop()); return s.r.Stats().Memory }
+		p.ping()
+		equal(t, memory(), 0)
+		must(p.Write(make([]byte, MiB)))
+		eventually(t, "half a line is held", func() bool { return memory() >= MiB })
+		atMost(t, memory(), 3*MiB)
+		p.send("\n")
+		p.read(MiB + 1)
+		equal(t, memory(), 0)
+		c.Write(noise(32 * MiB))
+		atLeast(t, memory(), int64(c.Buffered()))
+		c.Abort(nil)
+		equal(t, s.r.Stats().Memory, 0)
+	})
+}
+
+func TestHogsAreAbortedAndAPoliteClientNoticesNothing(t *testing.T) {
+	const limit, hogs = 8 * MiB, 300
+	r := newReactor(t, reactor.WithLoops(2), reactor.WithMemoryLimit(limit))
+	var most atomic.Int64
+	h := reactor.Handler{OnData: reactor.Frames(reactor.LengthPrefixed(16*MiB), func(c *reactor.Conn, frame []byte) error {
+		if string(frame) == "much" {
+			frame = noise(512 * KiB)
+		}
+		c.Write(frame)
+		most.Store(max(most.Load(), r.Stats().Memory))
+		return nil
+	})}
+	calm, greedy := serveOn(t, r, "unix", h), serveOn(t, r, "unix", h)
+	idle, _ := calm.connect()
+	polite, _ := calm.connect()
+	ask := func(p peer) { p.send("\x00\x00\x00\x04ping"); p.expect("ping") }
+	before := heapInUse()
+
+	var sending sync.WaitGroup
+	for i := range hogs {
+		p, _ := greedy.connect()
+		sending.Go(func() {
+			if i%2 == 0 { // This one sends half a huge frame, and the other never reads.
+				p.Write(binary.BigEndian.AppendUint32(nil, 15*MiB))
+				p.Write(noise(MiB / 2))
+			} else {
+				p.Write([]byte("\x00\x00\x00\x04much\x00\x00\x00\x04much\x00\x00\x00\x04much"))
+			}
+		})
+		ask(polite)
+	}
+	sending.Wait()
+	for _, l := range r.Loops() {
+		fallsAsleep(t, l)
+	}
+	atMost(t, most.Load(), limit*5/4)
+	atMost(t, r.Stats().Memory, limit)
+	atLeast(t, r.Stats().Memory, limit/2)           // No more were aborted than had to be.
+	atMost(t, heapInUse()-before, limit+hogs*3*KiB) // The test's own ends of the connections count too.
+	evicted := len(greedy.closed)
+	atLeast(t, evicted, hogs*3/4)
+	for range evicted {
+		wantErr(t, greedy.closeErr(), reactor.ErrMemoryLimit)
+	}
+	equal(t, r.Stats().ClosedLimit, int64(evicted))
+	ask(polite)
+	ask(idle)
+}
+
+func TestTheMemoryLimitTakesTheLargestFirstAndHoldsWithinACallback(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithMemoryLimit(10*MiB)), "unix", reactor.Handler{})
+	var conns []*reactor.Conn
+	for range 4 {
+		_, c := s.connect()
+		stall(t, c)
+		conns = append(conns, c)
+	}
+	var held []int64
+	var open []bool
+	onLoop(t, conns[0].Loop(), func() {
+		for i, size := range []int{MiB, 5 * MiB, 3 * MiB, 2 * MiB} {
+			conns[i].Write(noise(size))
+			held = append(held, s.r.Stats().Memory/MiB)
+		}
+		for _, c := range conns {
+			open = append(open, errOf(c.Write(nil)) == nil)
+		}
+	})
+	equal(t, held, []int64{1, 6, 9, 6})
+	equal(t, open, []bool{true, false, true, true})
+	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+}
+
+func TestTheMemoryLimitEndsAllWhoKeepASharedBacklogAlive(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2), reactor.WithMemoryLimit(2*MiB)), "unix", reactor.Handler{})
+	var g reactor.Group
+	reader, c := s.connect()
+	g.Add(c)
+	for range 20 {
+		_, c := s.connect()
+		g.Add(c)
+	}
+	for range 400 {
+		g.Write(noise(10 * KiB))
+		atMost(t, s.r.Stats().Memory, 2*MiB)
+		sameBytes(t, reader.read(10*KiB), noise(10*KiB))
+	}
+	for g.Len() > 1 {
+		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+	}
+}

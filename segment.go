@@ -1,0 +1,93 @@
+package reactor
+
+import (
+	"math/bits"
+	"sync"
+)
+
+type segmentKind uint8
+
+const (
+	segmentChunk    segmentKind = iota // copied writes, in pooled storage
+	segmentLarge                       // one write too large for a chunk
+	segmentShared                      // bytes that other outboxes refer to as well
+	segmentReply                       // what Go work produced
+	segmentReserved                    // a reply's place; nothing behind it may leave
+	segmentFile                        // a span of a file
+	segmentMark                        // no bytes: someone waits for all before it
+	segmentDropped                     // a reply's place that is no longer in the outbox
+)
+
+// A segment is one piece of an outbox.
+type segment struct {
+	next, prev *segment
+	kind       segmentKind
+	keepsBlock bool   // It is the one that counts its block in the outbox's kept.
+	upkeep     int32  // what it costs to hold, beyond its bytes
+	buf        []byte // buf[sent:] is still to go
+	sent       int
+	largest    int // the largest write that ends here
+	block      *sharedBlock
+	file       *fileSpan
+	left       func(sent bool) // if not nil, called as the segment leaves the outbox
+}
+
+// Upkeep counts towards congestion, or requests for empty replies or tiny files
+// could pile up memory and descriptors.
+const (
+	replyUpkeep = 256
+	fileUpkeep  = 8 << 10
+)
+
+// segmentSize is the memory that a segment itself takes.
+const segmentSize = 96
+
+// memory returns what s takes that is not shared.
+func (s *segment) memory() int64 {
+	switch {
+	case s.kind == segmentShared:
+		return segmentSize
+	case s.holdsBytes():
+		return segmentSize + int64(cap(s.buf))
+	}
+	return 0
+}
+
+var sharedSegments = sync.Pool{New: func() any { return new(segment) }}
+
+type fileSpan struct {
+	fd        int
+	offset, n int64
+	refused   bool // The kernel cannot send this file itself, so it is copied.
+}
+
+func (s *segment) bytes() []byte { return s.buf[s.sent:] }
+
+func (s *segment) reserved() bool { return s.kind == segmentReserved }
+
+// holdsBytes reports whether s is one of the kinds that are sent from memory.
+func (s *segment) holdsBytes() bool { return s != nil && s.kind <= segmentReply }
+
+// Chunks come in powers of two, so that a short broadcast to many connections
+// takes little memory and a long backlog takes few segments.
+const (
+	minChunk = 512
+	maxChunk = 64 << 10
+)
+
+var chunkPools [8]sync.Pool
+
+func chunkClass(size int) int { return bits.Len(uint(max(size, 1)-1) / minChunk) }
+
+func newChunk(size int) *segment {
+	class := chunkClass(size)
+	if s, ok := chunkPools[class].Get().(*segment); ok {
+		return s
+	}
+	return &segment{buf: make([]byte, 0, minChunk<<class)}
+}
+
+func (s *segment) recycle() {
+	s.buf, s.sent, s.largest = s.buf[:0], 0, 0
+	chunkPools[chunkClass(cap(s.buf))].Put(s)
+}
