@@ -4,7 +4,7 @@
 //	go run ./examples/chat
 //	nc 127.0.0.1 7001    # in two terminals
 //
-// It shows writing to connections on other loops, a connection's own timer, and
+// It shows a Group whose members are on several loops, a connection's own timer, and
 // what to do about a subscriber that falls behind: drop it, so that nobody waits.
 package main
 
@@ -62,7 +62,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return err
 	}
 	defer r.Close()
-	a, err := r.Listen("tcp", *addr, newRoom().serve,
+	a, err := r.Listen("tcp", *addr, new(room).serve,
 		// Not WithIdleTimeout: broadcasts to a silent member would keep it alive.
 		reactor.WithReadTimeout(silenceTimeout),
 		reactor.WithOutputLimit(maxBacklog))

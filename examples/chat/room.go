@@ -24,13 +24,11 @@ var (
 	silenceTimeout = 30 * time.Minute
 )
 
-// A room is shared by all the loops, so it has a lock.
+// A room is shared by all the loops.
 type room struct {
-	mu      sync.Mutex
-	members map[string]*reactor.Conn
+	members reactor.Group
+	names   sync.Map // those that are taken
 }
-
-func newRoom() *room { return &room{members: make(map[string]*reactor.Conn)} }
 
 // serve sets up one connection. Its callbacks run on one loop, so they share
 // name without a lock.
@@ -61,11 +59,13 @@ func (r *room) serve(c *reactor.Conn) reactor.Handler {
 				r.broadcast(c, "<"+name+"> "+text+"\n")
 			case utf8.RuneCountInString(text) > maxName || strings.ContainsFunc(text, unicode.IsSpace):
 				c.WriteString("* a name is one short word; try another\n")
-			case !r.join(text, c):
+			case !r.claim(text):
 				c.WriteString("* that name is taken; try another\n")
 			default:
 				name = text
 				login.Stop()
+				c.WriteString("* welcome, " + name + "\n")
+				r.members.Add(c)
 				r.broadcast(c, "* "+name+" joined\n")
 			}
 			return nil
@@ -79,7 +79,7 @@ func (r *room) serve(c *reactor.Conn) reactor.Handler {
 				log.Printf("dropped %v %q: %v", c.RemoteAddr(), name, err)
 			}
 			if name != "" {
-				r.leave(name)
+				r.names.Delete(name)
 				r.broadcast(c, "* "+name+" left\n")
 			}
 		},
@@ -104,33 +104,14 @@ func printable(r rune) rune {
 	return r
 }
 
-// join reports whether name was free.
-func (r *room) join(name string, c *reactor.Conn) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.members[name] != nil {
-		return false
-	}
-	r.members[name] = c
-	c.WriteString("* welcome, " + name + "\n") // under the lock, to precede any broadcast
-	return true
+// claim reports whether name was free.
+func (r *room) claim(name string) bool {
+	_, taken := r.names.LoadOrStore(name, true)
+	return !taken
 }
 
-func (r *room) leave(name string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	delete(r.members, name)
-}
-
-// broadcast holds the lock throughout, so that everyone sees one order. That is
-// safe because a Write never blocks and never runs a callback.
+// broadcast sends line to all but its source. A member that is more than
+// maxBacklog behind is aborted, which is for its own OnClose and not the sender.
 func (r *room) broadcast(from *reactor.Conn, line string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, c := range r.members {
-		if c != from {
-			// Past maxBacklog this aborts c. That is for c's OnClose, not the sender.
-			c.WriteString(line)
-		}
-	}
+	r.members.WriteIf([]byte(line), func(c *reactor.Conn) bool { return c != from })
 }

@@ -42,7 +42,8 @@ func (s *store) execute(c *reactor.Conn, peer *session, name []byte, args [][]by
 	switch command := upper(scratch[:0], name); string(command) {
 	case "GET":
 		if arity(c, args, 1, 1) {
-			c.Write(s.get(args[0], peer.proto.null()))
+			// A value is never changed, so any number of slow clients can share it.
+			c.WriteShared(s.get(args[0], peer.proto.null()))
 		}
 	case "SET":
 		if !arity(c, args, 2, maxArgs) {

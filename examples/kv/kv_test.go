@@ -262,3 +262,18 @@ func tryRedisTools(t *testing.T, addr string) {
 	}
 	cli("", "get counter:__rand_int__", "2048")
 }
+
+func TestStalledReadersShareAValue(t *testing.T) {
+	_, r, addr := oneLoop(t)
+	value := random(15 << 20)
+	exchange(t, dial(t, addr), encode("SET", "k", value), "+OK\r\n")
+	var readers []net.Conn
+	for range 10 {
+		readers = append(readers, dial(t, addr))
+		exchange(t, readers[len(readers)-1], "GET k\r\n", "$15728640\r\n")
+	}
+	if held := r.Stats().Memory; held > 16<<20 {
+		t.Errorf("%d bytes are held for one value of %d", held, 15<<20)
+	}
+	exchange(t, readers[0], "", value+"\r\n")
+}
