@@ -234,7 +234,7 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	_, err := l.newConn(a.cfg, local, remote, func(c *Conn) {
 		l.counters.accepted.Add(1)
 		c.exposed = shared
-		c.useSocket(s)
+		c.useSocket(s, a.cfg.trusts(remote))
 	})
 	return err
 }

@@ -1,21 +1,47 @@
 package reactor
 
 import (
+	"crypto/tls"
 	"errors"
 	"net"
 )
 
-// Adopt moves a *net.TCPConn or a stream *net.UnixConn to the loop: one hijacked
-// from net/http, say. Pass what was already read from it with [WithInput]. On
-// success nc is closed and the socket lives on in the Conn; on an error nc stays
-// the caller's, and no callback follows. No other call on nc may be under way.
+// Adoptable returns a listener whose connections can move to a loop even after a
+// TLS handshake. With srv.ServeTLS(reactor.Adoptable(ln), …), net/http serves
+// HTTP/1 and HTTP/2 as ever, and a connection that a handler hijacks can be given
+// to [Loop.Adopt] with its TLS session. ln must accept TCP or Unix connections of
+// package net; others are passed on as they are.
+//
+// Until it is adopted, a connection is a whole net.Conn, with deadlines,
+// CloseRead, CloseWrite, SyscallConn and sendfile.
+func Adoptable(ln net.Listener) net.Listener { return adoptableListener{ln} }
+
+type adoptableListener struct{ net.Listener }
+
+func (ln adoptableListener) Accept() (net.Conn, error) {
+	nc, err := ln.Listener.Accept()
+	switch nc.(type) {
+	case *net.TCPConn, *net.UnixConn:
+		return &carrier{local: nc.LocalAddr(), remote: nc.RemoteAddr(), socket: nc.(streamConn)}, err
+	}
+	return nc, err
+}
+
+// Adopt moves a connection to the loop, after which it has no goroutine: one
+// hijacked from net/http, say. nc is a *net.TCPConn, a stream *net.UnixConn, a
+// connection from [Adoptable], a *tls.Conn over one of those from Adoptable whose
+// handshake is done, or one from [Conn.Detach]. Any other is refused, because a
+// wrapper holds bytes or state that its socket lacks.
+//
+// Pass what was already read from nc with [WithInput]; what waits inside
+// crypto/tls comes along by itself. Deadlines do not. No other call on nc may be
+// under way.
+//
+// On success the socket lives on in the Conn, and nc is closed. But a *tls.Conn
+// lives on in it too: do not use that again, not even to Close it, or the
+// connection fails. On an error nc stays the caller's, and no callback follows.
 // Once Shutdown has begun the error is net.ErrClosed, so stop the source, the
 // http.Server say, first.
-//
-// Any other net.Conn is refused, because a wrapper holds bytes or state that its
-// socket lacks. In particular a *tls.Conn cannot be adopted. Instead, adopt the
-// TCP connection before the handshake, with [WithTLS], or end TLS in front of the
-// process.
 func (l *Loop) Adopt(nc net.Conn, setup func(*Conn) Handler, opts ...SocketOption) (*Conn, error) {
 	c, err := l.adopt(nc, setup, opts)
 	return c, opError("Adopt", err)
@@ -25,28 +51,61 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 	if nc == nil {
 		return nil, errors.New("nil net.Conn")
 	}
-	cfg, err := newSocketConfig(byAdopt, networkOf(nc), setup, opts)
+	plain, session, err := unwrap(nc)
 	if err != nil {
 		return nil, err
 	}
-	s, err := cfg.takeOver(nc)
+	cfg, err := newSocketConfig(byAdopt, networkOf(plain), setup, opts)
+	if err != nil {
+		return nil, err
+	}
+	if session != nil && (cfg.tls != nil || cfg.proxies != nil) {
+		return nil, errors.New("WithTLS and WithProxyProtocol do not fit a *tls.Conn")
+	}
+	s, err := cfg.takeOver(plain)
 	if err != nil {
 		return nil, err
 	}
 	c, err := l.newConn(cfg, nc.LocalAddr(), nc.RemoteAddr(), func(c *Conn) {
-		nc.Close()
+		plain.Close()
+		if session != nil {
+			c.transport = adoptTLS(&c.ch, session, session.NetConn().(*carrier))
+		}
 		if len(cfg.input) > 0 {
 			c.in = new(Buffer)
 			c.in.Write(cfg.input)
 			c.offerAgain()
 		}
 		c.exposed = true
-		c.useSocket(s)
+		c.useSocket(s, cfg.trusts(c.remote))
 	})
 	if err != nil {
 		s.close()
 	}
 	return c, err
+}
+
+// unwrap returns the connection that has nc's socket, and nc's TLS session if it has one.
+func unwrap(nc net.Conn) (plain net.Conn, session *tls.Conn, err error) {
+	plain = nc
+	if session, _ = nc.(*tls.Conn); session != nil {
+		plain = session.NetConn()
+	}
+	k, movable := plain.(*carrier)
+	switch {
+	case !movable && session != nil:
+		return nil, nil, errors.New("a *tls.Conn can move only if it came from a listener wrapped in Adoptable, or from Detach")
+	case !movable:
+		return plain, nil, nil
+	}
+	if err := k.onSocket(func(s streamConn) error { plain = s; return nil }); err != nil || session == nil {
+		return plain, nil, err
+	}
+	if !session.ConnectionState().HandshakeComplete {
+		return nil, nil, errors.New("a *tls.Conn can move only after its handshake: call Handshake first")
+	}
+	_, err = session.Write(nil) // This sends nothing, but finds a session that has failed or ended.
+	return plain, session, err
 }
 
 // networkOf returns the network of a connection or listener that streamOf takes.

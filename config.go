@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"net/netip"
+	"slices"
 	"sync/atomic"
 	"time"
 )
@@ -20,11 +22,13 @@ const (
 	byConnect
 	byAdopt
 	byListenPacket
+	bySetOptions
 	notUnix // in SocketOption.fits: only for TCP and UDP
 
 	accepted  = byListen | byServe
 	dialled   = byDial | byConnect
 	anyStream = accepted | dialled | byAdopt
+	anyTime   = anyStream | bySetOptions
 )
 
 // A socketConfig is what one call was given, for making its sockets.
@@ -38,6 +42,7 @@ type socketConfig struct {
 	tls                    *tls.Config
 	dialer                 *net.Dialer
 	input                  []byte
+	proxies                []netip.Prefix // that are trusted; not nil after WithProxyProtocol
 	pick                   func([]*Loop, net.Addr) *Loop
 }
 
@@ -105,11 +110,15 @@ func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts 
 	if by&accepted != 0 {
 		cfg.keepAlive = defaultKeepAlive
 	}
+	return cfg, cfg.applyAll(by, opts)
+}
+
+func (cfg *socketConfig) applyAll(by origin, opts []SocketOption) error {
 	for _, opt := range opts {
 		var err error
 		switch {
 		case opt.apply == nil:
-			return nil, errors.New("zero SocketOption")
+			return errors.New("zero SocketOption")
 		case opt.fits&by == 0:
 			err = errors.New("does not fit this call")
 		case opt.fits&notUnix != 0 && cfg.unix:
@@ -118,10 +127,20 @@ func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts 
 			err = opt.apply(cfg)
 		}
 		if err != nil {
-			return nil, fmt.Errorf("%s: %w", opt.name, err)
+			return fmt.Errorf("%s: %w", opt.name, err)
 		}
 	}
-	return cfg, nil
+	return nil
+}
+
+// trusts reports whether a peer is to begin with a PROXY header.
+func (cfg *socketConfig) trusts(peer net.Addr) bool {
+	tcp, isTCP := peer.(*net.TCPAddr)
+	if cfg.proxies == nil || !isTCP {
+		return cfg.proxies != nil && cfg.unix
+	}
+	ip := tcp.AddrPort().Addr().Unmap().WithZone("")
+	return slices.ContainsFunc(cfg.proxies, func(p netip.Prefix) bool { return p.Contains(ip) })
 }
 
 // tune sets the TCP options on a connection, or on a listener that hands them down.

@@ -51,12 +51,13 @@ func (c *Conn) Abort(cause error) {
 
 // Detach takes the connection off its loop, and returns at once. Reading stops
 // and queued output is sent, within the close timeout. Then OnClose gets nil,
-// and f is called on a goroutine of its own with a blocking *net.TCPConn or
-// *net.UnixConn, which f must close, and the input that OnData had not consumed.
-// The socket keeps its options. If the connection fails first, OnClose gets the
-// error and f is not called.
+// and f is called on a goroutine of its own with a blocking connection, which f
+// must close, and the input that OnData had not consumed. If the connection fails
+// first, OnClose gets the error and f is not called.
 //
-// A TLS connection cannot be detached: the error is errors.ErrUnsupported.
+// nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options or, under
+// TLS, a *tls.Conn that goes on with the session, and unread is then plain text.
+// Either can be adopted again.
 func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	if f == nil {
 		return errNoFunc
@@ -65,9 +66,6 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	defer c.unlock()
 	if !c.writable() {
 		return net.ErrClosed
-	}
-	if !c.transport.direct() {
-		return opError("Detach under TLS", errors.ErrUnsupported)
 	}
 	c.apply(detachCalled)
 	c.ensureExtras().detached = f
@@ -79,7 +77,10 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 func (c *Conn) shutdown() {
 	c.mu.Lock()
 	defer c.unlock()
-	c.pending |= pendingShutdown
+	if !c.stopping {
+		c.stopping = true
+		c.pending |= pendingShutdown
+	}
 }
 
 func (c *Conn) abort(cause error) { c.Abort(cause) }
@@ -255,7 +256,7 @@ func (c *Conn) takeForDetach() func() {
 		c.abortWith(err)
 		return nil
 	}
-	f, unread := c.extras.detached, []byte(nil)
+	f, nc, unread := c.extras.detached, c.transport.detach(nc), []byte(nil)
 	if c.in != nil {
 		unread = c.in.Bytes()
 	}

@@ -9,8 +9,9 @@ type state uint8
 
 // The stage is how far the socket has come. The order matters.
 const (
-	connecting  state = iota // It is being dialled.
-	handshaking              // The transport is opening, which for a plain one takes no time.
+	connecting     state = iota // It is being dialled.
+	awaitingHeader              // A trusted proxy has yet to say for whom it speaks.
+	handshaking                 // The transport is opening, which for a plain one takes no time.
 	established
 	failing // TLS has failed or was given up. Its last bytes, an alert say, are being sent.
 	broken  // The socket has failed. What the peer sent first is still being read.
@@ -41,6 +42,8 @@ type change uint8
 
 const (
 	socketConnected change = iota
+	proxyConnected
+	headerRead
 	transportOpened
 	tlsStarted
 	tlsGivenUp
@@ -64,11 +67,13 @@ var transitions = [...]struct {
 	to   state
 }{
 	{socketConnected, []state{connecting}, handshaking},
+	{proxyConnected, []state{connecting}, awaitingHeader},
+	{headerRead, []state{awaitingHeader}, handshaking},
 	{transportOpened, []state{handshaking}, established},
 	{tlsStarted, []state{established}, handshaking},
 	{tlsGivenUp, []state{handshaking, established}, failing},
 	{socketFailed, []state{established}, broken},
-	{abortCalled, []state{connecting, handshaking, established, failing, broken}, aborted},
+	{abortCalled, []state{connecting, awaitingHeader, handshaking, established, failing, broken}, aborted},
 	{socketClosed, []state{established, failing, aborted}, closed},
 
 	{closeCalled, []state{inputOpen}, inputDiscarded},
@@ -109,10 +114,11 @@ const (
 )
 
 // A pending is a set of things that wait for a visit in which they are possible.
-type pending uint8
+type pending uint16
 
 const (
 	pendingSetup     pending = 1 << iota
+	pendingHandler           // SetHandler has been called, so the result of setup is not wanted.
 	pendingOpen              // OnOpen is to be called.
 	pendingOffer             // OnData is to get the input that it left, though no more has come.
 	pendingRead              // The socket may have input. It is not watched for more until it has been read.
@@ -143,10 +149,11 @@ const (
 type connState struct {
 	stage, input, output state
 
-	pauses  pause
-	pending pending
-	loss    loss
-	sending sending
+	pauses   pause
+	pending  pending
+	loss     loss
+	sending  sending
+	stopping bool // Shutdown or Drain has asked it to finish, which each handler hears once.
 
 	// These are about the loop.
 	interest  Events // what the poller has been told to watch for

@@ -48,7 +48,7 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 func (c *Conn) TLS() (tls.ConnectionState, bool) {
 	c.mu.Lock()
 	t, secure := c.transport.(*tlsTransport)
-	secure = secure && t.opening == nil
+	secure = secure && t.isOpen()
 	c.mu.Unlock()
 	if !secure {
 		return tls.ConnectionState{}, false

@@ -81,7 +81,7 @@ func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketCon
 	}
 	s.resetOnClose(false)
 	c.local, c.remote = nc.LocalAddr(), nc.RemoteAddr()
-	c.useSocket(s)
+	c.useSocket(s, false)
 	return nil
 }
 

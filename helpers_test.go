@@ -12,6 +12,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
 	"runtime/pprof"
@@ -544,4 +545,16 @@ func socketPair() (a, b net.Conn) {
 	}
 	fds := must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0))
 	return wrap(fds[0]), wrap(fds[1])
+}
+
+// program returns the path of another project's program, which may be missing except in CI.
+func program(t *testing.T, name string) string {
+	t.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil && os.Getenv("CI") == "true" {
+		t.Fatalf("CI needs %s: %v", name, err)
+	} else if err != nil {
+		t.Skipf("%s is not installed", name)
+	}
+	return path
 }

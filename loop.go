@@ -44,12 +44,13 @@ type Loop struct {
 	drained  func() // set when Shutdown begins; queued as a task when sockets is 0
 
 	// Loop only.
-	now     int64 // when the last piece of work ended
-	slept   bool  // before this turn
-	yielder yielder
-	spinner spinner
-	area    readArea
-	toWake  []*Loop // when the present callback returns
+	now        int64 // when the last piece of work ended
+	slept      bool  // before this turn
+	yielder    yielder
+	spinner    spinner
+	area       readArea
+	badHeaders quietLog
+	toWake     []*Loop // when the present callback returns
 
 	// Loop only, for finding a connection that spins.
 	callbacks, checkedWork, emptyVisits int64

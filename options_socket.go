@@ -5,8 +5,10 @@ import (
 	"cmp"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"math"
 	"net"
+	"net/netip"
 	"time"
 )
 
@@ -24,26 +26,26 @@ type SocketOption struct {
 // way for d, or up to half as long again if output is stalled in the kernel.
 // Output has moved when the peer has acknowledged it. The default is none.
 func WithIdleTimeout(d time.Duration) SocketOption {
-	return SocketOption{"WithIdleTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.idleTimeout, d, 0) }}
+	return SocketOption{"WithIdleTimeout", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.idleTimeout, d, 0) }}
 }
 
 // WithReadTimeout aborts an open connection that has received nothing for d.
 // A pause stops the clock, which then runs on, and the peer's EOF stops it for
 // good. The default is none.
 func WithReadTimeout(d time.Duration) SocketOption {
-	return SocketOption{"WithReadTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.readTimeout, d, 0) }}
+	return SocketOption{"WithReadTimeout", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.readTimeout, d, 0) }}
 }
 
 // WithOpenTimeout limits resolving, connecting and the TLS handshake, taken
 // together. The default is 10s.
 func WithOpenTimeout(d time.Duration) SocketOption {
-	return SocketOption{"WithOpenTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.openTimeout, d, 0) }}
+	return SocketOption{"WithOpenTimeout", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.openTimeout, d, 0) }}
 }
 
 // WithCloseTimeout aborts a closing connection whose peer has acknowledged no
 // output for d. The default is 30s.
 func WithCloseTimeout(d time.Duration) SocketOption {
-	return SocketOption{"WithCloseTimeout", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.closeTimeout, d, 0) }}
+	return SocketOption{"WithCloseTimeout", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.closeTimeout, d, 0) }}
 }
 
 // WithWatermarks makes a connection congested from when more than high bytes of
@@ -51,7 +53,7 @@ func WithCloseTimeout(d time.Duration) SocketOption {
 // 0 <= low <= high. A queued file or reply of Go counts for somewhat more than
 // its bytes. The defaults are 64 KiB and 256 KiB.
 func WithWatermarks(low, high int) SocketOption {
-	return SocketOption{"WithWatermarks", anyStream, func(cfg *socketConfig) error {
+	return SocketOption{"WithWatermarks", anyTime, func(cfg *socketConfig) error {
 		return cmp.Or(setAtLeast(&cfg.lowMark, low, 0), setAtLeast(&cfg.highMark, high, low))
 	}}
 }
@@ -59,7 +61,7 @@ func WithWatermarks(low, high int) SocketOption {
 // WithInputLimit aborts a connection with [ErrInputLimit] if OnData returns,
 // with reading not paused, leaving more than n bytes. The default is 16 MiB.
 func WithInputLimit(n int) SocketOption {
-	return SocketOption{"WithInputLimit", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.inputLimit, n, 1) }}
+	return SocketOption{"WithInputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.inputLimit, n, 1) }}
 }
 
 // WithOutputLimit aborts a connection with [ErrOutputLimit] if a Write finds
@@ -68,13 +70,13 @@ func WithInputLimit(n int) SocketOption {
 // messages that are not neighbours in memory count for 64 bytes at least, once
 // there are thousands. The default is 64 MiB.
 func WithOutputLimit(n int) SocketOption {
-	return SocketOption{"WithOutputLimit", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.outputLimit, n, 1) }}
+	return SocketOption{"WithOutputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.outputLimit, n, 1) }}
 }
 
 // WithMaxInFlight pauses reading while n calls of [Conn.Go] are unfinished. With
 // the default, 1, each request sees the effects of the one before it.
 func WithMaxInFlight(n int) SocketOption {
-	return SocketOption{"WithMaxInFlight", anyStream, func(cfg *socketConfig) error { return setAtLeast(&cfg.maxInFlight, n, 1) }}
+	return SocketOption{"WithMaxInFlight", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.maxInFlight, n, 1) }}
 }
 
 // WithMaxConns makes Listen or Serve stop accepting while n of its connections
@@ -166,11 +168,35 @@ func WithReconnectDelay(first, limit time.Duration) SocketOption {
 
 // WithInput gives Adopt bytes that were already read from the socket. It copies
 // them, and they come before the rest: to OnData or, with WithTLS, to the
-// handshake.
+// handshake. For a *tls.Conn they are plain text.
 func WithInput(p []byte) SocketOption {
 	p = bytes.Clone(p)
 	return SocketOption{"WithInput", byAdopt, func(cfg *socketConfig) error {
 		cfg.input = p
+		return nil
+	}}
+}
+
+// WithProxyProtocol makes Listen, Serve or Adopt read a PROXY header, version 1
+// or 2, from each peer within trusted. That comes before TLS and before setup, and
+// the connection's addresses are then the header's. A header of LOCAL or UNKNOWN
+// keeps the socket's own, which are also what a loop picker sees. TLVs are skipped.
+//
+// A trusted peer whose header is bad, or does not come within the open timeout, is
+// closed with no call of setup. Any other peer is served as it is, and its bytes
+// are never taken for a header. On TCP there must be at least one prefix. On a
+// Unix socket every peer is trusted.
+func WithProxyProtocol(trusted ...netip.Prefix) SocketOption {
+	trusted = append([]netip.Prefix{}, trusted...)
+	return SocketOption{"WithProxyProtocol", accepted | byAdopt, func(cfg *socketConfig) error {
+		if cfg.proxies = trusted; len(trusted) == 0 && !cfg.unix {
+			return errors.New("no prefix is trusted")
+		}
+		for _, p := range trusted {
+			if !p.IsValid() || p.Addr().Is4In6() {
+				return fmt.Errorf("%v is not a plain IPv4 or IPv6 prefix", p)
+			}
+		}
 		return nil
 	}}
 }

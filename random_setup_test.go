@@ -108,7 +108,7 @@ func (s *scenario) open() (raw net.Conn, err error) {
 			<-connected // or a reset could overtake the peer's Dial
 		}
 		s.callback()
-		return s.handler()
+		return s.handler(0, s.roll(2) == 0)
 	}
 	if dialled {
 		ln := must(net.Listen(network, address))

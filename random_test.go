@@ -78,6 +78,7 @@ type scenario struct {
 	accepted  int // bytes of output
 	unsure    int // more bytes, some of which it may have taken just before it ended
 	groups    [2]reactor.Group
+	handlers  int // the number of the latest
 	ended     bool
 	cut       bool // something happened that may lose bytes, in either direction
 	closed    bool // we closed, and so may ignore input
@@ -88,6 +89,8 @@ type scenario struct {
 
 	// Loop only, until done is closed.
 	received, opens, eofs int
+	listening             int // the handler that last had OnOpen
+	handedOver            bool
 	closeErr              error
 	done, carriedOn       chan struct{}
 
@@ -197,6 +200,12 @@ func (s *scenario) operate() {
 		if c.Detach(s.carryOn) == nil {
 			s.ended, s.detached = true, true
 		}
+	case "SetHandler":
+		s.handlers++
+		c.SetHandler(s.handler(s.handlers, s.rng.IntN(2) == 0))
+	case "SetOptions":
+		high := 1 << s.rng.IntN(19)
+		c.SetOptions(reactor.WithWatermarks(s.rng.IntN(high+1), high), reactor.WithMaxInFlight(1+s.rng.IntN(3)))
 	case "Shutdown":
 		s.closed = true
 		s.background.Go(s.shutdown)
@@ -211,7 +220,7 @@ var operations = func() (all []string) {
 		"Write": 25, "Writev": 5, "WriteShared": 5, "broadcast": 10, "join or leave": 4,
 		"SendFile": 8, "Go": 12, "PauseRead": 10, "ResumeRead": 12, "AfterFunc": 4, "WaitSent": 4,
 		"ThrottleBy": 8, "congest the neighbour": 6, "abort the neighbour": 1,
-		"CloseWrite": 3, "Close": 2, "Abort": 1, "Detach": 2, "Shutdown": 2,
+		"CloseWrite": 3, "Close": 2, "Abort": 1, "Detach": 2, "SetHandler": 5, "SetOptions": 3, "Shutdown": 2,
 	}
 	for _, op := range slices.Sorted(maps.Keys(weights)) {
 		all = append(all, slices.Repeat([]string{op}, weights[op])...)
@@ -221,9 +230,12 @@ var operations = func() (all []string) {
 
 // carryOn reads the rest of the input from a connection that was detached.
 func (s *scenario) carryOn(nc net.Conn, unread []byte) {
+	s.check(s.over() && s.closeErr == nil, "detached after OnClose: %v, which got %v", s.over(), s.closeErr)
+	if s.roll(2) == 0 && s.adoptAgain(nc, unread) == nil {
+		return
+	}
 	defer close(s.carriedOn)
 	defer nc.Close()
-	s.check(s.over() && s.closeErr == nil, "detached after OnClose: %v, which got %v", s.over(), s.closeErr)
 	nc.SetDeadline(time.Now().Add(patience))
 	peer{Conn: nc}.closeWrite()
 	rest, err := io.ReadAll(io.MultiReader(bytes.NewReader(unread), nc))
@@ -231,6 +243,16 @@ func (s *scenario) carryOn(nc net.Conn, unread []byte) {
 	if s.received += len(rest); err == nil {
 		s.eofs = 1
 	}
+}
+
+func (s *scenario) adoptAgain(nc net.Conn, unread []byte) error {
+	return errOf(s.r.NextLoop().Adopt(nc, use(reactor.Handler{
+		OnOpen:     (*reactor.Conn).CloseWrite,
+		OnData:     func(_ *reactor.Conn, in *reactor.Buffer) error { s.consume(in, 0); return nil },
+		OnEOF:      func(*reactor.Conn, *reactor.Buffer) error { s.eofs = 1; return nil },
+		OnShutdown: func(*reactor.Conn) error { return nil },
+		OnClose:    func(_ *reactor.Conn, err error) { s.closeErr = err; close(s.carriedOn) },
+	}), reactor.WithInput(unread)))
 }
 
 func (s *scenario) shutdown() {
@@ -257,7 +279,6 @@ func (s *scenario) callback() error {
 
 // consume checks the input, and leaves some of it for next time.
 func (s *scenario) consume(in *reactor.Buffer, leave int) {
-	s.check(s.opens == 1 && s.eofs == 0, "input after %d OnOpen and %d OnEOF", s.opens, s.eofs)
 	s.check(bytes.HasPrefix(noise(maxStream)[s.received:], in.Bytes()), "wrong input at %d", s.received)
 	s.received += in.Discard(in.Len() - leave)
 }
@@ -270,16 +291,28 @@ func (s *scenario) startTLS(in *reactor.Buffer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.clear = s.accepted
-	s.trace = append(s.trace, fmt.Sprint("StartTLS: ", s.c.StartTLS(configFor(s.role), s.role)))
+	err := s.c.StartTLS(configFor(s.role), s.role)
+	if s.trace = append(s.trace, fmt.Sprint("StartTLS: ", err)); err != nil {
+		s.c.Close() // It has ended already, and what follows is no plain text.
+	}
 	close(s.tlsStarted)
 }
 
-func (s *scenario) handler() reactor.Handler {
+// handler checks the order of its own callbacks, and that no earlier handler gets one after it.
+func (s *scenario) handler(number int, hearsShutdown bool) reactor.Handler {
+	opens, eofs, shutdowns := 0, 0, 0
+	input := func() {
+		s.check(opens == 1 && eofs == 0 && s.listening == number, "input for handler %d after %d OnOpen and %d OnEOF", number, opens, eofs)
+	}
 	h := reactor.Handler{
-		OnOpen:  func(*reactor.Conn) error { s.opens++; return s.callback() },
+		OnOpen: func(*reactor.Conn) error {
+			s.check(opens == 0 && number >= s.listening, "OnOpen of handler %d, after one of %d", number, s.listening)
+			opens, s.opens, s.listening = opens+1, s.opens+1, number
+			return s.callback()
+		},
 		OnDrain: func(*reactor.Conn) error { return s.callback() },
 		OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
-			if s.received < s.startTLSAt && s.received+in.Len() >= s.startTLSAt {
+			if input(); s.received < s.startTLSAt && s.received+in.Len() >= s.startTLSAt {
 				s.startTLS(in)
 			} else {
 				s.consume(in, s.roll(1<<s.roll(18)))
@@ -287,18 +320,23 @@ func (s *scenario) handler() reactor.Handler {
 			return s.callback()
 		},
 		OnEOF: func(_ *reactor.Conn, in *reactor.Buffer) error {
+			input()
 			s.consume(in, 0)
-			s.eofs++
+			eofs, s.eofs = 1, 1
 			return s.callback()
 		},
 		OnClose: func(_ *reactor.Conn, err error) {
 			s.check(!s.over(), "a second OnClose")
-			s.closeErr = err
+			s.closeErr, s.handedOver = err, err == nil
 			close(s.done)
 		},
 	}
-	if s.roll(2) == 0 {
-		h.OnShutdown = func(*reactor.Conn) error { return s.callback() }
+	if hearsShutdown {
+		h.OnShutdown = func(*reactor.Conn) error {
+			s.check(shutdowns == 0, "a second OnShutdown for handler %d", number)
+			shutdowns++
+			return s.callback()
+		}
 	}
 	return h
 }
@@ -351,7 +389,7 @@ func (s *scenario) run() error {
 			return errors.New("no OnClose")
 		}
 	}
-	if s.detached && s.closeErr == nil {
+	if s.detached && s.handedOver {
 		<-s.carriedOn
 	}
 	p.finished.Wait()

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"os"
 	"runtime"
 	"slices"
@@ -109,25 +110,27 @@ func TestBadOptionIsAnErrorThatNamesIt(t *testing.T) {
 
 	setup := use(echoHandler)
 	for name, opt := range map[string]reactor.SocketOption{
-		"WithIdleTimeout":    reactor.WithIdleTimeout(-1),
-		"WithReadTimeout":    reactor.WithReadTimeout(-1),
-		"WithOpenTimeout":    reactor.WithOpenTimeout(-1),
-		"WithCloseTimeout":   reactor.WithCloseTimeout(-1),
-		"WithWatermarks: 1":  reactor.WithWatermarks(2, 1),
-		"WithWatermarks: -1": reactor.WithWatermarks(-1, 1),
-		"WithInputLimit":     reactor.WithInputLimit(0),
-		"WithOutputLimit":    reactor.WithOutputLimit(0),
-		"WithMaxInFlight":    reactor.WithMaxInFlight(0),
-		"WithMaxConns":       reactor.WithMaxConns(0),
-		"WithBacklog":        reactor.WithBacklog(0),
-		"WithKeepAlive":      reactor.WithKeepAlive(-1),
-		"WithLoopPicker":     reactor.WithLoopPicker(nil),
-		"WithTLS: nil":       reactor.WithTLS(nil),
-		"WithTLS: a server":  reactor.WithTLS(new(tls.Config)),
-		"WithDialer":         reactor.WithDialer(new(net.Dialer)),
-		"WithReconnectDelay": reactor.WithReconnectDelay(1, 2),
-		"WithInput":          reactor.WithInput(nil),
-		"zero SocketOption":  {},
+		"WithIdleTimeout":            reactor.WithIdleTimeout(-1),
+		"WithReadTimeout":            reactor.WithReadTimeout(-1),
+		"WithOpenTimeout":            reactor.WithOpenTimeout(-1),
+		"WithCloseTimeout":           reactor.WithCloseTimeout(-1),
+		"WithWatermarks: 1":          reactor.WithWatermarks(2, 1),
+		"WithWatermarks: -1":         reactor.WithWatermarks(-1, 1),
+		"WithInputLimit":             reactor.WithInputLimit(0),
+		"WithOutputLimit":            reactor.WithOutputLimit(0),
+		"WithMaxInFlight":            reactor.WithMaxInFlight(0),
+		"WithMaxConns":               reactor.WithMaxConns(0),
+		"WithBacklog":                reactor.WithBacklog(0),
+		"WithKeepAlive":              reactor.WithKeepAlive(-1),
+		"WithLoopPicker":             reactor.WithLoopPicker(nil),
+		"WithTLS: nil":               reactor.WithTLS(nil),
+		"WithTLS: a server":          reactor.WithTLS(new(tls.Config)),
+		"WithDialer":                 reactor.WithDialer(new(net.Dialer)),
+		"WithReconnectDelay":         reactor.WithReconnectDelay(1, 2),
+		"WithProxyProtocol: no":      reactor.WithProxyProtocol(),
+		"WithProxyProtocol: invalid": reactor.WithProxyProtocol(netip.Prefix{}),
+		"WithInput":                  reactor.WithInput(nil),
+		"zero SocketOption":          {},
 	} {
 		wantErrText(t, errOf(r.Listen("tcp", loopback, setup, opt)), name)
 	}

@@ -52,6 +52,18 @@ func newTLSTransport(ch *Channel, cfg *tls.Config, role TLSRole, host string) *t
 	return t
 }
 
+// adoptTLS goes on with a session that was established on beneath's socket. Input
+// may be waiting inside conn.
+func adoptTLS(ch *Channel, conn *tls.Conn, beneath *carrier) *tlsTransport {
+	beneath.useSocket(nil)
+	return &tlsTransport{conn: conn, beneath: beneath, state: transportHasWork, ciphertext: outbox{account: &ch.loop.account}}
+}
+
+func (t *tlsTransport) detach(socket net.Conn) net.Conn {
+	t.beneath.useSocket(socket.(streamConn))
+	return t.conn
+}
+
 // sendFirst empties clear, whose contents are sent as they are before the handshake.
 func (t *tlsTransport) sendFirst(clear *outbox) { clear.moveTo(&t.ciphertext) }
 
@@ -62,6 +74,7 @@ func (t *tlsTransport) receiveFirst(in *Buffer) {
 }
 
 func (t *tlsTransport) direct() bool                    { return false }
+func (t *tlsTransport) isOpen() bool                    { return t.opening == nil }
 func (t *tlsTransport) status() transportStatus         { return t.state }
 func (t *tlsTransport) readSpace(area *readArea) []byte { return area.encodedSpace() }
 func (t *tlsTransport) wire() *outbox                   { return &t.ciphertext }
@@ -179,6 +192,9 @@ func (t *tlsTransport) encode(out *outbox) (*outbox, error) {
 		t.beneath.connect(&t.ciphertext)
 		_, err = t.conn.Write(text)
 		t.beneath.connect(nil)
+	}
+	if err == net.ErrClosed { // Only the user calls Close on a tls.Conn.
+		err = errAdopted
 	}
 	if err != nil {
 		return nil, cmp.Or(t.alertErr(), err)

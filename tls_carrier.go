@@ -3,19 +3,24 @@ package reactor
 import (
 	"bytes"
 	"cmp"
+	"fmt"
+	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 )
 
-// A carrier is the net.Conn beneath a tls.Conn. It passes bytes to and from
-// memory, and takes no lock but its own, which is never held while crypto/tls is
-// called.
+// A carrier is the net.Conn beneath a tls.Conn, which cannot be given another. Off
+// a loop it passes bytes to and from a socket of package net, and on one to and
+// from memory. It takes no lock but its own, which is never held while crypto/tls
+// is called.
 type carrier struct {
 	// Fixed before the tls.Conn is first used.
 	local, remote net.Addr
 
 	mu      sync.Mutex
+	socket  streamConn   // nil on a loop
 	opening *handshake   // while that has a goroutine, which Read and Write then serve
 	unread  []byte       // for Read to give
 	readErr error        // for Read to give after that; nil means errWouldBlock
@@ -24,13 +29,37 @@ type carrier struct {
 	later   func() error // to run when that is over
 }
 
-// Read gives errWouldBlock, a temporary net.Error, after which tls.Conn's Read
-// can be called again. Its handshake cannot, so that one waits instead.
-func (k *carrier) Read(p []byte) (int, error) {
+// A streamConn is a *net.TCPConn or a *net.UnixConn.
+type streamConn interface {
+	net.Conn
+	syscall.Conn
+	CloseRead() error
+	CloseWrite() error
+}
+
+var errAdopted = fmt.Errorf("reactor: a *tls.Conn was used after Adopt: %w", net.ErrClosed)
+
+// useSocket moves the carrier off its loop or, with nil, to one. Unread bytes stay.
+func (k *carrier) useSocket(socket streamConn) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.opening != nil {
+	k.socket, k.readErr = socket, nil
+}
+
+// On a loop, Read gives errWouldBlock, a temporary net.Error, after which
+// tls.Conn's Read can be called again. Its handshake cannot, so that one waits.
+func (k *carrier) Read(p []byte) (int, error) {
+	k.mu.Lock()
+	if socket := k.socket; socket != nil && len(k.unread) == 0 {
+		k.mu.Unlock()
+		return socket.Read(p)
+	}
+	defer k.mu.Unlock()
+	switch {
+	case k.opening != nil:
 		k.opening.awaitInput(k)
+	case k.socket == nil && !k.reading:
+		return 0, errAdopted
 	}
 	if len(k.unread) == 0 {
 		return 0, cmp.Or(k.readErr, errWouldBlock)
@@ -42,15 +71,21 @@ func (k *carrier) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// Write takes everything: to tls.Conn, any failed write is final.
+// On a loop, Write takes everything: to tls.Conn, any failed write is final.
 func (k *carrier) Write(p []byte) (int, error) {
 	k.mu.Lock()
+	if socket := k.socket; socket != nil {
+		k.mu.Unlock()
+		return socket.Write(p)
+	}
 	defer k.mu.Unlock()
 	switch {
 	case k.opening != nil:
 		k.opening.output = append(k.opening.output, p...)
 	case k.wire != nil:
 		k.wire.write(p)
+	case !k.reading:
+		return 0, errAdopted
 	}
 	return len(p), nil
 }
@@ -98,11 +133,43 @@ func (k *carrier) putOff(f func() error) bool {
 	return k.reading
 }
 
-// The rest of net.Conn. A config's functions can ask for the addresses.
+func (k *carrier) LocalAddr() net.Addr  { return k.local }
+func (k *carrier) RemoteAddr() net.Addr { return k.remote }
 
-func (k *carrier) LocalAddr() net.Addr              { return k.local }
-func (k *carrier) RemoteAddr() net.Addr             { return k.remote }
-func (k *carrier) Close() error                     { return nil }
-func (k *carrier) SetDeadline(time.Time) error      { return nil }
-func (k *carrier) SetReadDeadline(time.Time) error  { return nil }
-func (k *carrier) SetWriteDeadline(time.Time) error { return nil }
+// onSocket calls f, unless the carrier is on a loop.
+func (k *carrier) onSocket(f func(streamConn) error) error {
+	k.mu.Lock()
+	socket := k.socket
+	k.mu.Unlock()
+	if socket == nil {
+		return errAdopted
+	}
+	return f(socket)
+}
+
+func (k *carrier) Close() error      { return k.onSocket(streamConn.Close) }
+func (k *carrier) CloseRead() error  { return k.onSocket(streamConn.CloseRead) }
+func (k *carrier) CloseWrite() error { return k.onSocket(streamConn.CloseWrite) }
+
+func (k *carrier) SetDeadline(t time.Time) error {
+	return k.onSocket(func(s streamConn) error { return s.SetDeadline(t) })
+}
+
+func (k *carrier) SetReadDeadline(t time.Time) error {
+	return k.onSocket(func(s streamConn) error { return s.SetReadDeadline(t) })
+}
+
+func (k *carrier) SetWriteDeadline(t time.Time) error {
+	return k.onSocket(func(s streamConn) error { return s.SetWriteDeadline(t) })
+}
+
+func (k *carrier) SyscallConn() (raw syscall.RawConn, err error) {
+	err = k.onSocket(func(s streamConn) (err error) { raw, err = s.SyscallConn(); return err })
+	return raw, err
+}
+
+// ReadFrom is how net/http reaches sendfile.
+func (k *carrier) ReadFrom(r io.Reader) (n int64, err error) {
+	err = k.onSocket(func(s streamConn) (err error) { n, err = io.Copy(s, r); return err })
+	return n, err
+}

@@ -9,7 +9,6 @@ import (
 	crand "crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
-	"errors"
 	"io"
 	"net"
 	"os"
@@ -109,7 +108,6 @@ func TestTLSNegotiatesALPNAndSNIAndClientCertificates(t *testing.T) {
 		state, secure := c.TLS()
 		equal(t, []any{secure, state.Version, state.NegotiatedProtocol, state.ServerName, len(state.VerifiedChains)},
 			[]any{true, client.MaxVersion, "b", "localhost", 1})
-		wantErr(t, c.Detach(func(net.Conn, []byte) {}), errors.ErrUnsupported)
 	})
 }
 

@@ -12,6 +12,9 @@ type transport interface {
 	// direct reports whether bytes pass unchanged, so that they may bypass it.
 	direct() bool
 
+	// isOpen reports whether the handshake, if there is one, has succeeded.
+	isOpen() bool
+
 	status() transportStatus
 
 	// heldInput returns the memory taken by input that is not yet decoded.
@@ -49,6 +52,9 @@ type transport interface {
 
 	// stop cancels a handshake that is under way.
 	stop()
+
+	// detach returns a blocking connection that goes on where it stands, on socket.
+	detach(socket net.Conn) net.Conn
 }
 
 type transportStatus uint8
@@ -63,6 +69,8 @@ const (
 type plainTransport struct{}
 
 func (plainTransport) direct() bool                        { return true }
+func (plainTransport) isOpen() bool                        { return true }
+func (plainTransport) detach(socket net.Conn) net.Conn     { return socket }
 func (plainTransport) status() transportStatus             { return transportNeedsInput }
 func (plainTransport) heldInput() int                      { return 0 }
 func (plainTransport) readSpace(area *readArea) []byte     { return area.space() }
