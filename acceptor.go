@@ -77,7 +77,7 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 		err = s.setBacklog(cfg.backlog)
 	}
 	if err == nil {
-		err = p.all[0].attach(&a.ch, a, int(s), Readable)
+		err = p.all[0].attach(&a.ch, a, roleListener, int(s), Readable)
 	}
 	if err != nil {
 		s.close()
@@ -198,7 +198,8 @@ func (a *Acceptor) resume() {
 	}
 }
 
-func (a *Acceptor) connOpened(*Conn) {}
+func (a *Acceptor) connOpening() {}
+func (a *Acceptor) connOpened()  {}
 
 func (a *Acceptor) connClosed() {
 	a.mu.Lock()

@@ -10,6 +10,7 @@ type Channel struct {
 	owner owner
 	fd    int32
 	slot  int32
+	role  role
 
 	// Guarded by loop.mu.
 	interest  Events
@@ -42,7 +43,7 @@ func (l *Loop) Watch(fd int, interest Events, f func(ready Events)) (*Channel, e
 		return nil, opError("Watch", errBadDescriptor)
 	}
 	w := &watch{f: f}
-	if err := l.attach(&w.ch, w, fd, interest); err != nil {
+	if err := l.attach(&w.ch, w, roleWatch, fd, interest); err != nil {
 		return nil, opError("Watch", err)
 	}
 	return &w.ch, nil
@@ -57,28 +58,20 @@ func (w *watch) handle(ready Events) { w.ch.loop.callback(func() { w.f(ready) })
 func (w *watch) shutdown()           {}
 func (w *watch) abort(error)         { w.ch.Close() }
 
-// isSocket reports whether Shutdown waits for o, and refuses more of its kind.
-func isSocket(o owner) bool {
-	_, isWatch := o.(*watch)
-	return !isWatch
-}
-
-func (l *Loop) attach(ch *Channel, o owner, fd int, interest Events) error {
+func (l *Loop) attach(ch *Channel, o owner, r role, fd int, interest Events) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.state != loopLive || l.drained != nil && isSocket(o) {
+	if l.refuses(r) {
 		return net.ErrClosed
 	}
-	*ch = Channel{loop: l, owner: o, fd: int32(fd)}
+	*ch = Channel{loop: l, owner: o, role: r, fd: int32(fd)}
 	ch.slot = l.channels.add(ch)
 	if err := ch.update(interest); err != nil {
 		l.channels.remove(ch.slot)
 		return err
 	}
 	ch.attached = true
-	if isSocket(o) {
-		l.sockets++
-	}
+	l.count(r, +1)
 	return nil
 }
 
@@ -130,10 +123,6 @@ func (ch *Channel) Close() (err error) {
 	}
 	ch.attached = false
 	l.channels.remove(ch.slot)
-	if isSocket(ch.owner) {
-		if l.sockets--; l.sockets == 0 && l.drained != nil {
-			l.queue(l.drained)
-		}
-	}
+	l.count(ch.role, -1)
 	return err
 }

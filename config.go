@@ -154,6 +154,14 @@ func (cfg *socketConfig) tune(s socket) error {
 	return s.setKeepAlive(cfg.keepAlive)
 }
 
+// tuneDialled is tune for a socket that package net has not given its defaults.
+func (cfg *socketConfig) tuneDialled(s socket) error {
+	if err := cfg.tune(s); err != nil || cfg.keepAlive >= 0 {
+		return err
+	}
+	return s.setKeepAlive(defaultKeepAlive)
+}
+
 // beforeBind sets the options of a socket that is about to listen.
 func (cfg *socketConfig) beforeBind(s socket) error {
 	if cfg.reusePort {

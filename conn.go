@@ -26,6 +26,7 @@ type Conn struct {
 
 	// Only the loop closes sock, or the last call of Control if one is under way then.
 	sock    socket
+	batcher batcher
 	exposed bool // Other code has had the socket or its listener, and may have set SO_LINGER.
 
 	cfg           *connConfig // shared with others, so it is replaced and never changed
@@ -65,8 +66,9 @@ func (c *Conn) ensureExtras() *connExtras {
 // A connSource is what makes connections and wants to hear how they fare. It is
 // called on their loop, with no lock held.
 type connSource interface {
-	connOpened(*Conn) // before OnOpen
-	connClosed()      // before OnClose
+	connOpening() // before each OnOpen
+	connOpened()  // after it
+	connClosed()  // before OnClose
 }
 
 // newConn puts a connection on the loop and calls begin on it, locked, before
@@ -77,8 +79,12 @@ func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Co
 		sock:      noSocket, cfg: l.configs.share(&cfg.connConfig), local: local, remote: remote,
 		setup: cfg.setup, transport: plainTransport{},
 	}
+	role := roleInbound
+	if cfg.origin&dialled != 0 {
+		role = roleOther
+	}
 	c.mu.Lock()
-	if err := l.attach(&c.ch, c, int(noSocket), 0); err != nil {
+	if err := l.attach(&c.ch, c, role, int(noSocket), 0); err != nil {
 		c.mu.Unlock()
 		return nil, err
 	}
@@ -87,7 +93,9 @@ func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Co
 	if cfg.tls != nil {
 		c.transport = newTLSTransport(&c.ch, cfg.tls, cfg.tlsRole(), cfg.host)
 	}
-	begin(c)
+	if begin(c); role == roleInbound && l.isDraining() {
+		c.askToFinish()
+	}
 	return c, nil
 }
 

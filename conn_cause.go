@@ -17,6 +17,14 @@ func (c *Conn) cause() error {
 	return c.extras.err
 }
 
+// ending tells others how the connection stands. One that has failed may still be
+// delivering input. It takes mu.
+func (c *Conn) ending() (closing, failed bool, cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closing(), c.stage == broken, c.cause()
+}
+
 // addCause notes a reason to close, unless there are plenty.
 func (c *Conn) addCause(err error) {
 	if c.extras == nil || c.extras.causes < maxCauses {

@@ -19,6 +19,7 @@ func (c *Conn) SetHandler(h Handler) {
 		return
 	}
 	c.handler = h
+	c.stopSplicing()
 	c.pending |= pendingOpen | pendingHandler
 	if c.input == inputEnded || c.input == inputFinished {
 		c.pending |= pendingEOF

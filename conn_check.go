@@ -32,6 +32,8 @@ func (c *Conn) brokenInvariant() string {
 		return "OnEOF comes only after the peer has ended"
 	case c.stage != closed && (c.pauses&pausedForWork != 0) != (c.inFlight() >= c.cfg.maxInFlight):
 		return "input is paused for work exactly while the limit is reached"
+	case c.work() != nil && c.work().awaited.len() > 0 && !c.awaiting():
+		return "input is paused while a then is to come"
 	case (c.pauses&pausedForSink != 0) != c.waitsForSink():
 		return "input is paused for a sink exactly while it stands in that sink's queue"
 	case c.Congested() && weight <= int64(c.cfg.lowMark), !c.Congested() && weight > int64(c.cfg.highMark):

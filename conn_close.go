@@ -77,16 +77,21 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 func (c *Conn) shutdown() {
 	c.mu.Lock()
 	defer c.unlock()
+	c.askToFinish()
+}
+
+func (c *Conn) abort(cause error) { c.Abort(cause) }
+
+func (c *Conn) askToFinish() {
 	if !c.stopping {
 		c.stopping = true
 		c.pending |= pendingShutdown
 	}
 }
 
-func (c *Conn) abort(cause error) { c.Abort(cause) }
-
 func (c *Conn) owesShutdown() bool {
-	return c.has(pendingShutdown) && !c.has(pendingSetup) && !c.owesOpen() && !c.closing()
+	return c.has(pendingShutdown) && !c.has(pendingSetup) && !c.owesOpen() && !c.closing() &&
+		(c.handler.OnShutdown != nil || !c.awaiting())
 }
 
 func (c *Conn) announceShutdown() {
@@ -286,6 +291,9 @@ func (c *Conn) release() {
 		x.detached = nil
 		x.timers.stop(c.ch.loop)
 		c.cancelWork()
+		if x.work != nil {
+			x.work.awaited = fifo[*awaitJob]{}
+		}
 		c.leaveFlowControl()
 	}
 }

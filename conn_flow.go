@@ -11,7 +11,8 @@ type flowControl struct {
 	queue        *sinkQueue   // of those that wait for this connection; nil until it is needed
 	sinks        []*sinkQueue // of the connections that this one waits for
 	input, drain waiter       // its own places in those queues
-	greedy       bool         // Its last read was a large one.
+	splice       spliceTarget
+	greedy       bool // Its last read was a large one.
 }
 
 // flow returns the connection's flowControl, or nil.
@@ -172,7 +173,7 @@ func (c *Conn) leaveFlowControl() {
 	if f := c.flow(); f != nil {
 		c.stopWaitingForSink()
 		f.drain.leave()
-		f.sinks = nil
+		f.sinks, f.splice = nil, spliceTarget{}
 	}
 }
 

@@ -11,7 +11,8 @@ import (
 type connWork struct {
 	ctx      context.Context // ends when the connection fails or closes
 	cancel   context.CancelFunc
-	inFlight int // calls of Go that have not finished
+	inFlight int             // calls of Go that have not finished
+	awaited  fifo[*awaitJob] // calls of Await whose then has not begun
 }
 
 // work returns the connection's connWork, or nil.
@@ -89,6 +90,8 @@ type goJob struct {
 	work    func(context.Context, []byte, *Buffer) error
 	place   *segment // guarded by c.mu
 }
+
+func (j *goJob) conn() *Conn { return j.c }
 
 var errGoexit = errors.New("reactor: runtime.Goexit in Go work")
 

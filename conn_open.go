@@ -1,6 +1,10 @@
 package reactor
 
-import "cmp"
+import (
+	"cmp"
+	"net"
+	"net/netip"
+)
 
 // This file takes a connection from its socket to OnOpen.
 
@@ -23,6 +27,7 @@ func (c *Conn) beginHandshake(after change) {
 
 func (c *Conn) canAdvanceOpening() bool {
 	return c.has(pendingSetup) || c.owesOpen() ||
+		c.stage == connecting && c.sock != noSocket && c.has(pendingRead) ||
 		c.stage == awaitingHeader && c.has(pendingRead|pendingOffer) ||
 		c.stage == handshaking && c.transportHasInput()
 }
@@ -32,12 +37,47 @@ func (c *Conn) advanceOpening() {
 		c.readProxyHeader()
 	}
 	c.runSetup()
+	if c.stage == connecting && c.sock != noSocket && c.take(pendingRead) {
+		c.finishConnecting()
+	}
 	if c.stage == handshaking {
 		c.shakeHands()
 	}
 	if c.owesOpen() {
 		c.announceOpen()
 	}
+}
+
+// useConnectingSocket gives the connection a socket whose connect is under way.
+func (c *Conn) useConnectingSocket(s socket) {
+	c.sock, c.ch.fd = s, int32(s)
+	c.pending |= pendingRead // To a peer on this machine, it has succeeded already.
+}
+
+// finishConnecting gives the addresses and errors that package net would.
+func (c *Conn) finishConnecting() {
+	local, remote, err := c.sock.connected()
+	if err == errWouldBlock && !c.hungUp {
+		return
+	}
+	if err == errWouldBlock || err == nil && isSelf(local, remote) {
+		err = errRefused
+	}
+	if err != nil {
+		to := net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.remote.String()))
+		c.abortWith(&net.OpError{Op: "dial", Net: c.remote.Network(), Addr: to, Err: err})
+		return
+	}
+	c.local, c.remote, c.hungUp = local, remote, false
+	c.beginHandshake(socketConnected)
+}
+
+// isSelf reports whether a socket has connected to itself. That happens when nobody
+// listens on a local port, and the kernel picks it as the source.
+func isSelf(local, remote net.Addr) bool {
+	from, isTCP := local.(*net.TCPAddr)
+	to, _ := remote.(*net.TCPAddr)
+	return isTCP && from.Port == to.Port && from.IP.Equal(to.IP)
 }
 
 // readProxyHeader collects the header in c.in, and leaves there what follows it.
@@ -96,11 +136,17 @@ func (c *Conn) shakeHands() {
 }
 
 func (c *Conn) announceOpen() {
-	if source := c.cfg.source; source != nil && c.cfg.origin == byConnect {
-		c.call(func() error { source.connOpened(c); return nil })
+	c.take(pendingOpen)
+	source, onOpen := c.cfg.source, c.handler.OnOpen
+	if c.cfg.origin != byConnect { // An Acceptor does not care.
+		c.notify(onOpen)
+		return
 	}
-	if c.owesOpen() {
-		c.take(pendingOpen)
-		c.notify(c.handler.OnOpen)
-	}
+	c.call(func() error {
+		if source.connOpening(); onOpen == nil {
+			return nil
+		}
+		return onOpen(c)
+	})
+	c.call(func() error { source.connOpened(); return nil }) // An error from OnOpen has closed c by now.
 }

@@ -27,6 +27,7 @@ func (c *Conn) offerLeftover() {
 func (c *Conn) receive() (n int, err error) {
 	switch admitted := c.admitInput(); {
 	case admitted && c.has(pendingOffer), c.owesOpen(): // The next visit goes on.
+	case admitted && c.input == inputOpen && c.splice():
 	case admitted && c.input == inputOpen:
 		input, readErr := c.readForTransport()
 		n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr)
@@ -65,6 +66,7 @@ func (c *Conn) noteReceived(n int) {
 	if n > 0 {
 		c.ch.loop.counters.bytesIn.Add(int64(n))
 		c.restartReadClock()
+		c.batcher.noteInput()
 	}
 }
 

@@ -108,9 +108,10 @@ func (s *connState) apply(what change) (moved bool) {
 type pause uint8
 
 const (
-	pausedByUser  pause = 1 << iota // PauseRead was called.
-	pausedForWork                   // As many calls of Go are unfinished as are allowed.
-	pausedForSink                   // Input is waiting in the queue of a congested connection.
+	pausedByUser   pause = 1 << iota // PauseRead was called.
+	pausedForWork                    // As many calls of Go are unfinished as are allowed.
+	pausedForAwait                   // The then of an Await has yet to return.
+	pausedForSink                    // Input is waiting in the queue of a congested connection.
 )
 
 // A pending is a set of things that wait for a visit in which they are possible.
@@ -121,7 +122,7 @@ const (
 	pendingHandler           // SetHandler has been called, so the result of setup is not wanted.
 	pendingOpen              // OnOpen is to be called.
 	pendingOffer             // OnData is to get the input that it left, though no more has come.
-	pendingRead              // The socket may have input. It is not watched for more until it has been read.
+	pendingRead              // The socket may have input, or have connected. It is not watched for input until it has been read.
 	pendingEOF               // OnEOF is to be called.
 	pendingShutdown          // OnShutdown is to be called.
 	pendingBroadcast         // It stands in the loop's queue of senders.

@@ -34,6 +34,7 @@ func (c *Conn) handle(ready Events) {
 func (c *Conn) visit(ready Events) {
 	c.notice(ready)
 	c.advanceOpening()
+	c.announceThen()
 	c.announceDrain()
 
 	turn := c.takeInputTurn()
@@ -43,6 +44,7 @@ func (c *Conn) visit(ready Events) {
 	turn.wakeNext()
 	c.announceShutdown()
 
+	c.batcher.noteVisit()
 	c.send()
 	c.advanceClosing()
 	c.checkTimeouts()
@@ -57,6 +59,7 @@ func (c *Conn) needsVisit() bool {
 		return c.stage != closed
 	}
 	return c.canAdvanceOpening() ||
+		c.owesThen() ||
 		c.delivering() && c.hasInput() ||
 		c.discarding() && c.has(pendingRead) ||
 		c.owesShutdown() ||
@@ -86,7 +89,7 @@ func (c *Conn) settleAndUnlock() {
 
 // notice turns what the poller said into state.
 func (c *Conn) notice(ready Events) {
-	if ready&^Writable != 0 {
+	if ready&^Writable != 0 || ready != 0 && c.stage == connecting {
 		c.pending |= pendingRead
 	}
 	if ready&^Readable != 0 && c.sending == sendingBlocked {
@@ -106,8 +109,11 @@ func (c *Conn) notice(ready Events) {
 // wantedInterest keeps Readable through a pause until input really comes, since
 // most pauses end first and each change of interest is a system call.
 func (c *Conn) wantedInterest() (interest Events) {
-	if c.stage == connecting || c.stage >= broken {
+	switch {
+	case c.sock == noSocket || c.stage >= broken:
 		return 0
+	case c.stage == connecting:
+		return Writable
 	}
 	if c.input != inputFinished && !c.has(pendingRead) {
 		interest |= Readable

@@ -17,7 +17,8 @@ const (
 // kernel cannot take now is copied to a queue. Calls of Write, SendFile, Go and
 // Close take effect in the order in which they happen, from any goroutines, and
 // each Write is contiguous. Small Writes that a callback makes to a connection
-// of its loop leave together, after it returns.
+// of its loop leave together, after it returns. So do those that goroutines make in
+// quick succession.
 //
 // A nil error means that p was accepted, not that it arrived; OnClose tells the
 // rest. After Close or CloseWrite the error is net.ErrClosed.
@@ -44,7 +45,7 @@ func (c *Conn) WriteString(s string) (int, error) {
 // Asking who the caller is would be slow, and does not matter: if the loop is in
 // a callback then its visit is near, and otherwise the caller is not the loop.
 func (c *Conn) sendsAtOnce(size int) bool {
-	return size >= largeWrite || !c.ch.loop.inCallback.Load()
+	return size >= largeWrite || !c.ch.loop.inCallback.Load() && !c.batcher.waits()
 }
 
 func (c *Conn) write(p []byte, atOnce bool) error {
@@ -80,7 +81,12 @@ func (c *Conn) makeWay(atOnce bool) (direct bool) {
 			c.abortWith(ErrOutputLimit)
 		}
 	}
-	return atOnce && c.out.empty() && c.stage == established && c.canSend() && c.transport.direct()
+	return atOnce && c.takesDirect()
+}
+
+// takesDirect reports whether new output can bypass the outbox.
+func (c *Conn) takesDirect() bool {
+	return c.out.empty() && c.stage == established && c.canSend() && c.transport.direct()
 }
 
 // outbox returns c.out, for adding to.

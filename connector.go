@@ -2,6 +2,7 @@ package reactor
 
 import (
 	"cmp"
+	"context"
 	"math/rand/v2"
 	"net"
 	"sync"
@@ -18,8 +19,10 @@ type Connector struct {
 
 	// mu guards what follows. Its holder may take a Conn's lock.
 	mu       sync.Mutex
-	conn     *Conn // the current attempt; nil between attempts
-	openedAt int64 // when it reached OnOpen; 0 if it has not
+	conn     *Conn         // the current attempt; nil between attempts
+	openedAt int64         // when it reached OnOpen; 0 if it has not
+	ready    bool          // Its OnOpen has returned.
+	news     chan struct{} // if not nil, closed when ready or closed is set
 	backoff  time.Duration
 	retry    *Timer
 	closed   bool
@@ -55,6 +58,55 @@ func (k *Connector) Conn() *Conn {
 	return k.conn
 }
 
+// Wait returns the current connection once it is open and its OnOpen has returned:
+// now, or when there next is one. It returns ctx's error if ctx ends first, and
+// net.ErrClosed once the Connector has ended, by Close or with its loop. On a loop
+// it cannot wait, and returns an error instead.
+func (k *Connector) Wait(ctx context.Context) (*Conn, error) {
+	for {
+		c, news, err := k.look()
+		if c != nil || err != nil {
+			return c, err
+		}
+		if anyLoopInCallback() && loopOf(goroutineID()) != nil {
+			return nil, errOnLoop
+		}
+		select {
+		case <-news:
+		case <-k.loop.dialsRefused:
+			return nil, net.ErrClosed
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// look returns an open connection, or else what to wait for.
+func (k *Connector) look() (*Conn, <-chan struct{}, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.closed || !k.loop.live() {
+		return nil, nil, net.ErrClosed
+	}
+	if k.ready {
+		if closing, failed, _ := k.conn.ending(); !closing && !failed {
+			return k.conn, nil, nil
+		}
+	}
+	if k.news == nil {
+		k.news = make(chan struct{})
+	}
+	return nil, k.news, nil
+}
+
+// tellWaiters needs k.mu.
+func (k *Connector) tellWaiters() {
+	if k.news != nil {
+		close(k.news)
+		k.news = nil
+	}
+}
+
 // Close stops reconnecting and closes the current connection as [Conn.Close]
 // does. A second Close returns net.ErrClosed.
 func (k *Connector) Close() error {
@@ -64,6 +116,7 @@ func (k *Connector) Close() error {
 		return net.ErrClosed
 	}
 	k.closed = true
+	k.tellWaiters()
 	k.retry.Stop()
 	if k.conn != nil {
 		k.conn.Close()
@@ -80,10 +133,17 @@ func (k *Connector) dial() (err error) {
 	return err
 }
 
-func (k *Connector) connOpened(*Conn) {
+func (k *Connector) connOpening() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.openedAt = cmp.Or(k.openedAt, clock())
+}
+
+func (k *Connector) connOpened() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.ready = true
+	k.tellWaiters()
 }
 
 func (k *Connector) connClosed() {
@@ -95,7 +155,7 @@ func (k *Connector) connClosed() {
 	} else {
 		k.backoff += min(k.backoff, limit-k.backoff)
 	}
-	k.conn, k.openedAt = nil, 0
+	k.conn, k.openedAt, k.ready = nil, 0, false
 	if !k.closed {
 		// Jitter keeps the clients of a restarted server from returning together.
 		wait := k.backoff - rand.N(k.backoff/2+1)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net"
+	"net/netip"
 	"syscall"
 )
 
@@ -11,7 +12,7 @@ import (
 // "unix", spelt as for net.Dial, and returns at once. setup runs on the loop
 // before any callback. What is written before OnOpen is queued.
 //
-// Resolving and connecting happen off the loop, within [WithOpenTimeout], and
+// Resolving and connecting never block the loop. They get [WithOpenTimeout], and
 // their failure arrives at OnClose. Close or Abort cancels them. If Dial itself
 // returns an error, no callback follows; it is net.ErrClosed after Quit or once
 // Shutdown has begun.
@@ -37,6 +38,13 @@ func newDialConfig(by origin, network, address string, setup func(*Conn) Handler
 
 func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 	return l.newConn(cfg, textAddr{network, ""}, textAddr{network, address}, func(c *Conn) {
+		if to, ok := literalAddress(network, address); ok && cfg.dialer == nil {
+			// If this fails at once, package net will too, and has the words for it.
+			if s, err := startConnecting(to, cfg.tuneDialled); err == nil {
+				c.useConnectingSocket(s)
+				return
+			}
+		}
 		ctx := c.ensureWork().ctx
 		l.spawn(func() {
 			var err error
@@ -48,6 +56,15 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 			}
 		})
 	})
+}
+
+// literalAddress returns an address that the loop can connect to by itself, with no
+// goroutine. Any that needs looking up or interpreting is left to package net.
+func literalAddress(network, address string) (netip.AddrPort, bool) {
+	to, err := netip.ParseAddrPort(address)
+	ip := to.Addr()
+	fits := network == "tcp" || network == "tcp4" && ip.Is4() || network == "tcp6" && ip.Is6()
+	return to, err == nil && fits && to.Port() != 0 && ip.Zone() == "" && !ip.IsUnspecified() && !ip.Is4In6()
 }
 
 // dial runs on a goroutine, and takes mu.
@@ -66,8 +83,8 @@ func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketCon
 		return err
 	}
 	defer nc.Close()
-	if err := refuseSelf(network, nc.LocalAddr(), nc.RemoteAddr()); err != nil {
-		return err
+	if isSelf(nc.LocalAddr(), nc.RemoteAddr()) {
+		return &net.OpError{Op: "dial", Net: network, Addr: nc.RemoteAddr(), Err: errRefused}
 	}
 	s, err := cfg.takeOver(nc)
 	if err != nil {
@@ -83,16 +100,6 @@ func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketCon
 	c.local, c.remote = nc.LocalAddr(), nc.RemoteAddr()
 	c.useSocket(s, false)
 	return nil
-}
-
-// refuseSelf returns an error for a socket that has connected to itself. That
-// happens when nobody listens on a local port and the kernel picks it as the source.
-func refuseSelf(network string, local, remote net.Addr) error {
-	from, isTCP := local.(*net.TCPAddr)
-	if to, _ := remote.(*net.TCPAddr); !isTCP || from.Port != to.Port || !from.IP.Equal(to.IP) {
-		return nil
-	}
-	return &net.OpError{Op: "dial", Net: network, Addr: remote, Err: errRefused}
 }
 
 // resetting makes d's sockets close with a reset. Package net closes one that

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"runtime"
 	"testing"
 	"time"
 
@@ -240,4 +241,72 @@ func TestADialNeverOpensOnItself(t *testing.T) {
 	s := newSpy(t, reactor.Handler{OnOpen: func(*reactor.Conn) error { return errBoom }})
 	must(newLoop(t).Dial("tcp", closed.Addr().String(), s.setup, reactor.WithDialer(&net.Dialer{LocalAddr: closed.Addr()})))
 	wantErr(t, s.closeErr(), unix.ECONNREFUSED)
+}
+
+func TestConnectorWaitReturnsEachOpenConnection(t *testing.T) {
+	path, l := freeAddress(t, "unix"), newLoop(t)
+	k := must(l.Connect("unix", path, use(reactor.Handler{OnOpen: func(c *reactor.Conn) error {
+		time.Sleep(10 * time.Millisecond)
+		return errOf(c.WriteString("login;"))
+	}}), reactor.WithReconnectDelay(time.Millisecond, 4*time.Millisecond)))
+	short, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	wantErr(t, errOf(k.Wait(short)), context.DeadlineExceeded)
+	var err error
+	onLoop(t, l, func() { err = errOf(k.Wait(t.Context())) })
+	wantErrText(t, err, "on a loop")
+
+	ln := must(net.Listen("unix", path))
+	defer ln.Close()
+	for range 2 {
+		c := must(k.Wait(t.Context()))
+		same(t, must(k.Wait(short)), c)
+		c.WriteString("request")
+		accept(t, ln).expect("login;request")
+		c.Abort(nil)
+	}
+}
+
+func TestConnectorWaitEndsWithTheConnector(t *testing.T) {
+	for _, end := range []func(*reactor.Reactor, *reactor.Connector){
+		func(_ *reactor.Reactor, k *reactor.Connector) { k.Close() },
+		func(r *reactor.Reactor, _ *reactor.Connector) { r.Close() },
+		func(r *reactor.Reactor, _ *reactor.Connector) { shutdown(r) },
+	} {
+		r := newReactor(t)
+		k := must(r.NextLoop().Connect("unix", freeAddress(t, "unix"), use(echoHandler), reactor.WithReconnectDelay(time.Hour, time.Hour)))
+		waited := async(func() error { return errOf(k.Wait(t.Context())) })
+		fallsAsleep(t, r.NextLoop())
+		end(r, k)
+		wantErr(t, await(t, waited), net.ErrClosed)
+		wantErr(t, errOf(k.Wait(t.Context())), net.ErrClosed)
+	}
+}
+
+func TestADialOnTheLoopHasTheAddressesOptionsAndErrorsOfPackageNet(t *testing.T) {
+	l, s := newLoop(t), newSpy(t, reactor.Handler{})
+	for _, network := range []string{"tcp", "tcp4", "tcp6"} {
+		ln := listen(t, network)
+		address, before := ln.Addr().String(), runtime.NumGoroutine()
+		release := hold(t, l)
+		c := must(l.Dial(network, address, s.setup))
+		atMost(t, runtime.NumGoroutine(), before)
+		release()
+		s.conn()
+		theirs, byNet := accept(t, ln), dial(t, ln.Addr())
+		equal(t, []net.Addr{c.LocalAddr(), c.RemoteAddr()}, []net.Addr{theirs.RemoteAddr(), byNet.RemoteAddr()})
+		for _, o := range [][2]int{{unix.IPPROTO_TCP, unix.TCP_NODELAY}, {unix.SOL_SOCKET, unix.SO_KEEPALIVE}} {
+			equal(t, option(t, c, o[0], o[1]), option(t, rawConn(byNet.Conn), o[0], o[1]))
+		}
+		theirs.Close()
+		ok(t, s.closeErr())
+
+		ln.Close()
+		for _, tried := range []string{network, "tcp4", "tcp6"} {
+			must(l.Dial(tried, address, s.setup))
+			got, want := s.closeErr(), errOf(net.Dial(tried, address))
+			equal(t, got.Error(), want.Error())
+			equal(t, wantErrType[*net.OpError](t, got).Addr, wantErrType[*net.OpError](t, want).Addr)
+		}
+	}
 }

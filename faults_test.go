@@ -55,7 +55,7 @@ func roughenIO(t *testing.T) {
 		switch n := roll(8); {
 		case n == 0:
 			return unix.EINTR
-		case n == 1 && slices.Contains([]string{"recv", "send", "sendfile", "accept"}, call):
+		case n == 1 && slices.Contains([]string{"recv", "send", "sendfile", "splice", "accept"}, call):
 			return unix.EAGAIN
 		}
 		return nil
@@ -137,7 +137,7 @@ func TestAConnectionThatCannotBeWatchedIsReset(t *testing.T) {
 func TestADialThatFailsAfterConnectingResets(t *testing.T) {
 	l, ln, s := newLoop(t), listen(t, "tcp"), newSpy(t, reactor.Handler{})
 	failNext(t, 1, unix.EMFILE, "dup")
-	must(l.Dial("tcp", ln.Addr().String(), s.setup)).WriteString("lost")
+	must(l.Dial("tcp", ln.Addr().String(), s.setup, reactor.WithDialer(new(net.Dialer)))).WriteString("lost")
 	wantErr(t, s.closeErr(), unix.EMFILE)
 	accept(t, ln).expectReset()
 }
@@ -376,4 +376,49 @@ func TestABurstCostsOneSendForEachMember(t *testing.T) {
 		}
 	})
 	equal(t, calls["send"], members)
+}
+
+func TestARelayLosesNothingWhenSplicingGoesBadly(t *testing.T) {
+	for name, spoil := range map[string]func(*testing.T){
+		"short and refused calls": roughenIO,
+		"no pipe":                 func(t *testing.T) { failNext(t, 1<<62, unix.EMFILE, "pipe") },
+		"no splice":               func(t *testing.T) { failNext(t, 1<<62, unix.ENOSYS, "splice") },
+		"no splice to a socket": func(t *testing.T) {
+			var calls atomic.Int64
+			inject(t, func(call string) error {
+				if call == "splice" && calls.Add(1) > 1 {
+					return unix.EINVAL
+				}
+				return nil
+			})
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			spoil(t)
+			checkRelayPassesEverything(t, newLink(t, 2, [2]string{"tcp", "tcp"}))
+		})
+	}
+}
+
+func TestGoChangesNoInterestAndALoneWriterWakesNoLoop(t *testing.T) {
+	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, _ []byte) error { return c.Go(nil, reply("ping\n")) })})
+	p, c := s.connect()
+	fallsAsleep(t, c.Loop())
+	calls := countCalls(t, func() {
+		for range 100 {
+			p.ping()
+			c.WaitSent(t.Context())
+		}
+	})
+	equal(t, calls["epoll_ctl"], 0)
+
+	fallsAsleep(t, c.Loop())
+	calls = countCalls(t, func() {
+		for range 40 {
+			c.WriteString("x")
+			p.expect("x")
+			time.Sleep(time.Millisecond)
+		}
+	})
+	equal(t, []int{calls["send"], calls["wake"]}, []int{40, 0})
 }

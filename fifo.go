@@ -31,3 +31,6 @@ func (q *fifo[T]) pop() (item T) {
 	}
 	return item
 }
+
+// first needs a queue that is not empty.
+func (q *fifo[T]) first() T { return q.items[q.taken] }

@@ -28,9 +28,9 @@ type Handler struct {
 	// OnDrain says that c is no longer congested; see [Conn.Congested].
 	OnDrain func(c *Conn) error
 
-	// OnShutdown says that [Reactor.Shutdown] has begun and is waiting for c: say
+	// OnShutdown says that [Reactor.Shutdown] or [Reactor.Drain] has begun and is waiting for c: say
 	// goodbye, or finish first. If it is nil the connection is closed, which
-	// discards further input; so a proxy must set it, or its streams are cut. It
+	// discards further input; so a proxy must set it, as [Relay] does. It
 	// comes before OnOpen if c is still connecting.
 	OnShutdown func(c *Conn) error
 

@@ -1,8 +1,12 @@
 package reactor_test
 
 import (
+	"cmp"
+	"fmt"
 	"net"
 	"os"
+	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -100,4 +104,34 @@ func TestAcceptedAndDetachedSocketsHaveTheListenersOptions(t *testing.T) {
 			equal(t, options(rawConn(newPeer(t, await(t, detached)).Conn)), tc.want)
 		}
 	}
+}
+
+func init() {
+	// In a network namespace of its own, the kernel has only one port to dial from.
+	children["dialler with one port"] = func() {
+		lo := must(unix.NewIfreq("lo"))
+		lo.SetUint16(unix.IFF_UP)
+		if err := cmp.Or(unix.IoctlIfreq(must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)), unix.SIOCSIFFLAGS, lo),
+			os.WriteFile("/proc/sys/net/ipv4/ip_local_port_range", []byte("40000 40000"), 0)); err != nil {
+			fmt.Println("skip:", err)
+			return
+		}
+		l := must(reactor.NewLoop())
+		must(l.Dial("tcp", "127.0.0.1:40000", use(reactor.Handler{
+			OnOpen:  func(*reactor.Conn) error { return errBoom },
+			OnClose: func(_ *reactor.Conn, err error) { fmt.Println(err); l.Quit() },
+		})))
+		l.Run()
+	}
+}
+
+func TestADialOnTheLoopNeverOpensOnItself(t *testing.T) {
+	cmd := childCommand("dialler with one port")
+	root := func(id int) []syscall.SysProcIDMap { return []syscall.SysProcIDMap{{HostID: id, Size: 1}} }
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNET, UidMappings: root(os.Getuid()), GidMappings: root(os.Getgid())}
+	out, err := cmd.Output()
+	if err != nil && cmd.Process == nil || strings.HasPrefix(string(out), "skip:") {
+		t.Skipf("needs a network namespace: %v %s", err, out)
+	}
+	equal(t, string(out), "dial tcp 127.0.0.1:40000: connect: connection refused\n")
 }

@@ -15,9 +15,11 @@ import (
 // it would on any goroutine; so does runtime.Goexit in any callback.
 type Loop struct {
 	// Fixed.
-	cfg         *loopConfig
-	poller      *poller // closed, under mu, when state becomes loopEnded
-	plainTimers timerTraits
+	cfg          *loopConfig
+	poller       *poller         // closed, under mu, when state becomes loopEnded
+	dialsRefused <-chan struct{} // closed by refuseDials, at Shutdown or Quit
+	refuseDials  func()
+	plainTimers  timerTraits
 
 	// These look after their own locking.
 	inCallback atomic.Bool  // a user's function is running: Writes can wait for a visit
@@ -28,20 +30,23 @@ type Loop struct {
 	workers    workers
 
 	// The holder of mu takes no lock but the poller's, and calls no user's function.
-	mu       sync.Mutex
-	state    loopState
-	busy     int64 // the time spent on turns that had work
-	busyFrom int64 // when the present such turn began, or 0
-	claimed  bool  // someone has the right to run the loop
-	wakeBy   int64 // while asleep, when the loop wakes unaided; else 0
-	pollTime time.Time
-	tasks    fifo[func()]
-	visits   fifo[*Channel] // those that have asked for one
-	sends    fifo[sender]
-	wheel    *wheel[timerJob]
-	channels slotTable[Channel]
-	sockets  int    // channels that Shutdown waits for
-	drained  func() // set when Shutdown begins; queued as a task when sockets is 0
+	mu          sync.Mutex
+	state       loopState
+	busy        int64 // the time spent on turns that had work
+	busyFrom    int64 // when the present such turn began, or 0
+	claimed     bool  // someone has the right to run the loop
+	wakeBy      int64 // while asleep, when the loop wakes unaided; else 0
+	pollTime    time.Time
+	tasks       fifo[func()]
+	visits      fifo[*Channel] // those that have asked for one
+	sends       fifo[sender]
+	wheel       *wheel[timerJob]
+	channels    slotTable[Channel]
+	sockets     int           // channels that Shutdown waits for
+	drained     func()        // set when Shutdown begins; queued as a task when sockets is 0
+	inbound     int           // connections that Drain waits for
+	inboundGone chan struct{} // if not nil, closed when that is 0
+	draining    bool
 
 	// Loop only.
 	now        int64 // when the last piece of work ended
@@ -49,6 +54,7 @@ type Loop struct {
 	yielder    yielder
 	spinner    spinner
 	area       readArea
+	pipe       pipe
 	badHeaders quietLog
 	toWake     []*Loop // when the present callback returns
 
@@ -89,6 +95,8 @@ func newLoop(cfg *loopConfig, memory *memoryGuard) (l *Loop, err error) {
 	}
 	l.plainTimers.loop, l.workers.loop = l, l
 	memory.watch(l)
+	refused := make(chan struct{})
+	l.dialsRefused, l.refuseDials = refused, sync.OnceFunc(func() { close(refused) })
 	if l.poller, err = newPoller(l.maySleep); err != nil {
 		return nil, opError("new loop", err)
 	}
@@ -257,6 +265,7 @@ func (l *Loop) Quit() {
 	}
 	l.state = loopQuitting
 	l.wheel.clear()
+	l.refuseDials()
 	l.wake()
 	if !l.claimed {
 		l.closePoller() // Run may never be called
@@ -269,12 +278,13 @@ func (l *Loop) end(failure error) {
 	}
 	l.runVisits(never)
 	l.runSends(l.now + workBudget)
-	for _, o := range l.owners() {
-		o.abort(failure)
+	for _, ch := range l.attached() {
+		ch.owner.abort(failure)
 	}
 	for l.runVisits(never) {
 	}
 	l.workers.stop()
+	l.pipe.close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closePoller()

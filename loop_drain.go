@@ -1,29 +1,90 @@
 package reactor
 
-// drain refuses new sockets, asks the present ones to finish, and has the loop
+// This file is a loop's part in Drain and Shutdown.
+
+// A role is what a Channel is to them.
+type role uint8
+
+const (
+	roleWatch    role = iota // Neither waits for it.
+	roleListener             // Drain closes it.
+	roleInbound              // It is an accepted or adopted connection, for which Drain waits.
+	roleOther                // It is a dialled connection or a packet socket, which go on until Shutdown.
+)
+
+// refuses needs l.mu.
+func (l *Loop) refuses(r role) bool {
+	return l.state != loopLive || l.drained != nil && r != roleWatch || l.draining && r == roleListener
+}
+
+// count adds delta to the channels of a role, and tells those who wait for the
+// last. It needs l.mu.
+func (l *Loop) count(r role, delta int) {
+	if r == roleInbound {
+		if l.inbound += delta; l.inbound == 0 && l.inboundGone != nil {
+			close(l.inboundGone)
+			l.inboundGone = nil
+		}
+	}
+	if r != roleWatch {
+		if l.sockets += delta; l.sockets == 0 && l.drained != nil {
+			l.queue(l.drained)
+		}
+	}
+}
+
+// drainInbound closes the listeners, and asks inbound connections to finish.
+func (l *Loop) drainInbound() {
+	l.mu.Lock()
+	l.draining = true
+	l.mu.Unlock()
+	for _, ch := range l.attached() {
+		if ch.role == roleListener || ch.role == roleInbound {
+			ch.owner.shutdown()
+		}
+	}
+}
+
+func (l *Loop) isDraining() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.draining
+}
+
+// whenInboundAreGone returns nil if they are already.
+func (l *Loop) whenInboundAreGone() <-chan struct{} {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.inbound > 0 && l.inboundGone == nil {
+		l.inboundGone = make(chan struct{})
+	}
+	return l.inboundGone
+}
+
+// drainAll refuses new sockets, asks the present ones to finish, and has the loop
 // call drained when they have. Only its first call counts.
-func (l *Loop) drain(drained func()) {
+func (l *Loop) drainAll(drained func()) {
 	l.mu.Lock()
 	if l.drained != nil {
 		l.mu.Unlock()
 		return
 	}
-	if l.drained = drained; l.sockets == 0 {
-		l.queue(drained)
-	}
+	l.drained = drained
+	l.count(roleOther, 0)
 	l.mu.Unlock()
-	for _, o := range l.owners() {
-		o.shutdown()
+	l.refuseDials()
+	for _, ch := range l.attached() {
+		ch.owner.shutdown()
 	}
 }
 
-func (l *Loop) owners() (owners []owner) {
+func (l *Loop) attached() (all []*Channel) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, s := range l.channels.slots {
 		if s.value != nil {
-			owners = append(owners, s.value.owner)
+			all = append(all, s.value)
 		}
 	}
-	return owners
+	return all
 }

@@ -65,7 +65,7 @@ func listenPacket(l *Loop, network, address string, f func(*PacketConn, Packet),
 		return nil, err
 	}
 	pc := &PacketConn{f: f, addr: npc.LocalAddr().(*net.UDPAddr), sock: socket(fd)}
-	if err := l.attach(&pc.ch, pc, fd, Readable); err != nil {
+	if err := l.attach(&pc.ch, pc, roleOther, fd, Readable); err != nil {
 		closeFD(fd)
 		return nil, err
 	}

@@ -98,6 +98,7 @@ func (s *scenario) open() (raw net.Conn, err error) {
 		network, address = "unix", dir+"/s"
 	}
 	dialled := s.roll(3) == 0
+	s.dialled, s.relays = dialled, must(reactor.New(reactor.WithLoops(s.roll(3))))
 	opts := s.options(dialled)
 	s.kind += ", " + network
 	ready, connected := make(chan struct{}), make(chan struct{})
@@ -129,8 +130,29 @@ func (s *scenario) open() (raw net.Conn, err error) {
 	if size := 32 * KiB << s.roll(4); s.roll(2) == 0 { // so that little output is enough to fill the socket
 		s.c.Control(func(fd uintptr) { unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, size) })
 	}
+	if s.roll(4) == 0 {
+		raw, s.kind = s.throughRelay(raw), s.kind+", relayed"
+	}
 	raw.SetDeadline(time.Now().Add(patience))
 	return raw, nil
+}
+
+// throughRelay puts a relay before the peer, which must be unable to tell.
+func (s *scenario) throughRelay(near net.Conn) (raw net.Conn) {
+	ln := must(net.Listen("tcp", loopback))
+	defer ln.Close()
+	raw = must(net.Dial("tcp", ln.Addr().String()))
+	var ends [2]*reactor.Conn
+	known := make(chan struct{})
+	for i, nc := range []net.Conn{near, must(ln.Accept())} {
+		high := 1 << s.roll(20)
+		ends[i] = must(s.relays.NextLoop().Adopt(nc, func(c *reactor.Conn) reactor.Handler {
+			<-known
+			return reactor.Relay(c, ends[1-i])
+		}, reactor.WithWatermarks(s.roll(high+1), high)))
+	}
+	close(known)
+	return raw
 }
 
 type randomPeer struct {

@@ -63,8 +63,10 @@ type scenario struct {
 	kind        string
 	r           *reactor.Reactor
 	c           *reactor.Conn
+	relays      *reactor.Reactor // of the relay, if any, that stands before the peer
 	neighbour   *reactor.Conn
 	memoryLimit int64
+	dialled     bool
 	hasty       bool // The timeouts are so short that they may pass.
 	startTLSAt  int  // the input before StartTLS, or 0 if there is none
 	role        reactor.TLSRole
@@ -203,6 +205,18 @@ func (s *scenario) operate() {
 	case "SetHandler":
 		s.handlers++
 		c.SetHandler(s.handler(s.handlers, s.rng.IntN(2) == 0))
+	case "Await":
+		delay := time.Duration(s.rng.IntN(2)) * time.Millisecond
+		c.Await(func(context.Context) error { time.Sleep(delay); return errBoom }, func(err error) error {
+			s.check(err == errBoom, "then got %v", err)
+			return s.callback()
+		})
+	case "Drain":
+		s.closed = true
+		s.background.Go(func() {
+			err := s.r.Drain(context.Background())
+			s.check(err == nil && (s.over() || s.dialled), "Drain returned %v; after OnClose: %v", err, s.over())
+		})
 	case "SetOptions":
 		high := 1 << s.rng.IntN(19)
 		c.SetOptions(reactor.WithWatermarks(s.rng.IntN(high+1), high), reactor.WithMaxInFlight(1+s.rng.IntN(3)))
@@ -220,7 +234,7 @@ var operations = func() (all []string) {
 		"Write": 25, "Writev": 5, "WriteShared": 5, "broadcast": 10, "join or leave": 4,
 		"SendFile": 8, "Go": 12, "PauseRead": 10, "ResumeRead": 12, "AfterFunc": 4, "WaitSent": 4,
 		"ThrottleBy": 8, "congest the neighbour": 6, "abort the neighbour": 1,
-		"CloseWrite": 3, "Close": 2, "Abort": 1, "Detach": 2, "SetHandler": 5, "SetOptions": 3, "Shutdown": 2,
+		"CloseWrite": 3, "Close": 2, "Abort": 1, "Detach": 2, "SetHandler": 5, "SetOptions": 3, "Shutdown": 2, "Await": 5, "Drain": 1,
 	}
 	for _, op := range slices.Sorted(maps.Keys(weights)) {
 		all = append(all, slices.Repeat([]string{op}, weights[op])...)
@@ -350,6 +364,7 @@ func (s *scenario) run() error {
 	s.done, s.carriedOn, s.tlsStarted, s.budget = make(chan struct{}), make(chan struct{}), make(chan struct{}), s.roll(60)
 	neighbourDone := s.startNeighbour()
 	raw, err := s.open()
+	defer s.relays.Close()
 	if errors.Is(err, net.ErrClosed) && s.closeErr != nil && (s.cut || s.closed || s.timedOut() || s.evicted(s.closeErr)) {
 		return nil // The dial was cancelled.
 	} else if err != nil {

@@ -98,6 +98,30 @@ func (r *Reactor) Stats() (s Stats) {
 	return s
 }
 
+// Drain is the first half of a graceful stop, and Shutdown follows it. It closes the
+// acceptors and refuses new ones, calls OnShutdown on accepted and adopted
+// connections, and waits until those have closed. One that is adopted later gets
+// OnShutdown at once, and no handler gets it twice. Dialled connections, Dial,
+// Connect, packet sockets and timers go on, so that last requests can still reach a
+// backend.
+//
+// When ctx ends, Drain returns that error and aborts nothing. If Close or Quit cuts
+// it short, it returns net.ErrClosed. It may be repeated. It is an error in the same
+// places as Shutdown.
+func (r *Reactor) Drain(ctx context.Context) error {
+	if err := r.pool.mayWait(); err != nil {
+		return err
+	}
+	began := r.pool.live()
+	if err := r.pool.drainInbound(ctx); err != nil {
+		return err
+	}
+	if began && !r.pool.live() && !r.pool.drained.Load() {
+		return cmp.Or(r.Err(), net.ErrClosed)
+	}
+	return r.Err()
+}
+
 // Shutdown stops the Reactor gracefully. It closes the acceptors and packet
 // sockets, refuses new Dials and Adopts, calls every connection's OnShutdown, and
 // waits for them all to close: about half a second, for a peer that stays
@@ -107,14 +131,14 @@ func (r *Reactor) Stats() (s Stats) {
 //
 // When it returns, every OnClose has run and no descriptor or goroutine is left,
 // but for Go work that outlasts its ctx by a quarter of a second. It may be
-// repeated. On any loop, or in the Go work of an open connection, it would wait
+// repeated. On any loop, or in the Go or Await work of an open connection, it would wait
 // for itself and returns an error instead: there, start it with a go statement.
 func (r *Reactor) Shutdown(ctx context.Context) error {
 	if err := r.pool.mayWait(); err != nil {
 		return err
 	}
 	// On the base loop, so that no connection is between accept and its loop.
-	began := r.BaseLoop().QueueInLoop(r.pool.drain) == nil
+	began := r.BaseLoop().QueueInLoop(r.pool.drainAll) == nil
 	cut := net.ErrClosed
 	select {
 	case <-r.Done():

@@ -57,6 +57,10 @@ func (s socket) sendFile(fd int, offset int64, n int) (int, error) {
 	return n, err
 }
 
+func newStreamSocket(family int) (int, error) {
+	return unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+}
+
 // closeQuickly is close for a socket that is known not to linger.
 func (s socket) closeQuickly() { rawClose(int(s)) }
 

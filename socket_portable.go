@@ -48,6 +48,15 @@ func newFDs(fds []int, create func() error) error {
 	return nil
 }
 
+func newStreamSocket(family int) (int, error) {
+	var fd [1]int
+	err := newFDs(fd[:], func() (err error) {
+		fd[0], err = unix.Socket(family, unix.SOCK_STREAM, 0)
+		return err
+	})
+	return fd[0], err
+}
+
 func (s socket) closeQuickly()                { s.close() }
 func (s socket) waiting() (n int, known bool) { return 0, false }
 

@@ -2,6 +2,7 @@ package reactor
 
 import (
 	"cmp"
+	"context"
 	"net"
 	"slices"
 	"sync"
@@ -56,25 +57,53 @@ func (p *pool) run(l *Loop) {
 	}
 }
 
+func (p *pool) live() bool {
+	return !slices.ContainsFunc(p.all, func(l *Loop) bool { return !l.live() })
+}
+
 func (p *pool) stop() {
 	for _, l := range p.all {
 		l.Quit()
 	}
 }
 
-// drain asks every socket to finish, and stops the loops when all have. Till
+// drainAll asks every socket to finish, and stops the loops when all have. Till
 // then even an empty loop runs on, since others may send it tasks.
-func (p *pool) drain() {
+func (p *pool) drainAll() {
 	var left atomic.Int64
 	left.Store(int64(len(p.all)))
 	for _, l := range p.all {
-		l.drain(func() {
+		l.drainAll(func() {
 			if left.Add(-1) == 0 {
 				p.drained.Store(true)
 				p.stop()
 			}
 		})
 	}
+}
+
+// drainInbound returns when no loop has an inbound connection, or ctx ends.
+func (p *pool) drainInbound(ctx context.Context) error {
+	for _, l := range p.all {
+		l.drainInbound()
+	}
+	// After this task, no connection is between accept and its loop.
+	dealt := make(chan struct{})
+	if p.all[0].QueueInLoop(func() { close(dealt) }) != nil {
+		close(dealt)
+	}
+	for awaited := (<-chan struct{})(dealt); awaited != nil; {
+		select {
+		case <-awaited:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		awaited = nil
+		for _, l := range p.all { // A loop that was empty may have adopted one since.
+			awaited = cmp.Or(awaited, l.whenInboundAreGone())
+		}
+	}
+	return nil
 }
 
 // mayWait returns an error if the caller is something that the pool's
@@ -84,7 +113,7 @@ func (p *pool) mayWait() error {
 	if loopOf(id) != nil {
 		return errOnLoop
 	}
-	if job, ok := jobOf(id).(*goJob); ok && slices.Contains(p.all, job.c.Loop()) && job.c.ch.Active() {
+	if job, ok := jobOf(id).(interface{ conn() *Conn }); ok && slices.Contains(p.all, job.conn().Loop()) && job.conn().ch.Active() {
 		return errInWork
 	}
 	return nil

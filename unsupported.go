@@ -5,6 +5,7 @@ package reactor
 import (
 	"errors"
 	"net"
+	"net/netip"
 	"time"
 )
 
@@ -50,3 +51,8 @@ func (socket) setTCPOptions(int)                       {}
 func (socket) unacked() (int, bool)                    { return 0, false }
 func (socket) finIsAcknowledged() bool                 { return true }
 func (socket) discardNotices() bool                    { return false }
+
+func startConnecting(netip.AddrPort, func(socket) error) (socket, error) {
+	return noSocket, errors.ErrUnsupported
+}
+func (socket) connected() (_, _ net.Addr, _ error) { return nil, nil, errors.ErrUnsupported }

@@ -10,6 +10,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -40,43 +41,27 @@ func proxyTo(addr string) func(*reactor.Conn) reactor.Handler {
 		// Dial returns at once, and what the client sends meanwhile is queued.
 		// Sharing a loop saves waking another for each write.
 		server, err := client.Loop().Dial("tcp", addr, func(server *reactor.Conn) reactor.Handler {
-			return relay(server, client)
+			return reactor.Relay(server, client)
 		})
 		if err != nil {
 			client.Abort(err)
 			return reactor.Handler{}
 		}
-		return relay(client, server)
+		return logged(reactor.Relay(client, server))
 	}
 }
 
-// relay is one direction. A connection closes itself when both have ended.
-func relay(src, dst *reactor.Conn) reactor.Handler {
-	src.ThrottleBy(dst)
-	return reactor.Handler{
-		// Errors from dst are left to its OnClose, which resets src. Returning
-		// one would close src gracefully, and its peer would think all was well.
-		OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
-			dst.Write(in.Bytes())
-			in.Reset()
-			return nil
-		},
-		OnEOF: func(*reactor.Conn, *reactor.Buffer) error {
-			dst.CloseWrite()
-			return nil
-		},
-		// Carry on: without this, Shutdown would close src in mid-stream.
-		OnShutdown: func(*reactor.Conn) error { return nil },
-		OnClose: func(_ *reactor.Conn, err error) {
-			if err != nil && err != errOtherSide {
-				log.Printf("%v: %v", src.RemoteAddr(), err)
-				dst.Abort(errOtherSide)
-			}
-		},
+// logged adds a line in the log for a client that fails. Its error says why, also
+// if it was the server's side that failed first.
+func logged(h reactor.Handler) reactor.Handler {
+	passOn := h.OnClose
+	h.OnClose = func(c *reactor.Conn, err error) {
+		if passOn(c, err); err != nil {
+			log.Printf("%v: %v", c.RemoteAddr(), err)
+		}
 	}
+	return h
 }
-
-var errOtherSide = errors.New("the other side failed")
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -134,7 +119,8 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	fmt.Fprintf(stdout, "stopping within %v; signal again to kill\n", grace)
 	ctx, cancel := context.WithTimeout(context.Background(), grace)
 	defer cancel()
-	if err := r.Shutdown(ctx); err != nil {
+	// During Drain, a client that was only just accepted can still reach the server.
+	if err := cmp.Or(r.Drain(ctx), r.Shutdown(ctx)); err != nil {
 		return fmt.Errorf("connections were cut short: %w", err)
 	}
 	return nil

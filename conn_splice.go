@@ -1,0 +1,91 @@
+package reactor
+
+import "net"
+
+// This file is a relay's fast path. Input goes through the loop's pipe straight to
+// another socket, for as long as it comes in bulk and that socket takes it all.
+
+// A spliceTarget is where a source's next input is to go. The zero value is nowhere.
+type spliceTarget struct {
+	dst  *Conn
+	size int // the most to move at once, all of which dst may have to queue
+}
+
+// spliceTo has the next input bypass OnData, if dst is fit for that. It takes mu.
+func (c *Conn) spliceTo(dst *Conn) {
+	dst.mu.Lock()
+	fit, size := dst.takesDirect(), min(max(dst.cfg.highMark, readSize), pipeSize)
+	dst.mu.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if fit && c.transport.direct() && c.delivering() { // A new handler has not been opened yet.
+		c.ensureFlow().splice = spliceTarget{dst, size}
+	}
+}
+
+func (c *Conn) stopSplicing() {
+	if f := c.flow(); f != nil {
+		f.splice = spliceTarget{}
+	}
+}
+
+// splice reports whether it has moved input. If not, an ordinary read follows: only
+// that can tell the end of the stream from urgent data.
+func (c *Conn) splice() (moved bool) {
+	f, l := c.flow(), c.ch.loop
+	if f == nil || f.splice.dst == nil || c.in != nil || !c.has(pendingRead) || !c.transport.direct() {
+		return false
+	}
+	dst := f.splice.dst
+	n, err := l.pipe.fill(c.sock, f.splice.size)
+	if n < largeWrite {
+		c.stopSplicing()
+	}
+	if err != nil {
+		c.abortWith(err)
+	}
+	if n == 0 {
+		return err != nil
+	}
+	c.take(pendingRead)
+	c.noteReceived(n)
+	c.noteReadSize(n)
+	keptUp := false
+	c.call(func() error {
+		if keptUp, err = dst.writeFromPipe(&l.pipe, n, l.area.space()); err != nil {
+			c.endWithout(dst)
+		}
+		return nil
+	})
+	if !keptUp {
+		c.stopSplicing()
+	}
+	return true
+}
+
+// writeFromPipe is Write for the n bytes in a pipe, which it empties whatever
+// happens. It reports whether the kernel took them all. It takes mu.
+func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err error) {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.writable() && c.makeWay(true) {
+		sent, err := p.drainTo(c.sock, n)
+		c.completeSend(sent, n, err)
+		if n -= sent; n == 0 {
+			return true, nil
+		}
+	}
+	for n > 0 && c.writable() {
+		piece, err := p.read(scratch[:min(n, len(scratch))])
+		if n -= len(piece); err != nil {
+			c.abortWith(err)
+		} else {
+			c.outbox().write(piece)
+		}
+	}
+	if c.recount(); n > 0 {
+		p.close()
+		return false, net.ErrClosed
+	}
+	return false, nil
+}

@@ -1,0 +1,73 @@
+//go:build !reactor_poll
+
+package reactor
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+)
+
+// A pipe is what splice(2) needs between two sockets. It is made on first use, and
+// is empty between uses. The zero value is ready.
+type pipe struct {
+	fds         [2]int
+	open        bool
+	unsupported bool // The kernel or a sandbox refuses splice.
+}
+
+// pipeSize is the most that Linux lets anyone ask for, by default.
+const pipeSize = 1 << 20
+
+// fill moves up to n bytes from s. It gives neither bytes nor an error if s has
+// none to give in this way, or if there can be no pipe.
+func (p *pipe) fill(s socket, n int) (int, error) {
+	if !p.open && !p.unsupported {
+		if p.open = sysDo("pipe", func() error { return unix.Pipe2(p.fds[:], unix.O_NONBLOCK|unix.O_CLOEXEC) }) == nil; p.open {
+			unix.FcntlInt(uintptr(p.fds[0]), unix.F_SETPIPE_SZ, pipeSize) // A smaller one works too.
+		}
+	}
+	if !p.open || p.unsupported {
+		return 0, nil
+	}
+	n, err := p.splice(int(s), p.fds[1], n)
+	raceAcquire()
+	if err == errWouldBlock {
+		return 0, nil
+	}
+	return n, err
+}
+
+// drainTo is send for the n bytes in the pipe.
+func (p *pipe) drainTo(s socket, n int) (int, error) {
+	raceRelease()
+	return p.splice(p.fds[0], int(s), n)
+}
+
+// splice is not a raw call, since it has no flag that keeps a socket from blocking.
+func (p *pipe) splice(from, to, n int) (int, error) {
+	n, err := sys("splice", func() (int, error) {
+		n, err := unix.Splice(from, nil, to, nil, injectedLength("splice", n), unix.SPLICE_F_NONBLOCK)
+		return int(n), err
+	})
+	if err != nil && (errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM)) {
+		p.unsupported = true
+		return 0, nil
+	}
+	return n, err
+}
+
+// read returns the part of space that it filled. The pipe must not be empty.
+func (p *pipe) read(space []byte) ([]byte, error) {
+	n, err := sys("read", func() (int, error) { return unix.Read(p.fds[0], space) })
+	return space[:n], err
+}
+
+// close drops what the pipe holds. The next use makes another.
+func (p *pipe) close() {
+	if p.open {
+		closeFD(p.fds[0])
+		closeFD(p.fds[1])
+		p.open = false
+	}
+}

@@ -1,0 +1,15 @@
+//go:build !linux || reactor_poll
+
+package reactor
+
+import "errors"
+
+// Without splice(2) a pipe is never filled, and a relay copies.
+type pipe struct{}
+
+const pipeSize = 0
+
+func (*pipe) fill(socket, int) (int, error)    { return 0, nil }
+func (*pipe) drainTo(socket, int) (int, error) { return 0, errors.ErrUnsupported }
+func (*pipe) read([]byte) ([]byte, error)      { return nil, errors.ErrUnsupported }
+func (*pipe) close()                           {}
