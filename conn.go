@@ -168,7 +168,9 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 	// f runs at once rather than in a visit, so that a Stop on the loop is final.
 	return traits.start(d, func() {
 		c.mu.Lock()
-		c.runSetup()
+		if c.runSetup(); c.owesOpen() {
+			c.announceOpen()
+		}
 		if c.stage < aborted {
 			c.call(func() error { f(); return nil })
 		}

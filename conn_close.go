@@ -137,6 +137,7 @@ func (c *Conn) abortWith(cause error) {
 // input that arrived first is still delivered.
 func (c *Conn) failSocket(err error) {
 	switch {
+	case c.stage == broken: // A second error must not cut short the input.
 	case c.transport.hasEnded() && (c.input == inputEnded || c.input == inputFinished):
 		// All that is lost is close_notify, to a peer that has said its own and gone.
 		c.transport.wire().clear()

@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -371,3 +372,34 @@ func checkCloseWaitsForALateReader(t *testing.T) {
 }
 
 func TestCloseWaitsForALateReader(t *testing.T) { checkCloseWaitsForALateReader(t) }
+
+func TestAUnixPeerThatLeavesOutputUnreadIsAReset(t *testing.T) {
+	for _, prepare := range []func(*reactor.Conn){(*reactor.Conn).ResumeRead, (*reactor.Conn).PauseRead} {
+		s := serveOn(t, newReactor(t), "unix", reactor.Handler{})
+		p, c := s.connect()
+		prepare(c)
+		c.WriteString("never read")
+		fallsAsleep(t, c.Loop())
+		p.Close()
+		wantErr(t, s.closeErr(), unix.ECONNRESET)
+	}
+}
+
+func TestInputSurvivesAFailureThatBothAWriteAndThePollerFind(t *testing.T) {
+	var got strings.Builder
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{OnData: collect(&got)})
+	p, c := s.connect()
+	publisher, _ := serveOn(t, s.r, "unix", reactor.Handler{OnData: func(own *reactor.Conn, in *reactor.Buffer) error {
+		c.Write(noise(16 * KiB))
+		return discard(own, in)
+	}}).connect()
+	c.WriteString("never read")
+	fallsAsleep(t, c.Loop())
+	release := hold(t, c.Loop()) // One poll then finds both.
+	publisher.send("x")
+	p.send("last words")
+	p.Close()
+	release()
+	wantErrType[*os.SyscallError](t, s.closeErr())
+	equal(t, got.String(), "last words")
+}

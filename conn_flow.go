@@ -8,11 +8,17 @@ import (
 // flowControl belongs to a connection that has been congested, or has been
 // named in a call of ThrottleBy.
 type flowControl struct {
-	queue        *sinkQueue   // of those that wait for this connection; nil until it is needed
-	sinks        []*sinkQueue // of the connections that this one waits for
-	input, drain waiter       // its own places in those queues
+	queue        *sinkQueue // of those that wait for this connection; nil until it is needed
+	sinks        []sink     // that this one waits for
+	input, drain waiter     // its own places in those queues
 	splice       spliceTarget
 	greedy       bool // Its last read was a large one.
+}
+
+// A sink is one connection's view of another that throttles it.
+type sink struct {
+	*sinkQueue
+	wasFull int64 // its timeFull, when the read clock last looked
 }
 
 // flow returns the connection's flowControl, or nil.
@@ -27,7 +33,7 @@ func (c *Conn) ensureFlow() *flowControl {
 	if x := c.ensureExtras(); x.flow == nil {
 		x.flow = &flowControl{input: waiter{ch: &c.ch}, drain: waiter{ch: &c.ch}}
 		if c.cfg.origin&dialled == 0 {
-			x.flow.sinks = []*sinkQueue{c.ownQueue()}
+			x.flow.sinks = []sink{{sinkQueue: c.ownQueue()}}
 		}
 	}
 	return c.extras.flow
@@ -41,7 +47,7 @@ func (c *Conn) ownQueue() *sinkQueue {
 	return f.queue
 }
 
-func (c *Conn) sinks() []*sinkQueue {
+func (c *Conn) sinks() []sink {
 	if f := c.flow(); f != nil {
 		return f.sinks
 	}
@@ -74,12 +80,12 @@ func (c *Conn) Congested() bool { return c.congested.Load() }
 // its answers to a heartbeat say. Call ThrottleBy with no sinks to keep reading;
 // [WithOutputLimit] then bounds the queue.
 func (c *Conn) ThrottleBy(sinks ...*Conn) {
-	var queues []*sinkQueue
-	for _, sink := range sinks {
-		if sink != nil {
-			sink.mu.Lock()
-			queues = append(queues, sink.ownQueue())
-			sink.mu.Unlock()
+	var queues []sink
+	for _, other := range sinks {
+		if other != nil {
+			other.mu.Lock()
+			queues = append(queues, sink{sinkQueue: other.ownQueue()})
+			other.mu.Unlock()
 		}
 	}
 	c.mu.Lock()
@@ -91,12 +97,12 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 		c.offerAgain()
 	}
 	f := c.ensureFlow()
-	if !slices.Contains(queues, f.input.queue) {
+	if !slices.ContainsFunc(queues, func(s sink) bool { return s.sinkQueue == f.input.queue }) {
 		c.stopWaitingForSink()
 	}
-	c.discountFullSinks()
+	c.advanceReadClock()
 	f.sinks = queues
-	c.noteNewSinks()
+	c.timeSinksWereFull(clock())
 }
 
 // recount follows a change in the queued output. It applies the watermarks.
@@ -148,8 +154,8 @@ func (c *Conn) admitInput() bool {
 	if !c.delivering() || !c.hasInput() {
 		return false
 	}
-	for _, sink := range c.sinks() {
-		if f := c.flow(); sink.join(&f.input, f.greedy && c.stage != broken) {
+	for _, s := range c.sinks() {
+		if f := c.flow(); s.join(&f.input, f.greedy && c.stage != broken) {
 			c.setPause(pausedForSink, true)
 			return false
 		}
@@ -179,20 +185,22 @@ func (c *Conn) leaveFlowControl() {
 
 func (c *Conn) waitsForSink() bool { return c.flow() != nil && c.flow().input.queue != nil }
 
-func (c *Conn) sinkIsFull() bool { return slices.ContainsFunc(c.sinks(), (*sinkQueue).full) }
+func (c *Conn) sinkIsFull() bool { return slices.ContainsFunc(c.sinks(), sink.full) }
 
 // sinkChanges returns a number that differs after any sink has filled or recovered.
 func (c *Conn) sinkChanges() (sum uint64) {
-	for _, sink := range c.sinks() {
-		sum += sink.changes.Load()
+	for _, s := range c.sinks() {
+		sum += s.changes.Load()
 	}
 	return sum
 }
 
-// timeSinksWereFull only grows, while the sinks stay the same.
-func (c *Conn) timeSinksWereFull(now int64) (sum int64) {
-	for _, sink := range c.sinks() {
-		sum += sink.timeFull(now)
+// timeSinksWereFull returns the most that any sink has been full since the last call.
+func (c *Conn) timeSinksWereFull(now int64) (most int64) {
+	for i := range c.sinks() {
+		s := &c.sinks()[i]
+		total := s.timeFull(now)
+		most, s.wasFull = max(most, total-s.wasFull), total
 	}
-	return sum
+	return most
 }

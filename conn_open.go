@@ -132,7 +132,7 @@ func (c *Conn) shakeHands() {
 		c.apply(transportOpened)
 		c.hungUp = false // A failure that the handshake did not reach is reported again.
 	}
-	c.recount()
+	c.recountWire()
 }
 
 func (c *Conn) announceOpen() {

@@ -22,22 +22,26 @@ func (c *Conn) ResumeRead() {
 // setPause adds or removes a reason to pause. It is the one place that notices
 // when a pause begins or ends.
 func (c *Conn) setPause(reason pause, on bool) {
-	wasPaused := c.pauses != 0
-	if c.pauses &^= reason; on {
-		c.pauses |= reason
+	pauses := c.pauses &^ reason
+	if on {
+		pauses |= reason
 	}
-	switch paused := c.pauses != 0; {
-	case paused && !wasPaused:
-		c.watchdog.stopReadClock()
-	case wasPaused && !paused:
-		c.watchdog.resumeReadClock()
-		c.offerAgain()
+	if (pauses == 0) != (c.pauses == 0) {
+		if c.advanceReadClock(); pauses == 0 {
+			c.offerAgain()
+		}
 	}
+	c.pauses = pauses
 }
 
-// offerAgain has OnData called with what it left, unless it has had its last call.
+// canOfferAgain is false from OnEOF on, which is a handler's last sight of input.
+func (c *Conn) canOfferAgain() bool {
+	return c.in != nil && (c.input == inputOpen || c.has(pendingEOF))
+}
+
+// offerAgain has OnData called with what it left.
 func (c *Conn) offerAgain() {
-	if c.in != nil && (c.input == inputOpen || c.has(pendingEOF)) {
+	if c.canOfferAgain() {
 		c.pending |= pendingOffer
 	}
 }
@@ -53,7 +57,7 @@ func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
 	if in != c.in { // This is not OnData's own input, which alone would be offered again.
 		return c.stage != handshaking && !c.closing() && c.pauses == 0 && !c.sinkIsFull()
 	}
-	if count%framesBetweenClocks == 0 && clock()-c.ch.loop.now > workBudget {
+	if count%framesBetweenClocks == 0 && c.canOfferAgain() && clock()-c.ch.loop.now > workBudget {
 		c.offerAgain()
 		return false
 	}

@@ -29,22 +29,39 @@ func (c *Conn) receive() (n int, err error) {
 	case admitted && c.has(pendingOffer), c.owesOpen(): // The next visit goes on.
 	case admitted && c.input == inputOpen && c.splice():
 	case admitted && c.input == inputOpen:
-		input, readErr := c.readForTransport()
-		n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr)
-		c.noteReadSize(n)
-		if !c.transport.wire().empty() { // Decoding can write, to answer a key update say.
-			c.recount()
-		}
+		return c.decode()
 	case c.discarding(), c.stage == broken: // A broken connection waits for no pause to end.
 		c.discard()
 	}
+	return 0, nil
+}
+
+// decode gives errWouldBlock only if the socket itself had nothing.
+func (c *Conn) decode() (n int, err error) {
+	input, readErr := c.readForTransport()
+	if n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr); err == errWouldBlock && readErr == nil {
+		err = nil
+	}
+	c.noteReadSize(n)
+	c.recountWire()
 	return n, err
+}
+
+// recountWire follows a call that gave the transport input, to which it may have
+// written an answer.
+func (c *Conn) recountWire() {
+	if wire := c.transport.wire(); !wire.empty() {
+		if c.stage >= broken {
+			wire.clear()
+		}
+		c.recount()
+	}
 }
 
 // readForTransport reads the socket if the transport needs that and it may have input.
 func (c *Conn) readForTransport() ([]byte, error) {
 	if c.transport.status() != transportNeedsInput {
-		return nil, errWouldBlock
+		return nil, nil
 	}
 	return c.readSocket(c.transport.readSpace(&c.ch.loop.area))
 }
@@ -65,7 +82,7 @@ func (c *Conn) readSocket(space []byte) ([]byte, error) {
 func (c *Conn) noteReceived(n int) {
 	if n > 0 {
 		c.ch.loop.counters.bytesIn.Add(int64(n))
-		c.restartReadClock()
+		c.noteHeard()
 		c.batcher.noteInput()
 	}
 }
@@ -82,7 +99,7 @@ func (c *Conn) discard() {
 	} else if err != nil && err != io.EOF && err != errWouldBlock {
 		c.failSocket(err)
 	}
-	c.recount()
+	c.recountWire()
 }
 
 // deliver acts on the result of receive.

@@ -10,10 +10,8 @@ type watchdog struct {
 	firedAt int64 // when the timer ran, until a visit has dealt with that; else 0
 	began   int64 // the phase; while closing, the last progress
 
-	// The read clock is now - lastRead. A pause moves lastRead on by its length.
-	lastRead  int64
-	pausedAt  int64
-	sinksFull int64 // timeSinksWereFull, when it was last added to lastRead
+	silence   int64 // the read clock: how long reading has gone on, unpaused, with no input
+	silenceAt int64 // when that was brought up to date
 
 	lastMoved int64 // when a byte was last received or acknowledged
 	lastSent  int64
@@ -95,8 +93,9 @@ func (c *Conn) restartWatchdog() {
 	now := clock()
 	c.watchdog = &watchdog{
 		timer: c.ch.loop.plainTimers.idle(c.watchdogFired), phase: c.phase(),
-		began: now, lastRead: now, pausedAt: now, lastMoved: now, sinksFull: c.timeSinksWereFull(now),
+		began: now, silenceAt: now, lastMoved: now,
 	}
+	c.timeSinksWereFull(now)
 	if c.loss == lostUnseen {
 		c.checkClosing(now) // The reset may be due already.
 	}
@@ -135,7 +134,7 @@ func (c *Conn) earliestTimeout() int64 {
 	case w.phase == phaseOpening:
 		return deadline(w.began, c.cfg.openTimeout)
 	case w.phase == phaseServing:
-		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.lastRead, c.cfg.readTimeout))
+		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.silenceAt-w.silence, c.cfg.readTimeout))
 	case c.output == outputLingering && !w.waiting:
 		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.quietTime()))
 	default:
@@ -147,8 +146,8 @@ func (c *Conn) setWatchdogTimer(now int64) {
 	w, next := c.watchdog, c.earliestTimeout()
 	switch w.phase {
 	case phaseServing:
-		if c.pauses != 0 || c.sinkIsFull() { // The read clock stands still, perhaps just short of the timeout.
-			next = min(deadline(w.lastMoved, c.cfg.idleTimeout), max(next, after(now, c.cfg.readTimeout/4)))
+		if c.pauses != 0 || c.input != inputOpen || c.sinkIsFull() { // The read clock stands still, perhaps just short of the timeout.
+			next = min(deadline(w.lastMoved, c.cfg.idleTimeout), max(next, deadline(now, c.cfg.readTimeout/4)))
 		}
 		next = min(next, deadline(now, c.cfg.idleTimeout/4))
 	case phaseClosing:
@@ -159,20 +158,13 @@ func (c *Conn) setWatchdogTimer(now int64) {
 
 func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
-	if c.pauses != 0 {
-		w.resumeReadClock()
-		w.stopReadClock()
-	}
-	c.discountFullSinks()
-	if c.input != inputOpen {
-		w.lastRead = now
-	} else if c.pauses == 0 && c.hasInput() {
-		c.restartReadClock() // The peer is waiting for us.
+	if c.advanceReadClockTo(now); c.delivering() && c.hasInput() {
+		c.noteHeard() // The peer is waiting for us.
 	}
 	if w.acked != c.bytesOut && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {
 		c.noteAcknowledged(now)
 	}
-	if now >= deadline(w.lastRead, c.cfg.readTimeout) {
+	if limit := c.cfg.readTimeout; limit > 0 && w.silence >= int64(limit) {
 		c.abortWith(errReadTimeout)
 	} else if now >= deadline(w.lastMoved, c.cfg.idleTimeout) {
 		c.abortWith(errIdleTimeout)
@@ -243,43 +235,33 @@ func (c *Conn) noteSent() {
 	}
 }
 
-func (c *Conn) restartReadClock() {
-	if w := c.watchdog; w != nil {
-		now := clock()
-		w.lastRead, w.pausedAt, w.lastMoved, w.sinksFull = now, now, now, c.timeSinksWereFull(now)
+// noteHeard follows input. Once TLS has failed, input no longer prolongs the close.
+func (c *Conn) noteHeard() {
+	if w := c.watchdog; w != nil && c.stage != failing {
+		w.lastMoved = clock()
+		c.advanceReadClockTo(w.lastMoved)
+		w.silence = 0
 	}
 }
 
-// discountFullSinks takes off the read clock the time for which sinks were full.
-// A connection with no input does not hear when such a pause begins or ends.
-func (c *Conn) discountFullSinks() {
-	if w := c.watchdog; w != nil {
-		now := clock()
-		total := c.timeSinksWereFull(now)
-		w.lastRead, w.sinksFull = min(now, w.lastRead+total-w.sinksFull), total
+// advanceReadClock comes before a pause begins or ends, and before the sinks change.
+func (c *Conn) advanceReadClock() {
+	if c.watchdog != nil {
+		c.advanceReadClockTo(clock())
 	}
 }
 
-// noteNewSinks leaves out of that the time before they were this connection's.
-func (c *Conn) noteNewSinks() {
-	if w := c.watchdog; w != nil {
-		w.sinksFull = c.timeSinksWereFull(clock())
+// advanceReadClockTo leaves out the time for which a sink was full. A connection
+// with no input does not hear when such a pause begins or ends.
+func (c *Conn) advanceReadClockTo(now int64) {
+	w := c.watchdog
+	if now <= w.silenceAt || c.cfg.readTimeout == 0 {
+		return
 	}
-}
-
-// These do nothing on a nil watchdog.
-
-func (w *watchdog) stopReadClock() {
-	if w != nil {
-		w.pausedAt = clock()
+	if paused := c.timeSinksWereFull(now); c.pauses == 0 && c.input == inputOpen {
+		w.silence += max(0, now-w.silenceAt-paused)
 	}
-}
-
-func (w *watchdog) resumeReadClock() {
-	if w != nil {
-		now := clock()
-		w.lastRead = min(now, w.lastRead+now-w.pausedAt)
-	}
+	w.silenceAt = now
 }
 
 func (w *watchdog) foundQuiet() bool { return w != nil && w.quiet }

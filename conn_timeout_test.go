@@ -178,3 +178,23 @@ func TestIdleTimeoutSparesAUnixPeerThatReadsMoreSlowlyThanWeWrite(t *testing.T) 
 	}
 	equal(t, len(s.closed), 0)
 }
+
+func TestTimeInWhichSeveralSinksAreFullIsTakenOffOnce(t *testing.T) {
+	r := newReactor(t)
+	sinks := serveOn(t, r, "unix", reactor.Handler{})
+	p1, c1 := sinks.connect()
+	p2, c2 := sinks.connect()
+	s := serveOn(t, r, "tcp", reactor.Handler{}, reactor.WithReadTimeout(timeout))
+	_, c := s.connect()
+	c.ThrottleBy(c1, c2)
+	for rounds := 0; len(s.closed) == 0; rounds++ {
+		atMost(t, rounds, 15)
+		c1.Write(noise(2 * MiB))
+		c2.Write(noise(2 * MiB))
+		time.Sleep(timeout / 2)
+		p1.read(2 * MiB)
+		p2.read(2 * MiB)
+		time.Sleep(timeout / 4)
+	}
+	wantErrText(t, s.closeErr(), "read timeout")
+}

@@ -95,8 +95,8 @@ func (c *Conn) notice(ready Events) {
 	if ready&^Readable != 0 && c.sending == sendingBlocked {
 		c.sending = sendingFree
 	}
-	// Failed may mean only that the kernel has notices, timestamps say, to hand over.
-	failed := ready&Failed != 0 && !c.sock.discardNotices()
+	// On TCP, Failed may mean only that the kernel has notices, timestamps say, to hand over.
+	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock.discardNotices())
 	c.hungUp = c.hungUp || failed || ready&Hangup != 0
 	// A handshake finds a failure by reading, after the alert that explains it.
 	if failed && c.stage >= established {

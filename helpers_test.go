@@ -558,3 +558,7 @@ func program(t *testing.T, name string) string {
 	}
 	return path
 }
+
+func collect(got *strings.Builder) func(*reactor.Conn, *reactor.Buffer) error {
+	return func(_ *reactor.Conn, in *reactor.Buffer) error { return errOf(in.WriteTo(got)) }
+}

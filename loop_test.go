@@ -278,3 +278,21 @@ func TestBusyGrowsWhileACallbackBlocks(t *testing.T) {
 	fallsAsleep(t, l)
 	atLeast(t, l.Stats().Busy, during)
 }
+
+func TestSlowFramesInOnEOFAreAllHandled(t *testing.T) {
+	count := 0
+	frames := reactor.Frames(reactor.Lines, func(*reactor.Conn, []byte) error {
+		compute(100 * time.Microsecond)
+		count++
+		return nil
+	})
+	s := serve(t, reactor.Handler{OnData: keepOpen, OnEOF: func(c *reactor.Conn, in *reactor.Buffer) error {
+		defer c.Close()
+		return frames(c, in)
+	}})
+	p, _ := s.connect()
+	p.send(strings.Repeat("line\n", 200))
+	p.closeWrite()
+	ok(t, s.closeErr())
+	equal(t, count, 200)
+}

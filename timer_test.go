@@ -147,3 +147,19 @@ func BenchmarkMillionsOfTimersComingDue(b *testing.B) {
 	}
 	b.ReportMetric(longest.Seconds()*1000, "ms/longest-turn")
 }
+
+func TestAConnectionsTimerComesAfterAnOnOpenThatIsDue(t *testing.T) {
+	order := make(chan string, 2)
+	guard(t)
+	a, b := socketPair()
+	defer b.Close()
+	s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		in.Reset()
+		adopted := must(c.Loop().Adopt(a, use(reactor.Handler{OnOpen: func(*reactor.Conn) error { order <- "open"; return nil }})))
+		adopted.AfterFunc(0, func() { order <- "timer" })
+		return nil
+	}})
+	p, _ := s.connect()
+	p.send("x")
+	equal(t, []string{await(t, order), await(t, order)}, []string{"open", "timer"})
+}

@@ -14,7 +14,9 @@ import (
 	"io"
 	"net"
 	"regexp"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/reactor/reactor"
 )
@@ -182,4 +184,53 @@ func TestNothingThatATLSClientSendsSpoilsAClose(t *testing.T) {
 	p.expectRest(noise(16 * MiB))
 	raw.Close()
 	ok(t, s.closeErr())
+}
+
+func TestInputThatCameBeforeAResetDuringTheHandshakeIsDelivered(t *testing.T) {
+	var got strings.Builder
+	entered, proceed := make(chan struct{}), make(chan struct{})
+	server, client := serverTLS(), clientTLS()
+	server.ClientAuth, client.Certificates = tls.RequireAnyClientCert, server.Certificates
+	server.VerifyConnection = func(tls.ConnectionState) error { close(entered); <-proceed; return nil }
+	banner := noise(16 * KiB)
+	s := serve(t, reactor.Handler{OnData: collect(&got), OnOpen: func(c *reactor.Conn) error {
+		c.WriteString("header")
+		c.Write(banner)
+		return nil
+	}}, reactor.WithTLS(server))
+	raw := dial(t, s.Addr())
+	p := raw.secure(client)
+	await(t, entered)
+	p.send("last words")
+	raw.reset()
+	fallsAsleep(t, s.r.Loops()[0])
+	close(proceed)
+	wantErrText(t, s.closeErr(), "")
+	equal(t, got.String(), "last words")
+}
+
+func TestACorruptRecordBeforeAResetIsAnError(t *testing.T) {
+	s := serve(t, reactor.Handler{OnData: discard}, reactor.WithTLS(serverTLS()))
+	raw := dial(t, s.Addr())
+	p := raw.secure(clientTLS())
+	c := s.conn()
+	fallsAsleep(t, c.Loop())
+	release := hold(t, c.Loop())
+	p.send("good")
+	raw.send("\x17\x03\x03\x00\x20" + strings.Repeat("x", 32))
+	raw.reset()
+	release()
+	wantErrText(t, s.closeErr(), "")
+}
+
+func TestAPeerCannotProlongAFailedHandshakeByTalking(t *testing.T) {
+	s := serve(t, echoHandler, reactor.WithTLS(serverTLS()), reactor.WithCloseTimeout(0))
+	p := dial(t, s.Addr())
+	p.send("\x16\x03\x01\x00\x04\x01\x00\x00\x00") // an empty ClientHello
+	for sent := 0; len(s.closed) == 0; sent++ {
+		atMost(t, sent, 200)
+		time.Sleep(50 * time.Millisecond)
+		p.Write([]byte{0})
+	}
+	wantErrText(t, s.closeErr(), "TLS handshake")
 }

@@ -433,3 +433,10 @@ func TestASessionCacheResumesAndMayUseTheConnOrPanic(t *testing.T) {
 		equal(t, state.DidResume, true)
 	})
 }
+
+func TestAHandshakesOwnOutputCountsTowardsCongestion(t *testing.T) {
+	ln, s := tls.NewListener(listen(t, "tcp"), serverTLS()), newSpy(t, reactor.Handler{OnOpen: (*reactor.Conn).CloseWrite})
+	c := must(newLoop(t).Dial("tcp", ln.Addr().String(), s.setup, reactor.WithTLS(clientTLS())))
+	c.Write(noise(256 * KiB)) // just short of congestion
+	accept(t, ln).expectRest(noise(256 * KiB))
+}
