@@ -215,7 +215,7 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	if a.cfg.pick != nil {
 		var err error
 		base := a.ch.loop
-		base.callback(func() {
+		base.callback(remote, func() {
 			err = base.cfg.contain(func() any { return remote }, func() { l = a.cfg.pick(a.loops, remote) })
 		})
 		if err != nil {

@@ -5,7 +5,7 @@ import "net"
 // A Channel joins a descriptor to a loop: it holds the events of interest and
 // whom to tell. It never owns the descriptor.
 type Channel struct {
-	// Fixed once attached; a dialled connection sets fd before any interest.
+	// Fixed once attached; a connection sets fd, under its own lock, before any interest.
 	loop  *Loop
 	owner owner
 	fd    int32
@@ -54,7 +54,7 @@ type watch struct {
 	f  func(Events)
 }
 
-func (w *watch) handle(ready Events) { w.ch.loop.callback(func() { w.f(ready) }) }
+func (w *watch) handle(ready Events) { w.ch.loop.callback(nil, func() { w.f(ready) }) }
 func (w *watch) shutdown()           {}
 func (w *watch) abort(error)         { w.ch.Close() }
 

@@ -24,24 +24,26 @@ type Conn struct {
 	mu sync.Mutex
 	connState
 
-	// Only the loop closes sock, or the last call of Control if one is under way then.
-	sock    socket
 	batcher batcher
 	exposed bool // Other code has had the socket or its listener, and may have set SO_LINGER.
 
-	cfg           *connConfig // shared with others, so it is replaced and never changed
-	local, remote net.Addr
-	setup         func(*Conn) Handler // nil once it has been called
-	handler       Handler
-	transport     transport
-	in            *Buffer // what OnData left, or nil; during a callback, its argument
-	out           *outbox // nil while nothing is queued
-	inputCharged  int64   // to the loop's account
-	bytesOut      int64
-	groups        *memberships // or nil
-	watchdog      *watchdog    // nil while there is no timeout to enforce
-	extras        *connExtras
+	cfg                        *connConfig // shared with others, so it is replaced and never changed
+	local, remote              net.Addr
+	setup                      func(*Conn) Handler // nil once it has been called
+	handler                    Handler
+	transport                  transport
+	in                         *Buffer // what OnData left, or nil; during a callback, its argument
+	out                        *outbox // nil while nothing is queued
+	inputCharged               int64   // to the loop's account
+	created, bytesIn, bytesOut int64
+	groups                     *memberships // or nil
+	watchdog                   *watchdog    // nil while there is no timeout to enforce
+	extras                     *connExtras
 }
+
+// sock returns the socket, or noSocket while a goroutine dials. Only the loop closes
+// it, or the last call of Control if one is under way then.
+func (c *Conn) sock() socket { return socket(c.ch.fd) }
 
 // connExtras is what most connections never need, kept apart so that they do not
 // pay for it.
@@ -76,8 +78,8 @@ type connSource interface {
 func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Conn)) (*Conn, error) {
 	c := &Conn{
 		connState: connState{stage: connecting, input: inputOpen, output: outputOpen, pending: pendingSetup | pendingOpen},
-		sock:      noSocket, cfg: l.configs.share(&cfg.connConfig), local: local, remote: remote,
-		setup: cfg.setup, transport: plainTransport{},
+		cfg:       l.configs.share(&cfg.connConfig), local: local, remote: remote,
+		setup: cfg.setup, created: clock(), transport: plainTransport{},
 	}
 	role := roleInbound
 	if cfg.origin&dialled != 0 {
@@ -97,6 +99,13 @@ func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Co
 		c.askToFinish()
 	}
 	return c, nil
+}
+
+// listed reports whether Conns includes c. It takes mu.
+func (c *Conn) listed() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.stage != awaitingHeader && c.stage != closed
 }
 
 // peer is for logs. It takes mu.
@@ -122,6 +131,21 @@ func (c *Conn) RemoteAddr() net.Addr {
 	return c.remote
 }
 
+// ConnStats describes one connection.
+type ConnStats struct {
+	BytesIn  int64     // received on its loop, counting TLS framing
+	BytesOut int64     // that the kernel took, likewise
+	Created  time.Time // when it was accepted, dialled or adopted
+	_        struct{}  // fields may be added
+}
+
+// Stats returns the connection's figures, also after it has closed.
+func (c *Conn) Stats() ConnStats {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return ConnStats{BytesIn: c.bytesIn, BytesOut: c.bytesOut, Created: epoch.Add(time.Duration(c.created))}
+}
+
 // Control calls f with the socket's descriptor, to set options or read TCP_INFO.
 // The descriptor stays open until f returns. f must not read, write or close it,
 // or make it blocking. SO_LINGER has no effect: use Close or Abort. The loop
@@ -139,6 +163,7 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 	}
 	c.ensureExtras().controls++
 	c.exposed = true
+	fd := c.sock()
 	c.mu.Unlock()
 	defer func() {
 		c.mu.Lock()
@@ -146,7 +171,7 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 			c.closeSocket()
 		}
 	}()
-	f(uintptr(c.sock))
+	f(uintptr(fd))
 	return nil
 }
 

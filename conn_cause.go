@@ -25,9 +25,9 @@ func (c *Conn) ending() (closing, failed bool, cause error) {
 	return c.closing(), c.stage == broken, c.cause()
 }
 
-// addCause notes a reason to close, unless there are plenty.
+// addCause notes a reason to close, unless there are plenty. The first panic always counts.
 func (c *Conn) addCause(err error) {
-	if c.extras == nil || c.extras.causes < maxCauses {
+	if c.extras == nil || c.extras.causes < maxCauses || isPanic(err) && !isPanic(c.extras.err) {
 		c.joinCause(err)
 	}
 }

@@ -106,7 +106,7 @@ func TestSetOptionsChangesOneConnectionOrNothing(t *testing.T) {
 	time.Sleep(timeout / 2)
 	start := time.Now()
 	ok(t, c.SetOptions(reactor.WithReadTimeout(timeout)))
-	wantErrText(t, s.closeErr(), "read timeout")
+	wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
 	atLeast(t, time.Since(start), timeout)
 	wantErr(t, c.SetOptions(), net.ErrClosed)
 }

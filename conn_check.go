@@ -12,7 +12,7 @@ func (c *Conn) brokenInvariant() string {
 	ended, atRest := c.stage >= broken, !c.scheduled && c.stage < broken
 	weight := c.out.weight() + c.transport.wire().weight()
 	switch {
-	case c.sock == noSocket && c.stage > connecting && c.stage < aborted:
+	case c.sock() == noSocket && c.stage > connecting && c.stage < aborted:
 		return "there is a socket from the handshake until the end"
 	case ended && c.stage != closed && (c.loss != lostUnseen || c.cause() == nil):
 		return "a broken or aborted connection has a cause, and ends in a reset"

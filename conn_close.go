@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"errors"
 	"net"
 )
 
@@ -125,7 +124,7 @@ func (c *Conn) close(cause error) {
 
 // abortWith is Abort. Once a connection is aborted, only a panic is still news.
 func (c *Conn) abortWith(cause error) {
-	if c.apply(abortCalled) || c.stage == aborted && errors.Is(cause, errPanic) {
+	if c.apply(abortCalled) || c.stage == aborted && isPanic(cause) {
 		c.dropOutput(lostUnseen, cause)
 		c.transport.wire().clear()
 		c.recount()
@@ -203,7 +202,7 @@ func (c *Conn) advanceClosing() {
 	}
 	// If the peer's FIN has come, closing the socket is next, and that sends ours.
 	if c.output == outputEnding || c.input != inputFinished {
-		if err := c.sock.closeWrite(); err != nil {
+		if err := c.sock().closeWrite(); err != nil {
 			c.failSocket(err)
 		}
 	}
@@ -230,7 +229,7 @@ func (c *Conn) finish() {
 		handOver = c.takeForDetach()
 	}
 	c.apply(socketClosed)
-	if c.sock != noSocket {
+	if c.sock() != noSocket {
 		c.ch.SetInterest(0) // Or a duplicate of the descriptor would keep it in the poller's set.
 		c.closeSocket()
 	}
@@ -247,7 +246,7 @@ func (c *Conn) finish() {
 		source.connClosed()
 	}
 	if onClose != nil {
-		l.callback(func() { l.cfg.contain(c.peer, func() { onClose(c, err) }) })
+		l.callback(c.RemoteAddr(), func() { l.cfg.contain(c.peer, func() { onClose(c, err) }) })
 	}
 	if handOver != nil {
 		go handOver()
@@ -257,7 +256,7 @@ func (c *Conn) finish() {
 
 // takeForDetach returns the call of the user's function, or nil after a failure.
 func (c *Conn) takeForDetach() func() {
-	nc, err := c.sock.netConn()
+	nc, err := c.sock().netConn()
 	if err != nil {
 		c.abortWith(err)
 		return nil
@@ -275,9 +274,9 @@ func (c *Conn) closeSocket() {
 		return
 	}
 	if reset := c.loss == lostUnseen; reset || c.exposed {
-		c.sock.resetOnClose(reset) // SO_LINGER would make close block or drop output.
+		c.sock().resetOnClose(reset) // SO_LINGER would make close block or drop output.
 	}
-	c.sock.closeQuickly()
+	c.sock().closeQuickly()
 }
 
 // release lets go of all that a closed connection holds or is held by.

@@ -243,7 +243,7 @@ func TestIdleConnectionsCostTheSameHoweverMany(t *testing.T) {
 		return cost
 	}
 	few, many := each(1000), each(10_000)
-	if many > few*11/10 || epoll && many > 420 {
+	if many > few*11/10 || epoll && many > 360 {
 		t.Errorf("each of 1,000 connections costs %d bytes, and each of 10,000 costs %d", few, many)
 	}
 }

@@ -11,7 +11,7 @@ import (
 // useSocket gives the connection a socket that is connected, to a trusted proxy
 // or to the peer itself.
 func (c *Conn) useSocket(s socket, toProxy bool) {
-	if c.sock, c.ch.fd = s, int32(s); toProxy {
+	if c.ch.fd = int32(s); toProxy {
 		c.apply(proxyConnected)
 		c.take(pendingSetup) // It is called only for a good header.
 	} else {
@@ -27,7 +27,7 @@ func (c *Conn) beginHandshake(after change) {
 
 func (c *Conn) canAdvanceOpening() bool {
 	return c.has(pendingSetup) || c.owesOpen() ||
-		c.stage == connecting && c.sock != noSocket && c.has(pendingRead) ||
+		c.stage == connecting && c.sock() != noSocket && c.has(pendingRead) ||
 		c.stage == awaitingHeader && c.has(pendingRead|pendingOffer) ||
 		c.stage == handshaking && c.transportHasInput()
 }
@@ -37,7 +37,7 @@ func (c *Conn) advanceOpening() {
 		c.readProxyHeader()
 	}
 	c.runSetup()
-	if c.stage == connecting && c.sock != noSocket && c.take(pendingRead) {
+	if c.stage == connecting && c.sock() != noSocket && c.take(pendingRead) {
 		c.finishConnecting()
 	}
 	if c.stage == handshaking {
@@ -50,13 +50,13 @@ func (c *Conn) advanceOpening() {
 
 // useConnectingSocket gives the connection a socket whose connect is under way.
 func (c *Conn) useConnectingSocket(s socket) {
-	c.sock, c.ch.fd = s, int32(s)
+	c.ch.fd = int32(s)
 	c.pending |= pendingRead // To a peer on this machine, it has succeeded already.
 }
 
 // finishConnecting gives the addresses and errors that package net would.
 func (c *Conn) finishConnecting() {
-	local, remote, err := c.sock.connected()
+	local, remote, err := c.sock().connected()
 	if err == errWouldBlock && !c.hungUp {
 		return
 	}

@@ -71,7 +71,7 @@ func (c *Conn) readSocket(space []byte) ([]byte, error) {
 	if !c.take(pendingRead) && c.stage != broken {
 		return nil, errWouldBlock
 	}
-	n, err := c.sock.recv(space)
+	n, err := c.sock().recv(space)
 	if err == io.EOF {
 		c.apply(finReceived)
 	}
@@ -81,6 +81,7 @@ func (c *Conn) readSocket(space []byte) ([]byte, error) {
 
 func (c *Conn) noteReceived(n int) {
 	if n > 0 {
+		c.bytesIn += int64(n)
 		c.ch.loop.counters.bytesIn.Add(int64(n))
 		c.noteHeard()
 		c.batcher.noteInput()

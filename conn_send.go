@@ -22,7 +22,7 @@ func (c *Conn) send() {
 		if box == nil {
 			break
 		}
-		n, offered, err := c.sock.sendFront(box)
+		n, offered, err := c.sock().sendFront(box)
 		box.consume(n)
 		c.completeSend(n, offered, err)
 		budget -= n

@@ -37,7 +37,7 @@ func (c *Conn) splice() (moved bool) {
 		return false
 	}
 	dst := f.splice.dst
-	n, err := l.pipe.fill(c.sock, f.splice.size)
+	n, err := l.pipe.fill(c.sock(), f.splice.size)
 	if n < largeWrite {
 		c.stopSplicing()
 	}
@@ -69,7 +69,7 @@ func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err e
 	c.mu.Lock()
 	defer c.unlock()
 	if c.writable() && c.makeWay(true) {
-		sent, err := p.drainTo(c.sock, n)
+		sent, err := p.drainTo(c.sock(), n)
 		c.completeSend(sent, n, err)
 		if n -= sent; n == 0 {
 			return true, nil

@@ -75,7 +75,7 @@ func (c *Conn) checkTimeouts() {
 	switch w.firedAt = 0; w.phase {
 	case phaseOpening:
 		if now >= deadline(w.began, c.cfg.openTimeout) {
-			c.abortWith(errOpenTimeout)
+			c.abortWith(ErrOpenTimeout)
 		}
 	case phaseServing:
 		c.checkServing(now)
@@ -165,9 +165,9 @@ func (c *Conn) checkServing(now int64) {
 		c.noteAcknowledged(now)
 	}
 	if limit := c.cfg.readTimeout; limit > 0 && w.silence >= int64(limit) {
-		c.abortWith(errReadTimeout)
+		c.abortWith(ErrReadTimeout)
 	} else if now >= deadline(w.lastMoved, c.cfg.idleTimeout) {
-		c.abortWith(errIdleTimeout)
+		c.abortWith(ErrIdleTimeout)
 	}
 }
 
@@ -192,7 +192,7 @@ func (c *Conn) checkClosing(now int64) {
 	}
 	quiet := now >= after(w.lastMoved, c.quietTime())
 	if !known && c.output == outputLingering {
-		w.waiting = !c.sock.finIsAcknowledged()
+		w.waiting = !c.sock().finIsAcknowledged()
 	}
 	switch delivered := !w.waiting && c.flushed(); {
 	case delivered && c.loss == lostUnseen && (known || quiet):
@@ -200,7 +200,7 @@ func (c *Conn) checkClosing(now int64) {
 	case delivered && c.output == outputLingering && quiet:
 		w.quiet = true
 	case now >= deadline(w.began, c.cfg.closeTimeout):
-		c.abortWith(errCloseTimeout)
+		c.abortWith(ErrCloseTimeout)
 	}
 }
 
@@ -217,7 +217,7 @@ func (c *Conn) quietTime() time.Duration {
 func (c *Conn) askKernel() (progressed, known bool) {
 	w, unacked := c.watchdog, 0
 	if c.stage != connecting {
-		unacked, known = c.sock.unacked()
+		unacked, known = c.sock().unacked()
 	}
 	acked := c.bytesOut - int64(unacked)
 	progressed = acked > w.acked

@@ -130,7 +130,7 @@ func TestAPauseStopsTheReadClockWhichThenRunsOn(t *testing.T) {
 				pause(p, c)
 				time.Sleep(timeout / 5)
 			}
-			wantErrText(t, s.closeErr(), "read timeout")
+			wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
 		})
 	}
 }
@@ -146,7 +146,7 @@ func TestTheReadClockStandsStillWhileASinkIsCongested(t *testing.T) {
 	equal(t, len(s.closed), 0)
 	resumed := time.Now()
 	to.read(16 * MiB)
-	wantErrText(t, s.closeErr(), "read timeout")
+	wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
 	atLeast(t, time.Since(resumed), timeout)
 }
 
@@ -163,7 +163,7 @@ func TestIdleTimeoutEndsAUnixPeerThatLeavesOutputUnread(t *testing.T) {
 	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithIdleTimeout(timeout))
 	_, c := s.connect()
 	keepWriting(t, c)
-	wantErrText(t, s.closeErr(), "idle timeout")
+	wantErr(t, s.closeErr(), reactor.ErrIdleTimeout)
 }
 
 func TestIdleTimeoutSparesAUnixPeerThatReadsMoreSlowlyThanWeWrite(t *testing.T) {
@@ -196,5 +196,5 @@ func TestTimeInWhichSeveralSinksAreFullIsTakenOffOnce(t *testing.T) {
 		p2.read(2 * MiB)
 		time.Sleep(timeout / 4)
 	}
-	wantErrText(t, s.closeErr(), "read timeout")
+	wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
 }

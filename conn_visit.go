@@ -96,11 +96,11 @@ func (c *Conn) notice(ready Events) {
 		c.sending = sendingFree
 	}
 	// On TCP, Failed may mean only that the kernel has notices, timestamps say, to hand over.
-	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock.discardNotices())
+	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock().discardNotices())
 	c.hungUp = c.hungUp || failed || ready&Hangup != 0
 	// A handshake finds a failure by reading, after the alert that explains it.
 	if failed && c.stage >= established {
-		if err := c.sock.failure(); err != nil {
+		if err := c.sock().failure(); err != nil {
 			c.failSocket(err)
 		}
 	}
@@ -110,7 +110,7 @@ func (c *Conn) notice(ready Events) {
 // most pauses end first and each change of interest is a system call.
 func (c *Conn) wantedInterest() (interest Events) {
 	switch {
-	case c.sock == noSocket || c.stage >= broken:
+	case c.sock() == noSocket || c.stage >= broken:
 		return 0
 	case c.stage == connecting:
 		return Writable
@@ -140,7 +140,7 @@ func (c *Conn) updateInterest() {
 func (c *Conn) call(f func() error) {
 	l := c.ch.loop
 	var err error
-	l.enterCallback()
+	l.enterCallback(c.remote)
 	c.mu.Unlock()
 	panicked := l.cfg.contain(c.peer, func() { err = f() })
 	c.mu.Lock()

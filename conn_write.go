@@ -56,7 +56,7 @@ func (c *Conn) write(p []byte, atOnce bool) error {
 		return nil
 	}
 	if c.makeWay(atOnce) {
-		n, err := c.sock.send(p)
+		n, err := c.sock().send(p)
 		c.completeSend(n, len(p), err)
 		if p = p[n:]; len(p) == 0 {
 			return nil

@@ -74,7 +74,7 @@ func (c *Conn) beginVector(bufs [][]byte) (size, sent int, err error) {
 				vec, offered = append(vec, p), offered+len(p)
 			}
 		}
-		sent, err = c.sock.sendVector(vec)
+		sent, err = c.sock().sendVector(vec)
 		c.completeSend(sent, offered, err)
 	}
 	if sent < size && !c.writable() {

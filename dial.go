@@ -78,7 +78,7 @@ func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketCon
 	}
 	nc, err := resetting(*cmp.Or(cfg.dialer, new(net.Dialer))).DialContext(ctx, network, address)
 	if err != nil && clock() >= giveUp {
-		return errOpenTimeout
+		return ErrOpenTimeout
 	} else if err != nil {
 		return err
 	}

@@ -22,13 +22,38 @@ var (
 	ErrMemoryLimit = errors.New("reactor: memory limit exceeded")
 )
 
+// These say which timeout ended a connection. Each is also os.ErrDeadlineExceeded.
 var (
-	errOpenTimeout  = timeoutError("open")
-	errIdleTimeout  = timeoutError("idle")
-	errReadTimeout  = timeoutError("read")
-	errCloseTimeout = timeoutError("close")
+	// ErrOpenTimeout ends a connection that did not open within [WithOpenTimeout].
+	ErrOpenTimeout = timeoutError("open")
 
-	errPanic  = errors.New("reactor: panic")
+	// ErrIdleTimeout ends a connection on which nothing moved for [WithIdleTimeout].
+	ErrIdleTimeout = timeoutError("idle")
+
+	// ErrReadTimeout ends a connection that received nothing for [WithReadTimeout].
+	ErrReadTimeout = timeoutError("read")
+
+	// ErrCloseTimeout ends a close that made no progress for [WithCloseTimeout].
+	ErrCloseTimeout = timeoutError("close")
+)
+
+// A PanicError ends a connection whose callback or work has panicked. OnClose gets
+// a *PanicError, which errors.As finds even among other causes.
+type PanicError struct {
+	Value any      // what was passed to panic
+	Stack []byte   // of the goroutine, where it panicked
+	_     struct{} // fields may be added
+}
+
+// Error returns "reactor: panic: " and the value.
+func (e *PanicError) Error() string { return fmt.Sprint("reactor: panic: ", e.Value) }
+
+func isPanic(err error) bool {
+	_, found := errors.AsType[*PanicError](err)
+	return found
+}
+
+var (
 	errOnLoop = errors.New("reactor: a call that waits was made on a loop")
 	errInWork = errors.New("reactor: Go work cannot wait for its own connection")
 	errNoFunc = errors.New("reactor: nil function")

@@ -1,7 +1,11 @@
 package reactor
 
 import (
+	"bytes"
+	"context"
+	"fmt"
 	"runtime"
+	"runtime/pprof"
 	"sync"
 )
 
@@ -35,4 +39,29 @@ func anyLoopInCallback() (found bool) {
 		return !found
 	})
 	return found
+}
+
+// stackOf returns the stack of another goroutine. The runtime gives only all of
+// them at once, for which it stops the world.
+func stackOf(goroutine uint64) string {
+	const largest = 256 << 20
+	var all []byte
+	for size := 64<<10 + runtime.NumGoroutine()<<10; ; size *= 2 {
+		all = make([]byte, min(size, largest))
+		if all = all[:runtime.Stack(all, true)]; len(all) < cap(all) || size >= largest {
+			break
+		}
+	}
+	heading := fmt.Appendf(nil, "goroutine %d ", goroutine)
+	for stack := range bytes.SplitSeq(all, []byte("\n\n")) {
+		if bytes.HasPrefix(stack, heading) {
+			return string(stack)
+		}
+	}
+	return ""
+}
+
+// labelsFor returns the pprof labels of a goroutine that does that for a loop.
+func labelsFor(loop, role string) context.Context {
+	return pprof.WithLabels(context.Background(), pprof.Labels("reactor.loop", loop, "reactor.role", role))
 }

@@ -11,6 +11,8 @@ package reactor
 // Once a connection has been closed, aborted or detached, only OnClose follows.
 // Its timers run on while it is closing, so that one can Abort it.
 type Handler struct {
+	_ struct{} // Fields may be added. As the last, this would take up a word.
+
 	// OnOpen says that c is connected and its TLS handshake, if any, is done.
 	OnOpen func(c *Conn) error
 
@@ -38,6 +40,4 @@ type Handler struct {
 	// means that the kernel took every byte written. If output was lost, err says
 	// why, and a TCP peer sees a reset rather than a clean EOF.
 	OnClose func(c *Conn, err error)
-
-	_ struct{} // fields may be added
 }

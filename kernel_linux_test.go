@@ -69,7 +69,7 @@ func TestIdleTimeoutEndsAVanishedPeerThatWeKeepWritingTo(t *testing.T) {
 		}
 	})
 	keepWriting(t, c)
-	wantErrText(t, s.closeErr(), "idle timeout")
+	wantErr(t, s.closeErr(), reactor.ErrIdleTimeout)
 }
 
 func TestAFileThatSendfileRefusesIsCopied(t *testing.T) {

@@ -11,12 +11,13 @@ import (
 func (cfg *loopConfig) log() *slog.Logger { return cmp.Or(cfg.logger, slog.Default()) }
 
 // contain runs a user's function. If it panics, contain logs that with the stack
-// and the peer, and returns an error that wraps errPanic.
+// and the peer, and returns a *PanicError.
 func (cfg *loopConfig) contain(peer func() any, f func()) (err error) {
 	defer func() {
 		if v := recover(); v != nil {
-			cfg.log().Error("reactor: panic", "peer", fmt.Sprint(peer()), "panic", v, "stack", string(debug.Stack()))
-			err = fmt.Errorf("%w: %v", errPanic, v)
+			stack := debug.Stack()
+			cfg.log().Error("reactor: panic", "peer", fmt.Sprint(peer()), "panic", v, "stack", string(stack))
+			err = &PanicError{Value: v, Stack: stack}
 		}
 	}()
 	f()

@@ -1,8 +1,10 @@
 package reactor
 
 import (
+	"context"
 	"errors"
 	"runtime"
+	"runtime/pprof"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,9 +15,15 @@ import (
 //
 // A panic in a task, a loop's timer or a Watch callback crashes the program, as
 // it would on any goroutine; so does runtime.Goexit in any callback.
+//
+// For pprof, its goroutine and those that work for it have the label reactor.loop,
+// which is "base", an index in [Reactor.Loops] or "alone", and the label
+// reactor.role, which is "loop" or "worker".
 type Loop struct {
 	// Fixed.
 	cfg          *loopConfig
+	name         string // in logs and profiles
+	workerLabels context.Context
 	poller       *poller         // closed, under mu, when state becomes loopEnded
 	dialsRefused <-chan struct{} // closed by refuseDials, at Shutdown or Quit
 	refuseDials  func()
@@ -55,6 +63,7 @@ type Loop struct {
 	spinner    spinner
 	area       readArea
 	pipe       pipe
+	stalls     *stallWatch // or nil
 	badHeaders quietLog
 	toWake     []*Loop // when the present callback returns
 
@@ -83,15 +92,17 @@ func NewLoop(opts ...Option) (*Loop, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newLoop(cfg, newMemoryGuard(cfg.memoryLimit))
+	return newLoop(cfg, "alone", newMemoryGuard(cfg.memoryLimit))
 }
 
-func newLoop(cfg *loopConfig, memory *memoryGuard) (l *Loop, err error) {
+func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err error) {
 	l = &Loop{
-		cfg:     cfg,
-		claimed: !cfg.alone,
-		wheel:   newWheel[timerJob](cfg.timerCapacity, int64(cfg.timerTick)),
-		spinner: spinner{window: int64(cfg.busyPoll)},
+		cfg:          cfg,
+		name:         name,
+		workerLabels: labelsFor(name, "worker"),
+		claimed:      !cfg.alone,
+		wheel:        newWheel[timerJob](cfg.timerCapacity, int64(cfg.timerTick)),
+		spinner:      spinner{window: int64(cfg.busyPoll)},
 	}
 	l.plainTimers.loop, l.workers.loop = l, l
 	memory.watch(l)
@@ -128,6 +139,12 @@ func (l *Loop) run() (err error) {
 	id := goroutineID()
 	loopGoroutines.Store(id, l)
 	defer loopGoroutines.Delete(id)
+	pprof.SetGoroutineLabels(labelsFor(l.name, "loop"))
+	defer pprof.SetGoroutineLabels(context.Background())
+	if l.cfg.stallWarning > 0 {
+		l.stalls = newStallWatch(l.cfg, l.name, id)
+		defer l.stalls.timer.Stop()
+	}
 
 	returned := false
 	defer func() {
@@ -222,35 +239,6 @@ func (l *Loop) live() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.state == loopLive
-}
-
-// callback runs a user's function that belongs to no connection.
-func (l *Loop) callback(f func()) {
-	l.enterCallback()
-	f()
-	l.leaveCallback()
-}
-
-func (l *Loop) enterCallback() {
-	l.callbacks++
-	l.inCallback.Store(true)
-}
-
-func (l *Loop) leaveCallback() {
-	l.inCallback.Store(false)
-	if len(l.toWake) > 0 {
-		wakeForSends(l.toWake, 0)
-		l.toWake = nil
-	}
-}
-
-// spawn starts a goroutine that Shutdown waits for.
-func (l *Loop) spawn(f func()) {
-	l.helpers.Add(1)
-	go func() {
-		defer l.helpers.Add(-1)
-		f()
-	}()
 }
 
 // Quit ends the loop without waiting for it: timers are dropped, new tasks are

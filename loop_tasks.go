@@ -49,7 +49,7 @@ func (l *Loop) runTasks() int {
 		l.mu.Unlock()
 		for _, task := range tasks {
 			l.counters.tasks.Add(-1)
-			l.callback(task)
+			l.callback(nil, task)
 			l.pace()
 		}
 		l.mu.Lock()

@@ -21,6 +21,7 @@ type loopConfig struct {
 	timerCapacity int
 	timerTick     time.Duration
 	busyPoll      time.Duration
+	stallWarning  time.Duration
 	memoryLimit   int64
 	lockOSThread  bool
 	logger        *slog.Logger
@@ -89,6 +90,14 @@ func WithBusyPoll(d time.Duration) Option {
 // holds nothing is never touched. The default, 0, is no limit.
 func WithMemoryLimit(bytes int64) Option {
 	return Option{"WithMemoryLimit", func(cfg *loopConfig) error { return setAtLeast(&cfg.memoryLimit, bytes, 0) }}
+}
+
+// WithStallWarning logs a loop that has been in one callback for d: once, while
+// it is still stalled, with the peer's address and the loop's stack. Getting that
+// stack stops the world, as a goroutine dump does. Watching costs an idle loop no
+// CPU, and a message no system call. The default, 0, is off.
+func WithStallWarning(d time.Duration) Option {
+	return Option{"WithStallWarning", func(cfg *loopConfig) error { return setAtLeast(&cfg.stallWarning, d, 0) }}
 }
 
 // WithLockOSThread gives each loop an OS thread of its own for as long as it

@@ -1,11 +1,11 @@
 package reactor
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"net"
 	"net/netip"
+	"os"
+	"slices"
 	"sync"
 )
 
@@ -13,26 +13,41 @@ import (
 type Packet struct {
 	Data []byte         // expires when the callback returns
 	From netip.AddrPort // an IPv4 sender has an IPv4 address, also on a dual-stack socket
-	_    struct{}       // fields may be added
+
+	// To is the local address that the datagram came to. The poller for macOS and the
+	// BSDs cannot learn that for a socket on a wildcard address, and gives the wildcard.
+	To netip.AddrPort
+
+	// Err is set, and Data is empty, if the network has reported a failure such as
+	// syscall.ECONNREFUSED. Only a connected socket gets such packets, and it lives on.
+	Err error
+
+	_ struct{} // fields may be added
 }
 
 // A PacketConn is a UDP socket, served by one loop. Its methods are safe from
 // any goroutine.
 type PacketConn struct {
 	// Fixed.
-	ch   Channel
-	f    func(*PacketConn, Packet)
-	addr *net.UDPAddr
+	ch    Channel
+	f     func(*PacketConn, Packet)
+	addr  *net.UDPAddr
+	local netip.AddrPort // addr, in the form of Packet.To
+	peer  netip.AddrPort // valid if the socket is connected
 
 	// mu guards what follows. It is held across system calls, so that Close can
 	// close sock from any goroutine. Its holder may take the loop's lock.
-	mu       sync.Mutex
-	sock     socket // noSocket once closed
-	batching bool   // more callbacks follow in this turn
-	staged   []datagram
-	sent     int    // how many of them have left; their places are reused when all have
-	storage  []byte // of the staged datagrams
-	sendErr  error  // about one of them, to be logged
+	mu        sync.Mutex
+	sock      socket    // noSocket once closed
+	serving   *datagram // whose callback is running, or nil
+	batching  bool      // More callbacks follow in this turn.
+	handedOn  bool      // File has been called.
+	closeSoon bool      // Close has been called, and waits for the end of the batch.
+	staged    []datagram
+	sent      int    // how many of them have left; their places are reused when all have
+	storage   []byte // of the staged datagrams
+	sendErr   error  // about one of them, to be logged
+	peerErr   error  // that a send found on a connected socket, to be delivered
 
 	// Loop only.
 	log quietLog
@@ -40,37 +55,69 @@ type PacketConn struct {
 
 const (
 	maxDatagram = 64 << 10 // no UDP payload is larger, so none is cut short
-	maxStaged   = 2 << 10  // a larger datagram is not worth copying to batch it
 
 	datagramLost = "reactor: datagram lost"
 )
 
-// packetBatches lends receive buffers to a loop for the length of one event.
+// A packetBatch is lent to a loop for the length of one event.
+type packetBatch struct {
+	datagrams [maxBatch]datagram
+	space     batchSpace
+}
+
 var packetBatches = sync.Pool{New: func() any {
-	batch, storage := new([maxBatch]datagram), make([]byte, maxBatch*maxDatagram)
-	for i := range batch {
-		batch[i].data = storage[i*maxDatagram:][:0:maxDatagram]
+	batch, storage := new(packetBatch), make([]byte, maxBatch*maxDatagram)
+	for i := range batch.datagrams {
+		batch.datagrams[i].data = storage[i*maxDatagram:][:0:maxDatagram]
 	}
 	return batch
 }}
 
-func listenPacket(l *Loop, network, address string, f func(*PacketConn, Packet), cfg *socketConfig) (*PacketConn, error) {
-	npc, err := listenConfig(cfg.beforeBind).ListenPacket(context.Background(), network, address)
+// AdoptPacket is [Reactor.ListenPacket] on this loop, for a socket that exists
+// already: connected, multicast or inherited, say. The socket keeps its options,
+// its memberships and the datagrams that wait in it. On success uc is closed and
+// the socket lives on in the PacketConn; on an error uc stays the caller's.
+func (l *Loop) AdoptPacket(uc *net.UDPConn, f func(*PacketConn, Packet)) (*PacketConn, error) {
+	if f == nil {
+		return nil, errNoFunc
+	}
+	if uc == nil {
+		return nil, opError("AdoptPacket", errors.New("nil *net.UDPConn"))
+	}
+	pc, err := l.newPacketConn(uc, f)
+	if err == nil {
+		uc.Close()
+	}
+	return pc, opError("AdoptPacket", err)
+}
+
+// newPacketConn serves a duplicate of uc's socket.
+func (l *Loop) newPacketConn(uc *net.UDPConn, f func(*PacketConn, Packet)) (*PacketConn, error) {
+	fd, err := dupOf(uc)
 	if err != nil {
 		return nil, err
 	}
-	defer npc.Close()
-	fd, err := dupOf(npc.(*net.UDPConn))
-	if err != nil {
-		return nil, err
+	pc := &PacketConn{f: f, addr: uc.LocalAddr().(*net.UDPAddr), sock: socket(fd)}
+	pc.local = unmapped(pc.addr.AddrPort())
+	if peer, connected := uc.RemoteAddr().(*net.UDPAddr); connected {
+		pc.peer = unmapped(peer.AddrPort())
 	}
-	pc := &PacketConn{f: f, addr: npc.LocalAddr().(*net.UDPAddr), sock: socket(fd)}
-	if err := l.attach(&pc.ch, pc, roleOther, fd, Readable); err != nil {
+	if pc.addr.IP.IsUnspecified() {
+		err = pc.sock.askDestinations(pc.ipv6())
+	}
+	if err == nil {
+		err = l.attach(&pc.ch, pc, roleOther, fd, Readable)
+	}
+	if err != nil {
 		closeFD(fd)
 		return nil, err
 	}
 	return pc, nil
 }
+
+func unmapped(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
+
+func (pc *PacketConn) ipv6() bool { return len(pc.addr.IP) == net.IPv6len }
 
 // LocalAddr returns the socket's address, with the real port if 0 was asked for.
 func (pc *PacketConn) LocalAddr() net.Addr { return pc.addr }
@@ -80,7 +127,8 @@ func (pc *PacketConn) Loop() *Loop { return pc.ch.loop }
 
 // Control calls f with a descriptor of the socket, to set SO_RCVBUF or join a
 // multicast group, say. f must not keep or close it; it holds the port until f
-// returns. After Close the error is net.ErrClosed.
+// returns. The loop empties the socket's error queue, and does not split what
+// UDP_GRO has joined. After Close the error is net.ErrClosed.
 func (pc *PacketConn) Control(f func(fd uintptr)) error {
 	pc.mu.Lock()
 	fd, err := 0, net.ErrClosed
@@ -96,140 +144,120 @@ func (pc *PacketConn) Control(f func(fd uintptr)) error {
 	return nil
 }
 
-func (pc *PacketConn) ipv6() bool { return len(pc.addr.IP) == net.IPv6len }
-
-// WriteTo sends p as one datagram. It never blocks and never keeps p. A full
-// socket is an error, syscall.EAGAIN, not a queue.
-//
-// When datagrams arrive in a batch, the small replies to them leave in one too,
-// after the last callback. If the kernel then refuses one, that is logged.
-func (pc *PacketConn) WriteTo(p []byte, to netip.AddrPort) (int, error) {
-	if !to.IsValid() || !pc.ipv6() && !to.Addr().Unmap().Is4() {
-		return 0, fmt.Errorf("reactor: WriteTo: %v cannot be reached from %v", to, pc.addr)
-	}
+// File returns a duplicate of the socket, which the caller must close. A process
+// that inherits it can pass it to net.FilePacketConn and then to [Loop.AdoptPacket].
+// No datagram is lost on the way: after File, Close lets the callback have, and
+// answer, those that the loop has already taken from the socket.
+func (pc *PacketConn) File() (*os.File, error) {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
-	if pc.sock == noSocket {
-		return 0, net.ErrClosed
+	if pc.sock == noSocket || pc.closeSoon {
+		return nil, net.ErrClosed
 	}
-	stage := pc.batching && len(p) <= maxStaged
-	if (!stage || len(pc.staged) == maxBatch) && !pc.flush() {
-		return 0, opError("WriteTo", errWouldBlock)
-	}
-	if stage {
-		pc.storage = append(pc.storage, p...)
-		pc.staged = append(pc.staged, datagram{pc.storage[len(pc.storage)-len(p):], to})
-	} else if _, err := pc.send([]datagram{{p, to}}); err != nil {
-		return 0, opError("WriteTo", err)
-	}
-	return len(p), nil
+	f, err := pc.sock.file()
+	pc.handedOn = pc.handedOn || err == nil
+	return f, opError("File", err)
 }
 
-func (pc *PacketConn) send(batch []datagram) (int, error) {
-	n, err := pc.sock.sendBatch(batch, pc.ipv6())
-	if err != nil && err != errWouldBlock { // The error may have been about an earlier datagram.
-		n, err = pc.sock.sendBatch(batch, pc.ipv6())
-	}
-	pc.ch.loop.counters.bytesOut.Add(totalSize(batch[:n]))
-	return n, err
-}
-
-func totalSize(batch []datagram) (size int64) {
-	for _, d := range batch {
-		size += int64(len(d.data))
-	}
-	return size
-}
-
-// flush sends the staged datagrams, or returns false if the socket is full.
-func (pc *PacketConn) flush() bool {
-	for pc.sent < len(pc.staged) {
-		n, err := pc.send(pc.staged[pc.sent:])
-		if err == errWouldBlock {
-			return false
-		}
-		if err != nil {
-			n, pc.sendErr = 1, err
-		}
-		pc.sent += n
-	}
-	pc.staged, pc.sent, pc.storage = pc.staged[:0], 0, pc.storage[:0]
-	return true
-}
-
-// Close closes the socket; the port is free when it returns. Called off the
-// loop, it does not wait for a callback that is under way. An error says that a
-// batched reply could not be sent. A second Close returns net.ErrClosed.
+// Close closes the socket; unless File was called, the port is free when it returns.
+// Called off the loop, it does not wait for a callback that is under way. An error
+// says that a batched reply could not be sent. A second Close returns net.ErrClosed.
 func (pc *PacketConn) Close() error {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
-	if pc.sock == noSocket {
+	if pc.sock == noSocket || pc.closeSoon {
 		return net.ErrClosed
 	}
+	if pc.closeSoon = pc.handedOn && pc.serving != nil; pc.closeSoon {
+		return nil
+	}
+	return opError("Close", pc.close())
+}
+
+func (pc *PacketConn) close() error {
 	if !pc.flush() {
 		pc.sendErr = errWouldBlock
 	}
 	pc.ch.Close()
 	pc.sock.close()
 	pc.sock = noSocket
-	return opError("Close", pc.sendErr)
+	return pc.sendErr
 }
 
 func (pc *PacketConn) abort(error) { pc.Close() }
 
 func (pc *PacketConn) shutdown() {
 	if err := pc.Close(); err != nil && err != net.ErrClosed {
-		new(quietLog).error(pc.ch.loop.cfg, datagramLost, pc.addr, err) // pc.log is its loop's
+		new(quietLog).error(pc.ch.loop.cfg, datagramLost, pc.addr, err) // pc.log is its loop's.
 	}
 }
 
 func (pc *PacketConn) handle(ready Events) {
-	batch := packetBatches.Get().(*[maxBatch]datagram)
+	batch := packetBatches.Get().(*packetBatch)
 	defer packetBatches.Put(batch)
-	if err := pc.serve(ready, batch[:]); err != nil {
+	if err := pc.serve(ready, batch); err != nil {
 		pc.log.error(pc.ch.loop.cfg, datagramLost, pc.addr, err)
 	}
 }
 
-func (pc *PacketConn) serve(ready Events, batch []datagram) error {
+// serve returns the errors that no caller can be given.
+func (pc *PacketConn) serve(ready Events, batch *packetBatch) error {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
 	if pc.sock == noSocket {
 		return nil
 	}
+	n, err := pc.sock.recvBatch(batch.datagrams[:], &batch.space)
 	if ready&Failed != 0 {
-		pc.sock.discardNotices()
+		pc.sock.discardNotices() // This also clears the socket's error, so it comes second.
 	}
-	n, err := pc.sock.recvBatch(batch)
 	if err == errWouldBlock {
 		err = nil
+	} else if err != nil && pc.peer.IsValid() {
+		pc.peerErr, err = err, nil
 	}
-	pc.ch.loop.counters.bytesIn.Add(totalSize(batch[:n]))
+	received := batch.datagrams[:n]
+	pc.ch.loop.counters.bytesIn.Add(totalSize(received))
 	pc.batching = n > 1
-	for _, d := range batch[:n] {
-		pc.deliver(d)
-		if pc.sock == noSocket {
-			return nil
-		}
+	for i := 0; i < n && pc.sock != noSocket; i++ {
+		pc.deliver(&received[i], nil)
 	}
-	pc.batching = false
+	if pc.batching = false; pc.peerErr != nil && pc.sock != noSocket {
+		failure := pc.peerErr
+		pc.peerErr = nil
+		pc.deliver(&datagram{peer: pc.peer}, failure)
+	}
+	switch {
+	case pc.sock == noSocket:
+		return nil
+	case pc.closeSoon:
+		return pc.close()
+	}
 	interest := Readable
 	if !pc.flush() {
-		interest |= Writable // what WriteTo accepted is still owed
+		interest |= Writable // What WriteTo accepted is still owed.
 	}
 	err, pc.sendErr = errors.Join(err, pc.sendErr, pc.ch.SetInterest(interest)), nil
 	return err
 }
 
 // deliver runs the callback, with mu released.
-func (pc *PacketConn) deliver(d datagram) {
-	pc.mu.Unlock()
-	defer pc.mu.Lock()
-	l, data := pc.ch.loop, d.data[:len(d.data):len(d.data)]
-	l.callback(func() {
-		l.cfg.contain(func() any { return d.peer }, func() { pc.f(pc, Packet{Data: data, From: d.peer}) })
-	})
-	if raceEnabled {
-		scribble(data)
+func (pc *PacketConn) deliver(d *datagram, failure error) {
+	l := pc.ch.loop
+	p := Packet{Data: slices.Clip(d.data), From: d.peer, To: pc.local, Err: failure}
+	if d.to.IsValid() {
+		p.To = netip.AddrPortFrom(d.to, pc.local.Port())
 	}
+	var peer net.Addr
+	if l.stalls != nil {
+		peer = net.UDPAddrFromAddrPort(d.peer)
+	}
+	pc.serving = d
+	pc.mu.Unlock()
+	l.callback(peer, func() { l.cfg.contain(func() any { return p.From }, func() { pc.f(pc, p) }) })
+	if raceEnabled {
+		scribble(p.Data)
+	}
+	pc.mu.Lock()
+	pc.serving = nil
 }

@@ -3,8 +3,11 @@
 package reactor_test
 
 import (
+	"bytes"
+	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 
@@ -103,4 +106,63 @@ func TestPacketConnLoopAndControl(t *testing.T) {
 	}))
 	equal(t, bound.(*unix.SockaddrInet4).Port, pc.LocalAddr().(*net.UDPAddr).Port)
 	wantErr(t, pc.Control(func(uintptr) {}), net.ErrClosed)
+}
+
+func TestAConnectedSocketHearsOfARefusalAndLivesOn(t *testing.T) {
+	l, packets := newLoop(t), make(chan reactor.Packet, 4)
+	gone := must(net.ListenPacket("udp", loopback))
+	gone.Close()
+	to := gone.LocalAddr().(*net.UDPAddr)
+	pc := must(l.AdoptPacket(must(net.DialUDP("udp", nil, to)), func(_ *reactor.PacketConn, p reactor.Packet) {
+		p.Data = bytes.Clone(p.Data)
+		packets <- p
+	}))
+	must(pc.WriteTo([]byte("refused"), netip.AddrPort{}))
+	wantErr(t, await(t, packets).Err, unix.ECONNREFUSED)
+
+	// This time the next send finds the error, before the loop can.
+	release := hold(t, l)
+	must(pc.WriteTo([]byte("refused"), to.AddrPort()))
+	server := newPeer(t, must(net.ListenUDP("udp", to)))
+	must(pc.WriteTo([]byte("taken"), to.AddrPort()))
+	release()
+	server.expect("taken")
+	wantErr(t, await(t, packets).Err, unix.ECONNREFUSED)
+
+	must(server.Conn.(*net.UDPConn).WriteTo([]byte("reply"), pc.LocalAddr()))
+	p := await(t, packets)
+	equal(t, fmt.Sprint(string(p.Data), p.From, p.To, p.Err), fmt.Sprint("reply", to, pc.LocalAddr(), nil))
+}
+
+func TestAFailedAdoptPacketLeavesTheSocketWithTheCaller(t *testing.T) {
+	l, uc := newLoop(t), must(net.ListenPacket("udp", loopback)).(*net.UDPConn)
+	wantErrText(t, errOf(l.AdoptPacket(nil, echoPacket)), "nil")
+	wantErrText(t, errOf(l.AdoptPacket(uc, nil)), "nil")
+	l.Quit()
+	wantErr(t, errOf(l.AdoptPacket(uc, echoPacket)), net.ErrClosed)
+	ok(t, uc.Close())
+}
+
+func TestHandingOnAPacketSocketLosesNoDatagram(t *testing.T) {
+	const count = 100
+	r, files := newReactor(t), make(chan *os.File, 1)
+	old := must(r.ListenPacket("udp", loopback, func(pc *reactor.PacketConn, p reactor.Packet) {
+		if echoPacket(pc, p); string(p.Data) == "3" { // The loop has taken more than these.
+			files <- must(pc.File())
+			pc.Close()
+		}
+	}))
+	p, release := dial(t, old.LocalAddr()), hold(t, old.Loop())
+	for i := range count {
+		p.send(fmt.Sprint(i))
+	}
+	release()
+	f := await(t, files)
+	defer f.Close()
+	ok(t, shutdown(r))
+	wantErr(t, errOf(old.File()), net.ErrClosed)
+	must(newLoop(t).AdoptPacket(must(net.FilePacketConn(f)).(*net.UDPConn), echoPacket))
+	for i := range count {
+		equal(t, string(p.readDatagram()), fmt.Sprint(i))
+	}
 }

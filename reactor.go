@@ -3,6 +3,7 @@ package reactor
 import (
 	"cmp"
 	"context"
+	"iter"
 	"net"
 	"slices"
 	"time"
@@ -76,7 +77,12 @@ func (r *Reactor) ListenPacket(network, address string, f func(*PacketConn, Pack
 	if err != nil {
 		return nil, opError("ListenPacket", err)
 	}
-	pc, err := listenPacket(r.NextLoop(), network, address, f, cfg)
+	npc, err := listenConfig(cfg.beforeBind).ListenPacket(context.Background(), network, address)
+	if err != nil {
+		return nil, opError("ListenPacket", err)
+	}
+	defer npc.Close()
+	pc, err := r.NextLoop().newPacketConn(npc.(*net.UDPConn), f)
 	return pc, opError("ListenPacket", err)
 }
 
@@ -96,6 +102,23 @@ func (r *Reactor) Stats() (s Stats) {
 		s.add(l)
 	}
 	return s
+}
+
+// Conns returns the connections of all the loops: open, opening or closing, but not
+// those whose PROXY header has yet to come. Each range takes a snapshot and then
+// holds no lock, so its body may call anything, and may meet one that has closed since.
+func (r *Reactor) Conns() iter.Seq[*Conn] {
+	return func(yield func(*Conn) bool) {
+		var conns []*Conn
+		for _, l := range r.pool.all {
+			for _, ch := range l.attached() {
+				if c, ok := ch.owner.(*Conn); ok && c.listed() {
+					conns = append(conns, c)
+				}
+			}
+		}
+		slices.Values(conns)(yield)
+	}
 }
 
 // Drain is the first half of a graceful stop, and Shutdown follows it. It closes the

@@ -101,6 +101,7 @@ func TestBadOptionIsAnErrorThatNamesIt(t *testing.T) {
 		"WithTimerTick":        reactor.WithTimerTick(0),
 		"WithBusyPoll":         reactor.WithBusyPoll(time.Second),
 		"WithMemoryLimit":      reactor.WithMemoryLimit(-1),
+		"WithStallWarning":     reactor.WithStallWarning(-1),
 		"WithLogger":           reactor.WithLogger(nil),
 		"zero Option":          {},
 	} {
@@ -360,4 +361,19 @@ func TestLoopsShareNoLockOrCounterOnTheMessagePath(t *testing.T) {
 		}
 	}()
 	equal(t, common(), before)
+}
+
+func TestUDPEchoAllocatesNothing(t *testing.T) {
+	if reactor.RaceEnabled || !epoll {
+		t.Skip("only the tuned path, and sync.Pool drops items under the race detector")
+	}
+	p := dial(t, must(newReactor(t).ListenPacket("udp", loopback, echoPacket)).LocalAddr())
+	message, reply := noise(64), make([]byte, 64)
+	atMost(t, int(testing.AllocsPerRun(5, func() {
+		for range 200 {
+			p.Write(message)
+			p.Read(reply)
+		}
+	})), 2) // The runtime may start a thread.
+	sameBytes(t, reply, message)
 }

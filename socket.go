@@ -24,10 +24,14 @@ const (
 	defaultKeepAlive = 15 * time.Second // as in package net
 )
 
-// A datagram is a UDP payload and the address of the other end.
+// A datagram is a UDP payload and its addresses.
 type datagram struct {
 	data []byte
-	peer netip.AddrPort
+	peer netip.AddrPort // To send on a connected socket, it is the zero value.
+
+	// The address that it came to, and the one to send or reply from, which differ for
+	// a broadcast. Each is the zero value where that is left to the socket.
+	to, from netip.Addr
 }
 
 // listenConfig returns a net.ListenConfig that passes each socket to prepare

@@ -3,10 +3,8 @@
 package reactor
 
 import (
-	"encoding/binary"
 	"errors"
 	"net"
-	"net/netip"
 	"time"
 	"unsafe"
 
@@ -105,70 +103,4 @@ func (s socket) setKeepAlive(period time.Duration) error {
 		s.setOption(unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, seconds),
 		s.setOption(unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, seconds),
 		s.setOption(unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1))
-}
-
-// recvBatch fills the first n of up to maxBatch datagrams.
-func (s socket) recvBatch(batch []datagram) (n int, err error) {
-	var (
-		msgs  [maxBatch]mmsghdr
-		iov   [maxBatch]unix.Iovec
-		addrs [maxBatch]rawAddr
-	)
-	for i, d := range batch {
-		iov[i].Base = unsafe.SliceData(d.data)
-		iov[i].SetLen(cap(d.data))
-		msgs[i].Msghdr = unix.Msghdr{Name: (*byte)(unsafe.Pointer(&addrs[i])), Namelen: unix.SizeofSockaddrInet6, Iov: &iov[i], Iovlen: 1}
-	}
-	n, err = sys("recvmmsg", func() (int, error) { return rawRecvmmsg(int(s), msgs[:len(batch)], recvFlags) })
-	raceAcquire()
-	for i := range n {
-		batch[i] = datagram{batch[i].data[:msgs[i].n], addrs[i].decode()}
-	}
-	return n, err
-}
-
-// sendBatch sends the first n of up to maxBatch datagrams. An error is about
-// the first.
-func (s socket) sendBatch(batch []datagram, ipv6 bool) (n int, err error) {
-	var (
-		msgs  [maxBatch]mmsghdr
-		iov   [maxBatch]unix.Iovec
-		addrs [maxBatch]rawAddr
-	)
-	for i, d := range batch {
-		iov[i].Base = unsafe.SliceData(d.data)
-		iov[i].SetLen(len(d.data))
-		size := addrs[i].encode(d.peer, ipv6)
-		msgs[i].Msghdr = unix.Msghdr{Name: (*byte)(unsafe.Pointer(&addrs[i])), Namelen: size, Iov: &iov[i], Iovlen: 1}
-	}
-	raceRelease()
-	return sys("sendmmsg", func() (int, error) {
-		return rawSendmmsg(int(s), msgs[:injectedLength("sendmmsg", len(batch))], sendFlags)
-	})
-}
-
-// A rawAddr is a sockaddr_in6 or, overlaid on it, a sockaddr_in.
-type rawAddr unix.RawSockaddrInet6
-
-func (a *rawAddr) port() []byte { return (*[2]byte)(unsafe.Pointer(&a.Port))[:] }
-func (a *rawAddr) ip4() *[4]byte {
-	return &(*unix.RawSockaddrInet4)(unsafe.Pointer(a)).Addr
-}
-
-func (a *rawAddr) decode() netip.AddrPort {
-	port := binary.BigEndian.Uint16(a.port())
-	if a.Family == unix.AF_INET {
-		return netip.AddrPortFrom(netip.AddrFrom4(*a.ip4()), port)
-	}
-	return netip.AddrPortFrom(addr6(a.Addr, a.Scope_id), port)
-}
-
-func (a *rawAddr) encode(to netip.AddrPort, ipv6 bool) (size uint32) {
-	binary.BigEndian.PutUint16(a.port(), to.Port())
-	if !ipv6 {
-		a.Family, *a.ip4() = unix.AF_INET, to.Addr().As4()
-		return unix.SizeofSockaddrInet4
-	}
-	a.Family, a.Addr, a.Scope_id = unix.AF_INET6, to.Addr().As16(), zoneIndex(to.Addr().Zone())
-	return unix.SizeofSockaddrInet6
 }

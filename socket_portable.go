@@ -4,6 +4,7 @@ package reactor
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"syscall"
 	"time"
@@ -80,19 +81,25 @@ func (s socket) setKeepAlive(period time.Duration) error {
 	return nc.(*net.TCPConn).SetKeepAliveConfig(net.KeepAliveConfig{Enable: period > 0, Idle: period, Interval: period})
 }
 
-func (s socket) recvBatch(batch []datagram) (int, error) {
+// Each system has its own way to learn and set a datagram's local address, so
+// here that is left to the socket.
+func (s socket) askDestinations(bool) error { return nil }
+
+type batchSpace struct{}
+
+func (s socket) recvBatch(batch []datagram, _ *batchSpace) (int, error) {
 	for i := range batch {
 		var from unix.Sockaddr
 		data := batch[i].data[:cap(batch[i].data)]
 		n, err := sys("recvfrom", func() (n int, err error) {
-			n, from, err = unix.Recvfrom(int(s), data, 0)
+			n, from, err = unix.Recvfrom(int(s), data, unix.MSG_DONTWAIT)
 			return n, err
 		})
 		if err != nil {
 			return i, err
 		}
 		raceAcquire()
-		batch[i] = datagram{data[:n], addrPort(from)}
+		batch[i] = datagram{data: data[:n], peer: addrPort(from)}
 	}
 	return len(batch), nil
 }
@@ -100,11 +107,15 @@ func (s socket) recvBatch(batch []datagram) (int, error) {
 func (s socket) sendBatch(batch []datagram, ipv6 bool) (int, error) {
 	ip, port := batch[0].peer.Addr(), int(batch[0].peer.Port())
 	var to unix.Sockaddr
-	if ipv6 {
+	switch {
+	case batch[0].from.IsValid():
+		return 0, fmt.Errorf("choosing the source address: %w", errors.ErrUnsupported)
+	case !ip.IsValid():
+	case ipv6:
 		to = &unix.SockaddrInet6{Addr: ip.As16(), Port: port, ZoneId: zoneIndex(ip.Zone())}
-	} else {
+	default:
 		to = &unix.SockaddrInet4{Addr: ip.As4(), Port: port}
 	}
 	raceRelease()
-	return sys("sendto", func() (int, error) { return 1, unix.Sendto(int(s), batch[0].data, 0, to) })
+	return sys("sendto", func() (int, error) { return 1, unix.Sendto(int(s), batch[0].data, unix.MSG_DONTWAIT, to) })
 }

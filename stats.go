@@ -51,7 +51,7 @@ func (c *counters) countClose(err error) {
 	switch _, isSyscall := errors.AsType[*os.SyscallError](err); {
 	case err == nil:
 		reason = &c.closedClean
-	case errors.Is(err, errPanic):
+	case isPanic(err):
 		reason = &c.closedPanic
 	case errors.Is(err, ErrInputLimit), errors.Is(err, ErrOutputLimit), errors.Is(err, ErrMemoryLimit):
 		reason = &c.closedLimit

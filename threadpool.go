@@ -5,6 +5,7 @@ import (
 	"context"
 	"net"
 	"slices"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -30,7 +31,11 @@ func startPool(cfg *loopConfig) (*pool, error) {
 	p := &pool{done: make(chan struct{})}
 	memory := newMemoryGuard(cfg.memoryLimit)
 	for len(p.all) <= cfg.loops {
-		l, err := newLoop(cfg, memory)
+		name := "base"
+		if len(p.all) > 0 {
+			name = strconv.Itoa(len(p.all) - 1)
+		}
+		l, err := newLoop(cfg, name, memory)
 		if err != nil {
 			for _, l := range p.all {
 				l.closePoller()

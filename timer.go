@@ -128,7 +128,7 @@ func (l *Loop) runTimers() {
 			e.job.group.untrack(e)
 		}
 		l.mu.Unlock()
-		l.callback(e.job.f)
+		l.callback(nil, e.job.f)
 		l.pace()
 		l.mu.Lock()
 	}

@@ -28,31 +28,35 @@ func dup(int) (int, error)                  { return 0, errors.ErrUnsupported }
 func pread(int, []byte, int64) (int, error) { return 0, errors.ErrUnsupported }
 func closeFD(int)                           {}
 
-func (socket) recv([]byte) (int, error)                { return 0, errors.ErrUnsupported }
-func (socket) send([]byte) (int, error)                { return 0, errors.ErrUnsupported }
-func (socket) sendVector([][]byte) (int, error)        { return 0, errors.ErrUnsupported }
-func (socket) sendFile(int, int64, int) (int, error)   { return 0, errors.ErrUnsupported }
-func (socket) recvBatch([]datagram) (int, error)       { return 0, errors.ErrUnsupported }
-func (socket) sendBatch([]datagram, bool) (int, error) { return 0, errors.ErrUnsupported }
-func (socket) accept(bool) (socket, net.Addr, error)   { return noSocket, nil, errors.ErrUnsupported }
-func (socket) prepareStream() error                    { return errors.ErrUnsupported }
-func (socket) waiting() (int, bool)                    { return 0, false }
-func (socket) closeQuickly()                           {}
-func (socket) closeWrite() error                       { return errors.ErrUnsupported }
-func (socket) failure() error                          { return errors.ErrUnsupported }
-func (socket) setBacklog(int) error                    { return errors.ErrUnsupported }
-func (socket) setReusePort() error                     { return errors.ErrUnsupported }
-func (socket) setNoDelay(bool) error                   { return errors.ErrUnsupported }
-func (socket) setKeepAlive(time.Duration) error        { return errors.ErrUnsupported }
-func (socket) localAddr() net.Addr                     { return nil }
-func (socket) resetOnClose(bool)                       {}
-func (socket) tcpOptions() int                         { return 0 }
-func (socket) setTCPOptions(int)                       {}
-func (socket) unacked() (int, bool)                    { return 0, false }
-func (socket) finIsAcknowledged() bool                 { return true }
-func (socket) discardNotices() bool                    { return false }
+func (socket) recv([]byte) (int, error)                       { return 0, errors.ErrUnsupported }
+func (socket) send([]byte) (int, error)                       { return 0, errors.ErrUnsupported }
+func (socket) sendVector([][]byte) (int, error)               { return 0, errors.ErrUnsupported }
+func (socket) sendFile(int, int64, int) (int, error)          { return 0, errors.ErrUnsupported }
+func (socket) recvBatch([]datagram, *batchSpace) (int, error) { return 0, errors.ErrUnsupported }
+func (socket) sendBatch([]datagram, bool) (int, error)        { return 0, errors.ErrUnsupported }
+func (socket) accept(bool) (socket, net.Addr, error)          { return noSocket, nil, errors.ErrUnsupported }
+func (socket) prepareStream() error                           { return errors.ErrUnsupported }
+func (socket) waiting() (int, bool)                           { return 0, false }
+func (socket) closeQuickly()                                  {}
+func (socket) closeWrite() error                              { return errors.ErrUnsupported }
+func (socket) failure() error                                 { return errors.ErrUnsupported }
+func (socket) setBacklog(int) error                           { return errors.ErrUnsupported }
+func (socket) setReusePort() error                            { return errors.ErrUnsupported }
+func (socket) setNoDelay(bool) error                          { return errors.ErrUnsupported }
+func (socket) setKeepAlive(time.Duration) error               { return errors.ErrUnsupported }
+func (socket) localAddr() net.Addr                            { return nil }
+func (socket) resetOnClose(bool)                              {}
+func (socket) tcpOptions() int                                { return 0 }
+func (socket) setTCPOptions(int)                              {}
+func (socket) unacked() (int, bool)                           { return 0, false }
+func (socket) finIsAcknowledged() bool                        { return true }
+func (socket) discardNotices() bool                           { return false }
 
 func startConnecting(netip.AddrPort, func(socket) error) (socket, error) {
 	return noSocket, errors.ErrUnsupported
 }
 func (socket) connected() (_, _ net.Addr, _ error) { return nil, nil, errors.ErrUnsupported }
+
+type batchSpace struct{}
+
+func (socket) askDestinations(bool) error { return nil }

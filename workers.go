@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"runtime/pprof"
 	"slices"
 	"sync"
 	"time"
@@ -52,6 +53,7 @@ func (ws *workers) work(first job) {
 	defer workerGoroutines.Delete(id)
 	for w.job != nil {
 		w.job.run(w)
+		pprof.SetGoroutineLabels(ws.loop.workerLabels) // The job may have set its own.
 		if w.job = nil; ws.rest(w) {
 			w.job = <-w.next
 		}

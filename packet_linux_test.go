@@ -1,0 +1,119 @@
+package reactor_test
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+// These tests use Linux's several loopback addresses. They send to no other.
+
+// onWildcard returns a socket on a wildcard address that only loopback can reach.
+func onWildcard(t *testing.T, network string) *net.UDPConn {
+	guard(t)
+	if network != "udp4" {
+		freeAddress(t, "udp6")
+	}
+	uc := must(net.ListenUDP(network, nil))
+	t.Cleanup(func() { uc.Close() })
+	rawConn(uc).Control(func(fd uintptr) { unix.BindToDevice(int(fd), "lo") })
+	return uc
+}
+
+func udpClient(t *testing.T, ip netip.Addr) *net.UDPConn {
+	uc := must(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))))
+	newPeer(t, uc)
+	return uc
+}
+
+func expectFrom(t *testing.T, uc *net.UDPConn, text string, from netip.AddrPort) {
+	t.Helper()
+	buf := make([]byte, 128)
+	n, source, err := uc.ReadFromUDPAddrPort(buf)
+	ok(t, err)
+	equal(t, fmt.Sprint(string(buf[:n]), " from ", source), fmt.Sprint(text, " from ", from))
+}
+
+func TestRepliesLeaveFromTheAddressThatWasAsked(t *testing.T) {
+	if !epoll {
+		t.Skip("the portable back end cannot learn the address")
+	}
+	v4 := [][2]string{{"127.0.0.1", "127.0.0.1"}, {"127.0.0.2", "127.0.0.2"}, {"127.255.255.255", "127.0.0.1"}, {"127.9.9.9", "127.9.9.9"}}
+	v6 := [][2]string{{"::1", "::1"}}
+	for network, cases := range map[string][][2]string{"udp4": v4, "udp6": v6, "udp": append(v6, v4...)} {
+		t.Run(network, func(t *testing.T) {
+			l, packets := newLoop(t), make(chan reactor.Packet, 16)
+			pc := must(l.AdoptPacket(onWildcard(t, network), func(pc *reactor.PacketConn, p reactor.Packet) {
+				pc.WriteTo([]byte(p.To.String()), p.From)
+				packets <- p
+			}))
+			at := func(ip string) netip.AddrPort {
+				return netip.AddrPortFrom(netip.MustParseAddr(ip), pc.LocalAddr().(*net.UDPAddr).AddrPort().Port())
+			}
+			clients := map[bool]*net.UDPConn{true: udpClient(t, at("127.0.0.1").Addr())}
+			if network != "udp4" {
+				clients[false] = udpClient(t, netip.IPv6Loopback())
+			}
+			release := hold(t, l) // They make one batch.
+			for _, c := range cases {
+				must(clients[at(c[0]).Addr().Is4()].WriteToUDPAddrPort(nil, at(c[0])))
+			}
+			release()
+			for _, c := range cases {
+				expectFrom(t, clients[at(c[0]).Addr().Is4()], at(c[0]).String(), at(c[1]))
+			}
+			for _, c := range cases {
+				if p := await(t, packets); c[0] == c[1] {
+					must(pc.WriteFrom([]byte("later"), p.To.Addr(), p.From))
+					expectFrom(t, clients[p.From.Addr().Is4()], "later", p.To)
+				}
+			}
+			wantErrText(t, errOf(pc.WriteFrom(nil, netip.IPv6Loopback(), at("127.0.0.1"))), "cannot be reached")
+		})
+	}
+}
+
+func TestThePortableBackEndSaysThatItCannotChooseASource(t *testing.T) {
+	if epoll {
+		t.Skip("needs the tag reactor_poll")
+	}
+	packets := make(chan reactor.Packet, 1)
+	pc := must(newLoop(t).AdoptPacket(onWildcard(t, "udp4"), func(_ *reactor.PacketConn, p reactor.Packet) { packets <- p }))
+	client := dial(t, &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1), Port: pc.LocalAddr().(*net.UDPAddr).Port})
+	client.send("x")
+	p := await(t, packets)
+	equal(t, p.To.String(), pc.LocalAddr().String())
+	wantErr(t, errOf(pc.WriteFrom(nil, netip.MustParseAddr("127.0.0.2"), p.From)), errors.ErrUnsupported)
+	must(pc.WriteFrom([]byte("reply"), p.To.Addr(), p.From))
+	client.expect("reply")
+}
+
+func TestAnAdoptedPacketSocketKeepsItsOptionsAndMemberships(t *testing.T) {
+	uc := onWildcard(t, "udp4")
+	group := &unix.IPMreq{Multiaddr: [4]byte{239, 255, 0, 1}, Interface: [4]byte{127, 0, 0, 1}}
+	join := func(fd uintptr) error {
+		return unix.SetsockoptIPMreq(int(fd), unix.IPPROTO_IP, unix.IP_ADD_MEMBERSHIP, group)
+	}
+	rawConn(uc).Control(func(fd uintptr) { ok(t, join(fd)) })
+	setOption(t, rawConn(uc), unix.IPPROTO_IP, unix.IP_TTL, 7)
+	setOption(t, rawConn(uc), unix.SOL_SOCKET, unix.SO_TIMESTAMP, 1)
+	second := &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1), Port: uc.LocalAddr().(*net.UDPAddr).Port}
+	if epoll {
+		second.IP = net.IPv4(127, 0, 0, 2)
+	}
+	client := dial(t, second)
+	client.send("it waited")
+
+	pc := must(newLoop(t).AdoptPacket(uc, echoPacket))
+	wantErr(t, uc.SetDeadline(time.Time{}), net.ErrClosed)
+	client.expect("it waited")
+	client.ping()
+	equal(t, option(t, pc, unix.IPPROTO_IP, unix.IP_TTL), 7)
+	pc.Control(func(fd uintptr) { wantErr(t, join(fd), unix.EADDRINUSE) })
+}

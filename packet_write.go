@@ -1,0 +1,108 @@
+package reactor
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"net/netip"
+)
+
+// maxStaged is the largest datagram that is worth copying to batch it.
+const maxStaged = 2 << 10
+
+// WriteTo sends p as one datagram. It never blocks and never keeps p. A full
+// socket is an error, syscall.EAGAIN, not a queue. On a connected socket, the zero
+// address stands for the peer.
+//
+// A datagram to a packet's sender, during that packet's callback, leaves from the
+// address that the packet came to or, for a broadcast, from the interface's. For a
+// later reply, use [PacketConn.WriteFrom].
+//
+// When datagrams arrive in a batch, the small replies to them leave in one too,
+// after the last callback. If the kernel then refuses one, that is logged.
+func (pc *PacketConn) WriteTo(p []byte, to netip.AddrPort) (int, error) {
+	pc.mu.Lock()
+	defer pc.mu.Unlock()
+	d := datagram{data: p, peer: to}
+	if asked := pc.serving; asked != nil && asked.from.IsValid() && asked.peer == unmapped(to) {
+		d.from = asked.from
+	}
+	return pc.write("WriteTo", d)
+}
+
+// WriteFrom is WriteTo from one of this host's addresses: for a reply, the packet's
+// To. That matters on a wildcard address, where the kernel would choose by its
+// routes. If from is the zero value, a wildcard, multicast or 255.255.255.255, the
+// kernel does choose. On macOS and the BSDs, any other address but the socket's own
+// is errors.ErrUnsupported.
+func (pc *PacketConn) WriteFrom(p []byte, from netip.Addr, to netip.AddrPort) (int, error) {
+	pc.mu.Lock()
+	defer pc.mu.Unlock()
+	return pc.write("WriteFrom", datagram{data: p, peer: to, from: from.Unmap()})
+}
+
+var limitedBroadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
+
+func (pc *PacketConn) write(op string, d datagram) (int, error) {
+	to := unmapped(cmp.Or(d.peer, pc.peer))
+	if from := d.from; from == pc.local.Addr() || from.IsUnspecified() || from.IsMulticast() || from == limitedBroadcast {
+		d.from = netip.Addr{}
+	}
+	switch {
+	case !to.IsValid() || !pc.ipv6() && !to.Addr().Is4():
+		return 0, fmt.Errorf("reactor: %s: %v cannot be reached from %v", op, d.peer, pc.addr)
+	case d.from.IsValid() && d.from.Is4() != to.Addr().Is4():
+		return 0, fmt.Errorf("reactor: %s: %v cannot be reached from %v", op, to, d.from)
+	case pc.sock == noSocket:
+		return 0, net.ErrClosed
+	case to == pc.peer:
+		d.peer = netip.AddrPort{} // The BSDs refuse an address on a connected socket.
+	}
+	stage := pc.batching && len(d.data) <= maxStaged
+	if (!stage || len(pc.staged) == maxBatch) && !pc.flush() {
+		return 0, opError(op, errWouldBlock)
+	}
+	if stage {
+		pc.storage = append(pc.storage, d.data...)
+		pc.staged = append(pc.staged, datagram{data: pc.storage[len(pc.storage)-len(d.data):], peer: d.peer, from: d.from})
+	} else if _, err := pc.send([]datagram{d}); err != nil {
+		return 0, opError(op, err)
+	}
+	return len(d.data), nil
+}
+
+// send tries twice, since the kernel fails a send to report an earlier datagram's fate.
+func (pc *PacketConn) send(batch []datagram) (int, error) {
+	n, err := pc.sock.sendBatch(batch, pc.ipv6())
+	if earlier := err; err != nil && err != errWouldBlock {
+		if n, err = pc.sock.sendBatch(batch, pc.ipv6()); err == nil && pc.peer.IsValid() {
+			pc.peerErr = earlier
+			pc.ch.schedule()
+		}
+	}
+	pc.ch.loop.counters.bytesOut.Add(totalSize(batch[:n]))
+	return n, err
+}
+
+func totalSize(batch []datagram) (size int64) {
+	for i := range batch {
+		size += int64(len(batch[i].data))
+	}
+	return size
+}
+
+// flush sends the staged datagrams, or returns false if the socket is full.
+func (pc *PacketConn) flush() bool {
+	for pc.sent < len(pc.staged) {
+		n, err := pc.send(pc.staged[pc.sent:])
+		if err == errWouldBlock {
+			return false
+		}
+		if err != nil {
+			n, pc.sendErr = 1, err
+		}
+		pc.sent += n
+	}
+	pc.staged, pc.sent, pc.storage = pc.staged[:0], 0, pc.storage[:0]
+	return true
+}
