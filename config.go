@@ -48,11 +48,12 @@ type socketConfig struct {
 
 // A connConfig is the part of that which a connection keeps.
 type connConfig struct {
-	origin origin
-	unix   bool
-	secure bool       // It speaks TLS from the first byte.
-	host   string     // as dialled
-	source connSource // or nil
+	origin      origin
+	unix        bool
+	secure      bool       // It speaks TLS from the first byte.
+	unthrottled bool       // Until a connection has a flowControl, this says that it is not its own sink.
+	host        string     // as dialled
+	source      connSource // or nil
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int
@@ -62,7 +63,7 @@ type connConfig struct {
 // A configCache lets connections that were made by calls of their own share a
 // connConfig, as those of a listener do.
 type configCache struct {
-	recent [4]atomic.Pointer[connConfig]
+	recent [8]atomic.Pointer[connConfig]
 	next   atomic.Uint32
 }
 
@@ -92,6 +93,7 @@ func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts 
 	cfg := &socketConfig{
 		connConfig: connConfig{
 			origin:       by,
+			unthrottled:  by&dialled != 0,
 			unix:         network == "unix",
 			openTimeout:  10 * time.Second,
 			closeTimeout: 30 * time.Second,

@@ -32,7 +32,7 @@ func (c *Conn) flow() *flowControl {
 func (c *Conn) ensureFlow() *flowControl {
 	if x := c.ensureExtras(); x.flow == nil {
 		x.flow = &flowControl{input: waiter{ch: &c.ch}, drain: waiter{ch: &c.ch}}
-		if c.cfg.origin&dialled == 0 {
+		if !c.cfg.unthrottled {
 			x.flow.sinks = []sink{{sinkQueue: c.ownQueue()}}
 		}
 	}
@@ -91,6 +91,12 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	c.mu.Lock()
 	defer c.unlock()
 	if c.stage == closed {
+		return
+	}
+	if len(queues) == 0 && c.flow() == nil { // Every subscriber does this, so it must cost no memory.
+		cfg := *c.cfg
+		cfg.unthrottled = true
+		c.cfg = c.ch.loop.configs.share(&cfg)
 		return
 	}
 	if c.sinkIsFull() {

@@ -1,0 +1,108 @@
+//go:build unix
+
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	gorilla "github.com/gorilla/websocket"
+)
+
+// A tab is a page in Chromium, driven by the DevTools protocol.
+type tab struct {
+	t       *testing.T
+	browser *gorilla.Conn
+	session string
+	calls   int
+}
+
+func openTab(t *testing.T, url string) *tab {
+	profile := must(os.MkdirTemp("", "chromium")) // t.TempDir would fail on files that are still being written.
+	cmd := exec.Command(program(t, "chromium"), "--headless", "--disable-gpu", "--disable-quic", "--no-first-run",
+		"--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server",
+		"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--ignore-certificate-errors",
+		"--user-data-dir="+profile, "--remote-debugging-port=0", "about:blank")
+	if os.Geteuid() == 0 {
+		cmd.Args = append(cmd.Args, "--no-sandbox")
+	}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	stderr := bufio.NewScanner(must(cmd.StderrPipe()))
+	equal(t, cmd.Start(), nil)
+	kill := func() { syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+	t.Cleanup(func() { kill(); cmd.Wait(); os.RemoveAll(profile) })
+	defer time.AfterFunc(patience, kill).Stop()
+	for !strings.HasPrefix(stderr.Text(), "DevTools listening on ") {
+		if !stderr.Scan() {
+			t.Fatal("Chromium ended")
+		}
+	}
+	browser, _, err := gorilla.DefaultDialer.Dial(strings.Fields(stderr.Text())[3], nil)
+	equal(t, err, nil)
+	go func() {
+		for stderr.Scan() {
+		}
+	}()
+	t.Cleanup(func() { browser.Close() })
+	p := &tab{t: t, browser: browser}
+	target := p.call("Target.createTarget", map[string]any{"url": url})["targetId"]
+	p.session = p.call("Target.attachToTarget", map[string]any{"targetId": target, "flatten": true})["sessionId"].(string)
+	return p
+}
+
+func (p *tab) call(method string, params map[string]any) map[string]any {
+	p.calls++
+	request := map[string]any{"id": p.calls, "method": method, "params": params}
+	if p.session != "" {
+		request["sessionId"] = p.session
+	}
+	equal(p.t, p.browser.WriteJSON(request), nil)
+	p.browser.SetReadDeadline(time.Now().Add(patience))
+	for {
+		var answer struct {
+			ID     int
+			Result map[string]any
+		}
+		if equal(p.t, p.browser.ReadJSON(&answer), nil); answer.ID == p.calls {
+			return answer.Result
+		}
+	}
+}
+
+func (p *tab) eval(script string) string {
+	result, _ := p.call("Runtime.evaluate", map[string]any{"expression": script})["result"].(map[string]any)
+	return fmt.Sprint(result["value"])
+}
+
+func (p *tab) shows(selector, want string) {
+	p.t.Helper()
+	becomes(p.t, func() string { return p.eval(fmt.Sprintf("document.querySelector(%q)?.textContent", selector)) }, want)
+}
+
+func TestThePageSubscribesPublishesAndShowsText(t *testing.T) {
+	eachScheme(t, func(t *testing.T, flags []string) {
+		const markup = `<img src=x onerror="document.title='owned'"> é世`
+		s := start(t, flags...)
+		other, page := s.subscribe("a%26b"), openTab(t, s.url+"/")
+		page.shows("#status", "Subscribed to lobby")
+		page.eval(`document.querySelector("#topic").value = "a&b"; document.querySelector("#subscribe button").click()`)
+		page.shows("#status", "Subscribed to a&b")
+
+		page.eval(fmt.Sprintf(`document.querySelector("#message").value = %q; document.querySelector("#send").click()`, markup))
+		other.expect(gorilla.TextMessage, markup)
+		page.shows("#messages li", markup)
+		equal(t, page.eval(`document.title + document.images.length`), "push0")
+		equal(t, other.WriteMessage(gorilla.BinaryMessage, make([]byte, 3)), nil)
+		page.shows("#messages li", "(3 bytes of binary data)")
+
+		other.Close()
+		go s.stop()
+		page.shows("#status", "Closed (1001). Subscribe to try again.")
+	})
+}

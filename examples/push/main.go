@@ -1,0 +1,172 @@
+// Push is a WebSocket pub/sub server.
+//
+//	go run -C examples/push .
+//	curl -H 'Content-Type: text/plain' -d hello '127.0.0.1:7004/publish?topic=lobby'
+//
+// Package net/http does the routing, TLS and HTTP/2 (routes.go). Each subscriber
+// then moves to a loop, with its TLS session, and has no goroutine (websocket.go).
+// A topic is a Group (hub.go), and instances can share topics (redis.go).
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"math"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/reactor/reactor"
+)
+
+const usage = `Usage: push [flags]
+
+Push passes each message to all the subscribers of its topic, until SIGINT or
+SIGTERM. They then get what is queued for them, and close code 1001.
+
+  GET  /ws?topic=T       subscribes by WebSocket; what the client sends is published
+  POST /publish?topic=T  publishes the body, as text if it is text/plain
+  GET  /healthz          gives 200, or 503 while Redis is away
+  GET  /                 is a page to try it with
+
+While Redis is away, nothing is delivered, even on this instance. /publish gives
+503, and what WebSocket clients send is dropped. Subscribers stay connected, are
+not told, and are not sent later what other instances published meanwhile.
+
+`
+
+const grace = 15 * time.Second
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // so that a second signal kills
+	if err := run(ctx, os.Args[1:], os.Stdout); err != nil && err != flag.ErrHelp {
+		fmt.Fprintln(os.Stderr, "push:", err)
+		os.Exit(1)
+	}
+}
+
+type settings struct {
+	addr, cert, key, token, redis, debug string
+	loops                                int
+	memory                               int64
+}
+
+func parse(args []string, stdout io.Writer) (s settings, err error) {
+	flags := flag.NewFlagSet("push", flag.ContinueOnError)
+	flags.StringVar(&s.addr, "addr", "127.0.0.1:7004", "listen on `HOST:PORT`; port 0 picks a free one")
+	flags.IntVar(&s.loops, "loops", runtime.GOMAXPROCS(0), "serve subscribers on `N` event loops")
+	flags.StringVar(&s.cert, "cert", "", "serve HTTPS, HTTP/2 and wss with the certificate in `FILE`")
+	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
+	flags.StringVar(&s.token, "token", "", "make /publish require the bearer `TOKEN`; /ws stays open to all")
+	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL")
+	flags.Int64Var(&s.memory, "memory", 1024, "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit")
+	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`, which must be private")
+	flags.SetOutput(io.Discard) // main reports errors
+	switch err := flags.Parse(args); {
+	case err == flag.ErrHelp:
+		fmt.Fprint(stdout, usage)
+		flags.SetOutput(stdout)
+		flags.PrintDefaults()
+		return s, err
+	case err != nil:
+		return s, fmt.Errorf("%w; try -h", err)
+	case flags.NArg() > 0:
+		return s, fmt.Errorf("unexpected argument %q; try -h", flags.Arg(0))
+	case (s.cert == "") != (s.key == ""):
+		return s, errors.New("-cert and -key go together")
+	case s.loops < 0 || s.memory < 0 || s.memory > math.MaxInt64>>20:
+		return s, errors.New("-loops or -memory is out of range")
+	}
+	return s, nil
+}
+
+func run(ctx context.Context, args []string, stdout io.Writer) error {
+	set, err := parse(args, stdout)
+	if err != nil {
+		return err
+	}
+	loops, err := reactor.New(reactor.WithLoops(set.loops), reactor.WithMemoryLimit(set.memory<<20), reactor.WithStallWarning(time.Second))
+	if err != nil {
+		return err
+	}
+	defer loops.Close()
+	s := &server{loops: loops, hub: &hub{topics: map[string]*topic{}}, token: set.token}
+	web := &http.Server{Handler: s.routes(), ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute}
+	defer web.Close()
+	serve, scheme := web.Serve, "http"
+	if set.cert != "" {
+		certificate, err := tls.LoadX509KeyPair(set.cert, set.key)
+		if err != nil {
+			return err
+		}
+		web.TLSConfig = &tls.Config{Certificates: []tls.Certificate{certificate}}
+		serve, scheme = func(ln net.Listener) error { return web.ServeTLS(ln, "", "") }, "https"
+	}
+	if set.redis != "" {
+		stop, err := s.hub.connect(set.redis)
+		if err != nil {
+			return fmt.Errorf("-redis: %w", err)
+		}
+		defer stop()
+	}
+
+	var private net.Listener
+	if set.debug != "" {
+		if private, err = net.Listen("tcp", set.debug); err != nil {
+			return fmt.Errorf("-debug: %w", err)
+		}
+		debug := &http.Server{Handler: s.debugRoutes(), ReadHeaderTimeout: 10 * time.Second}
+		defer debug.Close()
+		go debug.Serve(private)
+	}
+	ln, err := net.Listen("tcp", set.addr)
+	if err != nil {
+		return err
+	}
+	failed := make(chan error, 1)
+	go func() { failed <- serve(reactor.Adoptable(ln)) }()
+	fmt.Fprintln(stdout, "push: listening on", ln.Addr())
+	fmt.Fprintf(stdout, "try, in two tabs: %s://%s/\n", scheme, ln.Addr())
+	if private != nil {
+		fmt.Fprintf(stdout, "figures: http://%s/debug/vars\n", private.Addr())
+	}
+
+	select {
+	case <-ctx.Done():
+	case err := <-failed:
+		return err
+	case <-loops.Done():
+		return loops.Err()
+	}
+	fmt.Fprintf(stdout, "stopping within %v; signal again to kill\n", grace)
+	return s.stop(web)
+}
+
+// stop lets each message that was accepted reach its subscribers before they go.
+func (s *server) stop(web *http.Server) error {
+	ctx, cancel := context.WithTimeout(context.Background(), grace)
+	defer cancel()
+	requests, cancel := context.WithTimeout(ctx, grace/2) // A slow request must leave the subscribers time.
+	defer cancel()
+	err := web.Shutdown(requests)
+	if s.hub.bridge != nil {
+		select {
+		case <-s.hub.bridge.sync():
+		case <-ctx.Done():
+		}
+	}
+	if err := cmp.Or(s.loops.Shutdown(ctx), err); err != nil {
+		return fmt.Errorf("connections were cut short: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,109 @@
+package main
+
+import (
+	"crypto/subtle"
+	_ "embed"
+	"errors"
+	"fmt"
+	"io"
+	"mime"
+	"net/http"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/gobwas/ws"
+	"github.com/reactor/reactor"
+)
+
+const maxTopic = 256 // bytes
+
+//go:embed index.html
+var page []byte
+
+// A server is the part that net/http serves.
+type server struct {
+	loops *reactor.Reactor
+	hub   *hub
+	token string
+}
+
+func (s *server) routes() http.Handler {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /ws", s.subscribe)
+	mux.HandleFunc("POST /publish", s.publish)
+	mux.HandleFunc("GET /healthz", s.health)
+	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "text/html; charset=utf-8")
+		w.Write(page)
+	})
+	return mux
+}
+
+// topicOf returns "" if it has refused the request.
+func topicOf(w http.ResponseWriter, r *http.Request) string {
+	name := r.URL.Query().Get("topic")
+	if name == "" || len(name) > maxTopic {
+		http.Error(w, fmt.Sprintf("want ?topic= and a name of 1 to %d bytes", maxTopic), http.StatusBadRequest)
+		return ""
+	}
+	return name
+}
+
+func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
+	name := topicOf(w, r)
+	if name == "" {
+		return
+	}
+	t := s.hub.acquire(name)
+	if t.ready != nil {
+		select {
+		case <-t.ready:
+		case <-r.Context().Done(): // The upgrade will fail.
+		}
+	}
+	if !upgrade(w, r, s.loops.NextLoop(), t) {
+		t.release()
+	}
+}
+
+func (s *server) publish(w http.ResponseWriter, r *http.Request) {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if s.token != "" && (!strings.EqualFold(scheme, "Bearer") || subtle.ConstantTimeCompare([]byte(token), []byte(s.token)) != 1) {
+		w.Header().Set("WWW-Authenticate", "Bearer")
+		http.Error(w, "want the header Authorization: Bearer TOKEN", http.StatusUnauthorized)
+		return
+	}
+	if !sameOrigin(r) {
+		http.Error(w, "the Origin is another site", http.StatusForbidden)
+		return
+	}
+	name := topicOf(w, r)
+	if name == "" {
+		return
+	}
+	op := ws.OpBinary
+	if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind == "text/plain" {
+		op = ws.OpText
+	}
+	message, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxMessage))
+	switch _, tooLarge := errors.AsType[*http.MaxBytesError](err); {
+	case tooLarge:
+		http.Error(w, fmt.Sprintf("a message may have %d bytes at the most", maxMessage), http.StatusRequestEntityTooLarge)
+	case err != nil:
+		http.Error(w, "the body was cut short", http.StatusBadRequest)
+	case op == ws.OpText && !utf8.Valid(message):
+		http.Error(w, "text/plain must be UTF-8", http.StatusBadRequest)
+	case s.hub.publish(r.Context(), name, op, message) != nil:
+		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
+	default:
+		w.WriteHeader(http.StatusNoContent)
+	}
+}
+
+func (s *server) health(w http.ResponseWriter, _ *http.Request) {
+	if b := s.hub.bridge; b != nil && !b.up.Load() {
+		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
+		return
+	}
+	fmt.Fprintln(w, "ok")
+}
