@@ -79,8 +79,12 @@ func (c *Conn) leaveGroups() {
 // caller must wake the loop.
 func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep bool) {
 	c.mu.Lock()
+	if c.has(pendingBroadcast) && !m.left && c.writable() && c.out.extends(message, min(c.cfg.highMark, c.cfg.outputLimit)) {
+		c.mu.Unlock() // The rest of a burst changes no state.
+		return false
+	}
 	defer c.settleAndUnlock()
-	if !m.left && c.writable() && c.out.exceeds(c.cfg.outputLimit) {
+	if !m.left && c.writable() && c.overLimit(c.out) {
 		c.makeWay(true) // The member is not to blame if its loop has not offered the kernel all this.
 	}
 	if m.left || !c.writable() {
@@ -95,11 +99,32 @@ func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep boo
 	return asleep
 }
 
-func (c *Conn) sendBroadcast() {
+func (c *Conn) sendBroadcast(space []byte) (_ socket, data []byte) {
 	c.mu.Lock()
+	defer c.unlock()
 	c.take(pendingBroadcast)
-	c.send()
-	c.unlock()
+	if box := c.prepareSend(); box != nil && box.head.holdsBytes() && box.size() <= int64(cap(space)) {
+		data, c.sending = box.copyFront(space), sendingBatched
+		c.recount()
+	} else {
+		c.send()
+	}
+	return c.sock(), data
+}
+
+func (c *Conn) finishBroadcast(s batchedSend) {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.sending = sendingFree; c.stage >= broken { // The output has been dropped meanwhile.
+		return
+	}
+	if c.transport.direct() {
+		c.out.consume(s.sent)
+	} else {
+		c.transport.wire().consume(s.sent)
+	}
+	c.completeSend(s.sent, len(s.data), s.err)
+	c.recount()
 }
 
 // A heldPlace is where a message will go in a connection's output, if it is wanted.

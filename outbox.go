@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"math"
 	"sync"
 )
 
@@ -94,10 +95,7 @@ func (o *outbox) write(p []byte) {
 
 // share appends p, which is not empty and lies in block, without copying it.
 func (o *outbox) share(p []byte, block *sharedBlock) {
-	// Slices of one array that end their capacity together are neighbours if the sizes fit.
-	if s := o.tail; s != nil && s.block == block && cap(s.buf)-len(s.buf) == cap(p) && block.pack != nil {
-		s.buf, s.largest = s.buf[:len(s.buf)+len(p)], max(s.largest, len(p))
-		o.inMemory += int64(len(p))
+	if o.extends(p, math.MaxInt) {
 		return
 	}
 	s := sharedSegments.Get().(*segment)
@@ -107,6 +105,21 @@ func (o *outbox) share(p []byte, block *sharedBlock) {
 	}
 	o.shared++
 	o.push(s)
+}
+
+// extends adds p to the last segment if it follows that in a pack, and the outbox's
+// weight stays within limit. It reports whether it did.
+func (o *outbox) extends(p []byte, limit int) bool {
+	if o.empty() || o.weight()+int64(len(p)) > int64(limit) {
+		return false
+	}
+	s := o.tail
+	if s.kind != segmentShared || s.block.pack == nil || cap(s.buf) == len(s.buf) || &s.buf[:len(s.buf)+1][len(s.buf)] != &p[0] {
+		return false
+	}
+	s.buf, s.largest = s.buf[:len(s.buf)+len(p)], max(s.largest, len(p))
+	o.inMemory += int64(len(p))
+	return true
 }
 
 // refersLately reports whether one of the last few segments lies in block.

@@ -28,12 +28,13 @@ func (k kv) run(b *bench, t *table) error {
 	if err != nil {
 		return err
 	}
-	defer kill(ours)
+	ours.foreign = true
+	defer ours.stop()
 	theirs, err := b.startRedis()
 	if err != nil {
 		return err
 	}
-	defer kill(theirs)
+	defer theirs.stop()
 	if err := pinSelf(b.cores.load); err != nil {
 		return err
 	}
@@ -94,16 +95,11 @@ func (b *bench) startRedis() (*process, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.foreign = true
 	if _, err := p.await("Ready to accept"); err != nil {
-		kill(p)
+		p.stop()
 		return nil, err
 	}
 	p.addr = addr
 	return p, nil
-}
-
-// kill stops a program that does not watch its standard input.
-func kill(p *process) {
-	p.cmd.Process.Kill()
-	p.stop()
 }

@@ -11,7 +11,7 @@
 //
 //	go run .
 //	go run . -workload echo,single -servers reactor,gnet -rounds 10
-//	go build -o /tmp/old ./servers/reactor; go run . -extra old=/tmp/old
+//	go build -o old ./servers/reactor; go run . -extra old=./old
 package main
 
 import (

@@ -5,28 +5,75 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/reactor/reactor/bench/internal/serve"
+	"golang.org/x/sys/unix"
+
 	"github.com/reactor/reactor/bench/internal/load"
 )
 
-// memory measures how much a server grows for each idle connection. One server
-// runs at a time, to stay within the limit on descriptors, and anew each round.
-func (s scenario) memory(b *bench, t *table) error {
+// alone runs one server at a time, to stay within the limit on descriptors, and anew
+// each round. f must stop it.
+func (s scenario) alone(b *bench, t *table, f func(*process, *row) error) error {
 	entrants, err := b.entrants(s)
 	if err != nil {
 		return err
 	}
 	for range min(b.rounds, 3) {
 		for _, srv := range entrants {
-			p, err := b.launch(t, srv, s, "GODEBUG=disablethp=1") // huge pages would round to 2 MiB
+			p, err := b.launch(t, srv, s, "GODEBUG=disablethp=1") // Huge pages would round to 2 MiB.
 			if err != nil {
 				return err
 			}
-			if err := s.grow(p, t.row(srv.name, srv.role)); err != nil {
+			if err := f(p, t.row(srv.name, srv.role)); err != nil {
 				return fmt.Errorf("%s: %w", srv.name, err)
 			}
 		}
 	}
 	return nil
+}
+
+// memory measures how much a server grows for each idle connection.
+func (s scenario) memory(b *bench, t *table) error { return s.alone(b, t, s.grow) }
+
+// stalled measures how much a server grows for members that read nothing.
+func (s scenario) stalled(b *bench, t *table) error {
+	return s.alone(b, t, func(p *process, r *row) error {
+		defer p.stop()
+		before, err1 := p.resident()
+		members, err := load.Fanout(p.addr, s.mode, s.Config)
+		if err != nil {
+			return err
+		}
+		defer members.Close()
+		var after float64
+		err2 := members.Stall(func() (err error) {
+			for used := time.Second; used > slice/20 && err == nil; { // until it has done all that it can
+				used, err = p.cpuDuring(func() error { time.Sleep(slice); return nil })
+			}
+			after, err = p.resident()
+			return err
+		})
+		r.add(grown, (after-before)/(1<<20))
+		return cmp.Or(err1, err2)
+	})
+}
+
+// flood measures how long a stranger waits while a publisher never rests.
+func (s scenario) flood(b *bench, t *table) error {
+	return s.alone(b, t, func(p *process, r *row) error {
+		defer p.stop()
+		members, err := load.Fanout(p.addr, s.mode, s.Config)
+		if err != nil {
+			return err
+		}
+		defer members.Close()
+		var result load.Result
+		used, err := p.cpuDuring(func() error { return members.Flood(&result, 5*time.Second) })
+		r.add(strangerP99, micros(quantile(result.Latencies, 0.99)))
+		r.add(rate, float64(result.Messages)/result.Elapsed.Seconds())
+		r.add(busy, 100*used.Seconds()/result.Elapsed.Seconds())
+		return err
+	})
 }
 
 // grow opens the connections in small groups, so that no server is charged for
@@ -39,6 +86,11 @@ func (s scenario) grow(p *process, r *row) error {
 			l.Close()
 		}
 	}()
+	if s.mode == serve.Relay && r.name == "net" { // Its pipes make six descriptors for each.
+		var limit unix.Rlimit
+		unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
+		s.Conns = min(s.Conns, int(limit.Max-500)/6/50*50)
+	}
 	group := s
 	group.Conns = 50
 	open := func(conns int) error {
@@ -48,6 +100,9 @@ func (s scenario) grow(p *process, r *row) error {
 				return err
 			}
 			loads = append(loads, l)
+			if s.mode == serve.Push { // A message would go to the earlier groups too.
+				continue
+			}
 			if err := l.Run(new(load.Result), func(time.Duration) bool { return false }); err != nil {
 				return err
 			}
@@ -55,7 +110,10 @@ func (s scenario) grow(p *process, r *row) error {
 		return nil
 	}
 	collected := func() (float64, error) {
-		_, err1 := p.ask("collect")
+		var err1 error
+		if s.mode != serve.Push {
+			_, err1 = p.ask("collect")
+		}
 		n, err2 := p.resident()
 		return n, cmp.Or(err1, err2)
 	}
@@ -63,13 +121,17 @@ func (s scenario) grow(p *process, r *row) error {
 	if err := open(group.Conns); err != nil {
 		return err
 	}
-	before, err := collected()
-	if err := cmp.Or(err, open(s.Conns)); err != nil {
+	before, err1 := collected()
+	few, err2 := p.descriptors()
+	if err := cmp.Or(err1, err2, open(s.Conns)); err != nil {
 		return err
 	}
 	asIs, err1 := p.resident()
 	after, err2 := collected()
+	many, err3 := p.descriptors()
 	r.add(uncollected, (asIs-before)/float64(s.Conns))
 	r.add(resident, (after-before)/float64(s.Conns))
-	return cmp.Or(err1, err2)
+	r.add(descriptors, (many-few)/float64(s.Conns))
+	r.add(opened, float64(s.Conns))
+	return cmp.Or(err1, err2, err3)
 }

@@ -5,6 +5,9 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
+
+	"github.com/reactor/reactor/bench/internal/load"
 
 	"github.com/reactor/reactor/bench/internal/micro"
 )
@@ -12,7 +15,7 @@ import (
 // microAgainst runs the program in micro/ that has the workload's name, for
 // reactor and for rival in turn. It gets one P, so that its times include the
 // collector's work and whatever the runtime's timers put off.
-func microAgainst(rival string) func(*bench, *table) error {
+func microAgainst(rival string, env ...string) func(*bench, *table) error {
 	return func(b *bench, t *table) error {
 		path, err := b.build(t.name, ".", "./micro/"+t.name, "")
 		if err != nil {
@@ -21,7 +24,7 @@ func microAgainst(rival string) func(*bench, *table) error {
 		sides := []contestant{{row: t.row("reactor", subject)}, {row: t.row(rival, peer)}}
 		return inTurn(b.rounds, sides, func(c contestant) error {
 			cmd := exec.Command(path, c.name)
-			cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
+			cmd.Env = slices.Concat(os.Environ(), []string{"GOMAXPROCS=1"}, env)
 			cmd.Stderr = os.Stderr
 			p, err := start(cmd, b.cores.server)
 			if err != nil {
@@ -43,5 +46,18 @@ func microAgainst(rival string) func(*bench, *table) error {
 			}
 			return err
 		})
+	}
+}
+
+// microWithBackend is microAgainst for a client, which finds an echo server on the
+// load's core at $BACKEND, and has two Ps as the servers do.
+func microWithBackend(rival string) func(*bench, *table) error {
+	return func(b *bench, t *table) error {
+		backend, err := b.startBackend(load.Config{Size: 64 << 10})
+		if err != nil {
+			return err
+		}
+		defer backend.stop()
+		return microAgainst(rival, "GOMAXPROCS=2", "BACKEND="+backend.addr.String())(b, t)
 	}
 }

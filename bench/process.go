@@ -17,10 +17,12 @@ import (
 
 // A process is a child, with pipes to its standard input and output.
 type process struct {
-	cmd  *exec.Cmd
-	in   io.WriteCloser
-	out  *bufio.Reader
-	addr netip.AddrPort
+	cmd     *exec.Cmd
+	in      io.WriteCloser
+	out     *bufio.Reader
+	addr    netip.AddrPort
+	foreign bool     // It does not watch its standard input.
+	backend *process // or nil; it is stopped too
 }
 
 // start runs cmd on set. Unless cmd.Stderr is set, both outputs arrive at p.out.
@@ -83,8 +85,12 @@ func (p *process) ask(command string) (string, error) {
 // stop asks p to exit by closing its input, and insists after a while.
 func (p *process) stop() {
 	defer p.killAfter(3 * time.Second).Stop()
-	p.in.Close()
-	p.cmd.Wait()
+	if p.in.Close(); p.foreign {
+		p.cmd.Process.Kill()
+	}
+	if p.cmd.Wait(); p.backend != nil {
+		p.backend.stop()
+	}
 }
 
 func (p *process) killAfter(d time.Duration) *time.Timer {
@@ -118,6 +124,11 @@ func (p *process) cpuDuring(f func() error) (time.Duration, error) {
 func (p *process) resident() (float64, error) {
 	kB, err := strconv.ParseFloat(procField(fmt.Sprintf("/proc/%d/smaps_rollup", p.cmd.Process.Pid), `Rss:\s*(\d+)`), 64)
 	return kB * 1024, err
+}
+
+func (p *process) descriptors() (float64, error) {
+	all, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", p.cmd.Process.Pid))
+	return float64(len(all)), err
 }
 
 // procField returns the first submatch of pattern in a file, or "unknown".

@@ -2,11 +2,14 @@ package main
 
 import (
 	"fmt"
+	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
+
+	"github.com/reactor/reactor/bench/internal/load"
 
 	"github.com/reactor/reactor/bench/internal/serve"
 )
@@ -23,8 +26,11 @@ const (
 type server struct {
 	name      string
 	role      role
-	pkg, tags string // how to build it, unless
-	path      string // it is built already
+	pkg, tags string   // how to build it, unless
+	path      string   // it is built already
+	args      []string // beyond the usual ones, which they override
+	conns     int      // if not 0, in place of the scenario's
+	foreign   bool     // It takes only its own args, and must be killed.
 }
 
 func (s server) String() string { return s.name }
@@ -38,6 +44,23 @@ var servers = []server{
 	{name: "net", pkg: "./servers/net"},
 	{name: "floor", role: yardstick, pkg: "./servers/floor"},
 }
+
+// variant returns reactor's server with other arguments.
+func variant(name string, role role, args ...string) server {
+	return server{name: name, role: role, pkg: "./servers/reactor", args: args}
+}
+
+// hubs are the WebSocket servers. Reactor's is the example itself.
+var hubs = []server{
+	{name: "reactor", role: subject, pkg: pushExample, foreign: true, args: []string{"-addr", serve.Addr, "-loops", "0"}},
+	{name: "reactor-uring", role: subject, pkg: pushExample, foreign: true, args: []string{"-addr", serve.Addr, "-loops", "0", "-io-uring"}},
+	{name: "gorilla", pkg: "./servers/gorilla"},
+	{name: "gws", pkg: "./servers/gws"},
+	{name: "nbio", pkg: "./servers/nbiows"},
+	{name: "bun", role: yardstick, path: "bun", foreign: true, args: []string{"run", "servers/bun/hub.js"}},
+}
+
+const pushExample = "../examples/push"
 
 // build compiles pkg, of the module in dir, the first time that it is asked to.
 func (b *bench) build(name, dir, pkg, tags string) (string, error) {
@@ -54,15 +77,17 @@ func (b *bench) build(name, dir, pkg, tags string) (string, error) {
 
 // entrants builds the chosen servers that take part in s.
 func (b *bench) entrants(s scenario) (entrants []server, err error) {
-	for _, srv := range b.servers {
-		takesPart := srv.role == subject || slices.Contains(s.against, srv.name)
-		if !takesPart {
-			continue
-		}
+	all := slices.DeleteFunc(slices.Clone(b.servers), func(srv server) bool {
+		return srv.role != subject && !slices.Contains(s.against, srv.name) || s.mode == serve.Push
+	})
+	for _, srv := range append(all, s.also...) {
 		if srv.path == "" {
-			if srv.path, err = b.build(srv.name, ".", srv.pkg, srv.tags); err != nil {
+			if srv.path, err = b.build(filepath.Base(srv.pkg)+srv.tags, srv.pkg, ".", srv.tags); err != nil {
 				return nil, err
 			}
+		} else if _, err := exec.LookPath(srv.path); err != nil && srv.foreign {
+			log.Printf("%s is not installed, and is left out", srv.name)
+			continue
 		}
 		entrants = append(entrants, srv)
 	}
@@ -74,21 +99,55 @@ func (b *bench) entrants(s scenario) (entrants []server, err error) {
 
 // launch starts srv for s, moves this process out of its way, and waits for its address.
 func (b *bench) launch(t *table, srv server, s scenario, env ...string) (*process, error) {
-	loops, serverCores, loadCores := 1, b.cores.server, b.cores.load
+	loops, serverCores, loadCores := max(s.loops, 1), b.cores.server, b.cores.load
 	if s.unpinned {
 		loops, serverCores, loadCores = 0, b.cores.all, b.cores.all
 	}
 	if !s.unpinned || s.mode == serve.Busy {
 		env = append(env, "GOMAXPROCS=2")
 	}
-	cmd := exec.Command(srv.path, "-mode", s.mode, "-loops", strconv.Itoa(loops), "-size", strconv.Itoa(s.Size*max(s.Depth, 1)))
-	cmd.Env = append(os.Environ(), env...)
-	cmd.Stderr = os.Stderr
-	if b.profiles != "" {
-		cmd.Args = append(cmd.Args, "-cpuprofile", filepath.Join(b.profiles, t.name+"-"+srv.name+".pprof"))
-	}
 	if err := pinSelf(loadCores); err != nil {
 		return nil, err
 	}
-	return startServer(cmd, serverCores)
+	cmd := exec.Command(srv.path)
+	if !srv.foreign {
+		cmd.Args = append(cmd.Args, "-mode", s.mode, "-loops", strconv.Itoa(loops), "-size", strconv.Itoa(s.messageSize()))
+		if b.profiles != "" {
+			cmd.Args = append(cmd.Args, "-cpuprofile", filepath.Join(b.profiles, t.name+"-"+srv.name+".pprof"))
+		}
+	}
+	cmd.Args, cmd.Env, cmd.Stderr = append(cmd.Args, srv.args...), append(os.Environ(), env...), os.Stderr
+	if s.Secure {
+		cert, key := filepath.Join(b.dir, "cert.pem"), filepath.Join(b.dir, "key.pem")
+		if err := serve.WriteCertificate(cert, key); err != nil {
+			return nil, err
+		}
+		cmd.Args = append(cmd.Args, "-cert", cert, "-key", key)
+	}
+	var backend *process
+	if s.mode == serve.Relay {
+		var err error
+		if backend, err = b.startBackend(s.Config); err != nil {
+			return nil, err
+		}
+		cmd.Args = append(cmd.Args, "-backend", backend.addr.String())
+	}
+	p, err := startServer(cmd, serverCores)
+	if err == nil {
+		p.backend, p.foreign = backend, srv.foreign
+	}
+	return p, err
+}
+
+// startBackend starts a server that answers cfg's messages, on the load's core.
+func (b *bench) startBackend(cfg load.Config) (*process, error) {
+	path, err := b.build("net", "./servers/net", ".", "")
+	if err != nil {
+		return nil, err
+	}
+	mode := serve.Echo
+	if cfg.Summed {
+		mode = serve.Sum
+	}
+	return startServer(exec.Command(path, "-mode", mode, "-size", strconv.Itoa(cfg.Size)), b.cores.load)
 }

@@ -82,7 +82,7 @@ func (t *table) verdicts() (all []verdict) {
 			if r.role != subject {
 				continue
 			}
-			if v, ok := t.judge(r, goal); ok {
+			if v, ok := t.judge(r, goal); ok && v.rival != r.name {
 				all = append(all, v)
 			}
 		}

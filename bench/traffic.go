@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -16,13 +17,25 @@ type scenario struct {
 	load.Config
 	mode     string
 	against  []string // who takes part beside reactor
+	also     []server // whatever -servers says
+	loops    int      // for reactor, if more than one
 	unpinned bool     // every core for everyone, and each library's own number of loops
+}
+
+// messageSize is what a server is told of the load.
+func (s scenario) messageSize() int {
+	if s.mode == serve.Broadcast || s.mode == serve.Stalled {
+		return s.Size
+	}
+	return s.Size * max(s.Depth, 1)
 }
 
 func (s scenario) dial(p *process) (load.Load, error) {
 	switch s.mode {
 	case serve.TLS:
 		return load.TLS(p.addr, s.Config)
+	case serve.Broadcast, serve.Stalled, serve.Push:
+		return load.Fanout(p.addr, s.mode, s.Config)
 	case serve.UDP:
 		return load.UDP(p.addr, s.Config)
 	}
@@ -48,7 +61,9 @@ func (s scenario) contest(b *bench, t *table, f func([]contestant) error) error 
 		if err != nil {
 			return err
 		}
-		l, err := s.dial(p)
+		own := s
+		own.Conns = cmp.Or(srv.conns, s.Conns)
+		l, err := own.dial(p)
 		if err == nil {
 			defer l.Close()
 			err = l.Run(new(load.Result), forSlice)

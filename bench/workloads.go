@@ -1,6 +1,7 @@
 package main
 
 import (
+	"slices"
 	"time"
 
 	"github.com/reactor/reactor/bench/internal/load"
@@ -34,6 +35,10 @@ var (
 	pipeP99     = metric{name: "pipe p99", unit: "µs"}
 	gcTime      = metric{name: "runtime.GC", unit: "µs"}
 	heap        = metric{name: "heap", unit: "B/timer"}
+	grown       = metric{name: "memory", unit: "MiB"}
+	descriptors = metric{name: "descriptors", unit: "each"}
+	opened      = metric{name: "connections", unit: "in all", aside: true}
+	strangerP99 = metric{name: "a stranger's p99", unit: "µs"}
 	allocations = metric{name: "allocations", unit: "in all", aside: true}
 
 	trafficMetrics = []metric{rate, cpu, p99, busy}
@@ -52,14 +57,16 @@ var (
 
 func nanos(name string) metric { return metric{name: name, unit: "ns"} }
 
-var workloads = []workload{{
+var workloads = slices.Concat(pushWorkloads(), broadcastWorkloads, backendWorkloads, basicWorkloads)
+
+var basicWorkloads = []workload{{
 	name: "echo", label: "Echo, 1,000 connections", about: "Echo, 1,000 connections, 512 B",
 	run:     scenario{Config: crowd, mode: serve.Echo, against: withFloor}.traffic,
 	metrics: trafficMetrics,
 	targets: []target{{metric: cpu, limit: 0.85, headline: true}, {metric: cpu, limit: 1.06, against: "floor"}, {metric: p99, limit: 1}},
 }, {
 	name: "single", label: "Echo, 1 connection", about: "Echo, 1 connection, 64 B",
-	run:     scenario{Config: load.Config{Conns: 1, Size: 64}, mode: serve.Echo, against: peers}.traffic,
+	run:     scenario{Config: load.Config{Conns: 1, Size: 64}, mode: serve.Echo, against: peers, also: []server{variant("reactor-no-polling", subject, "-no-polling")}}.traffic,
 	metrics: trafficMetrics,
 	targets: []target{{metric: rate, limit: 1.3, headline: true}, {metric: cpu}},
 }, {
@@ -92,7 +99,7 @@ var workloads = []workload{{
 }, {
 	name: "idle", label: "10,000 idle connections",
 	about:   "10,000 idle connections, each after one message of 512 B: growth of resident memory, after and before debug.FreeOSMemory",
-	run:     scenario{Config: load.Config{Conns: 10_000, Size: 512}, mode: serve.Echo, against: peers}.memory,
+	run:     scenario{Config: load.Config{Conns: 10_000, Size: 512}, mode: serve.Echo, against: peers, also: []server{variant("reactor-timeouts", subject, "-mode", serve.Timed)}}.memory,
 	metrics: memoryMetrics,
 	targets: []target{{metric: resident, limit: 1, strict: true, headline: true}, {metric: uncollected}},
 }, {

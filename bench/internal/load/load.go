@@ -28,6 +28,8 @@ type Config struct {
 	Depth  int           // messages sent at once on a connection; 0 means 1
 	Pace   time.Duration // TCP: one message in all per Pace, not as many as possible
 	Churn  bool          // TCP: a new connection for every message
+	Secure bool          // Fanout: under TLS
+	Summed bool          // TCP: the reply is the request's checksum
 	Sleepy bool          // TCP: wait in the kernel, leaving the core to the server
 }
 
@@ -64,7 +66,7 @@ var (
 const windows = 4093
 
 var noise = func() []byte {
-	p := make([]byte, windows+64<<10)
+	p := make([]byte, windows+1<<20)
 	rand.NewChaCha8([32]byte{}).Read(p)
 	return p
 }()

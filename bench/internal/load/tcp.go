@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/reactor/reactor/bench/internal/serve"
+
 	"github.com/reactor/reactor/bench/internal/raw"
 	"golang.org/x/sys/unix"
 )
@@ -27,6 +29,7 @@ type tcpConn struct {
 	fd           int    // -1 when closed
 	unsent, want []byte // what remains of the request, and of the reply
 	sent         time.Duration
+	sum          [4]byte
 }
 
 // TCP connects to addr.
@@ -138,6 +141,9 @@ func (l *tcpLoad) request(i int, now time.Duration) error {
 	l.inFlight++
 	c, p := &l.conns[i], payload(l.seq, l.Size*l.Depth)
 	c.unsent, c.want, c.sent = p, p, now
+	if l.Summed {
+		c.want = serve.Checksum(c.sum[:0], p)
+	}
 	return l.send(i)
 }
 

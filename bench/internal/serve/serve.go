@@ -5,8 +5,10 @@ package serve
 import (
 	"bufio"
 	"context"
+	"encoding/binary"
 	"flag"
 	"fmt"
+	"hash/crc32"
 	"log"
 	"net"
 	"os"
@@ -14,6 +16,7 @@ import (
 	"runtime/pprof"
 	"slices"
 	"strings"
+	"syscall"
 )
 
 // The modes. In each of them a server returns the bytes that it was sent.
@@ -25,7 +28,28 @@ const (
 	Busy     = "busy"     // after a call of Work
 	TLS      = "tls"      // under TLS 1.3
 	UDP      = "udp"      // in datagrams
+	Timed    = "timed"    // with an idle and a read timeout
+	Go       = "go"       // as the reply of slow work that takes no time
+	Await    = "await"    // after such work
+	Relay    = "relay"    // from Backend, to which it relays them
 )
+
+// The other modes.
+const (
+	// A connection's first byte is Member or Stranger, and is sent back. Every Size bytes
+	// that a member then sends go to all members. A stranger gets an echo.
+	Broadcast = "broadcast"
+	Stalled   = "stalled" // as Broadcast, with the kernel holding only SmallBuffer for each
+
+	Push = "push" // each WebSocket message goes to all clients
+	Sum  = "sum"  // every Size bytes are answered with their checksum
+)
+
+// The first bytes of mode Broadcast.
+const Member, Stranger = 'm', 's'
+
+// SmallBuffer is SO_SNDBUF and SO_RCVBUF in mode Stalled.
+const SmallBuffer = 4096
 
 // Request is the length of a pipelined request, and of its reply.
 const Request = 32
@@ -35,9 +59,11 @@ const Addr = "127.0.0.1:0"
 
 // The flags, valid after Init.
 var (
-	Mode  string
-	Loops int
-	Size  int
+	Mode      string
+	Loops     int
+	Size      int
+	Backend   string
+	Cert, Key string
 )
 
 // Init parses the flags and exits unless -mode is one of modes.
@@ -47,6 +73,9 @@ func Init(modes ...string) {
 	flag.StringVar(&Mode, "mode", Echo, "one of "+strings.Join(modes, ", "))
 	flag.IntVar(&Loops, "loops", 1, "event loops; 0 for the library's own choice on several cores")
 	flag.IntVar(&Size, "size", 512, "`bytes` in a message, for servers that must size a buffer per connection")
+	flag.StringVar(&Backend, "backend", "", "relay to `address`")
+	flag.StringVar(&Cert, "cert", "", "in mode push, serve TLS with the certificate in `file`")
+	flag.StringVar(&Key, "key", "", "its key is in `file`")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to `file`")
 	flag.Parse()
 	if !slices.Contains(modes, Mode) {
@@ -91,6 +120,13 @@ func Listen() net.Listener {
 	return Must(lc.Listen(context.Background(), "tcp", Addr))
 }
 
+// Shrink makes the kernel hold little output for a socket, in mode Stalled.
+func Shrink(fd uintptr) {
+	if Mode == Stalled {
+		Check(syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_SNDBUF, SmallBuffer))
+	}
+}
+
 // Gather appends to out the reply to each request in data.
 func Gather(out, data []byte) []byte {
 	for request := range slices.Chunk(data, Request) {
@@ -110,4 +146,11 @@ func Check(err error) {
 func Must[T any](v T, err error) T {
 	Check(err)
 	return v
+}
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// Checksum appends the reply to message in mode Sum.
+func Checksum(out, message []byte) []byte {
+	return binary.BigEndian.AppendUint32(out, crc32.Checksum(message, castagnoli))
 }

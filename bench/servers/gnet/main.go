@@ -12,15 +12,17 @@ import (
 )
 
 func main() {
-	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.UDP)
+	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.UDP, serve.Go, serve.Broadcast, serve.Stalled)
 	network, s := "tcp", &server{traffic: echo}
 	switch serve.Mode {
 	case serve.Pipeline:
 		s.traffic = pipeline
 	case serve.Batch:
 		s.traffic = batch
-	case serve.Async:
+	case serve.Async, serve.Go:
 		s.traffic = async
+	case serve.Broadcast, serve.Stalled:
+		s.traffic = broadcast
 	case serve.UDP:
 		network = "udp"
 	}
@@ -77,6 +79,29 @@ var gathered [64 << 10]byte
 func async(c gnet.Conn) {
 	data, _ := c.Next(-1)
 	go c.AsyncWrite(bytes.Clone(data), nil)
+}
+
+// members belong to the loop, so broadcast is for one loop only.
+var members []gnet.Conn
+
+func broadcast(c gnet.Conn) {
+	if c.Context() == nil {
+		kind, _ := c.Next(1)
+		if c.SetContext(kind[0]); kind[0] == serve.Member {
+			serve.Shrink(uintptr(c.Fd()))
+			members = append(members, c)
+		}
+		c.Write(kind)
+	}
+	if c.Context() == byte(serve.Stranger) && c.InboundBuffered() > 0 {
+		echo(c)
+	}
+	for c.InboundBuffered() >= serve.Size {
+		message, _ := c.Next(serve.Size)
+		for _, member := range members {
+			member.Write(message)
+		}
+	}
 }
 
 // quiet drops everything below an error.

@@ -13,7 +13,7 @@ import (
 )
 
 func main() {
-	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async)
+	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.Broadcast, serve.Stalled)
 	logging.SetLevel(logging.LevelNone)
 	if serve.Loops == 0 {
 		serve.Loops = runtime.GOMAXPROCS(0) // the default, a quarter of the cores, is one loop on a small machine
@@ -36,6 +36,8 @@ func main() {
 				c.Write(request)
 			}
 		},
+		serve.Broadcast: broadcast,
+		serve.Stalled:   broadcast,
 		serve.Batch: func(c *nbio.Conn, data []byte) {
 			out = serve.Gather(out[:0], data)
 			c.Write(out)
@@ -43,4 +45,29 @@ func main() {
 	}[serve.Mode])
 	serve.Check(e.Start())
 	serve.Ready(ln.Addr())
+}
+
+// These belong to the loop, so broadcast is for one loop and one publisher only.
+var (
+	members []*nbio.Conn
+	partial []byte
+)
+
+func broadcast(c *nbio.Conn, data []byte) {
+	switch c.Session() {
+	case nil:
+		if c.SetSession(data[0]); data[0] == serve.Member {
+			serve.Shrink(uintptr(c.Hash())) // That is its descriptor.
+			members = append(members, c)
+		}
+		c.Write(data)
+	case byte(serve.Stranger):
+		c.Write(data)
+	default:
+		for partial = append(partial, data...); len(partial) >= serve.Size; partial = partial[serve.Size:] {
+			for _, member := range members {
+				member.Write(partial[:serve.Size])
+			}
+		}
+	}
 }

@@ -4,14 +4,25 @@ package main
 
 import (
 	"bytes"
+	"context"
+	"flag"
+	"time"
 
 	"github.com/reactor/reactor"
 	"github.com/reactor/reactor/bench/internal/serve"
 )
 
 func main() {
-	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.Busy, serve.TLS, serve.UDP)
+	noPolling, ring := flag.Bool("no-polling", false, "use WithBusyPoll(0)"), flag.Bool("io-uring", false, "use WithIOURing")
+	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.Busy, serve.TLS, serve.UDP,
+		serve.Timed, serve.Go, serve.Await, serve.Relay, serve.Broadcast, serve.Stalled)
 	var opts []reactor.Option
+	if *noPolling {
+		opts = append(opts, reactor.WithBusyPoll(0))
+	}
+	if *ring {
+		opts = append(opts, reactor.WithIOURing())
+	}
 	switch {
 	case serve.Loops == 1:
 		opts = append(opts, reactor.WithLoops(0)) // the base loop accepts and serves
@@ -21,6 +32,7 @@ func main() {
 	r := serve.Must(reactor.New(opts...))
 
 	h := reactor.Handler{OnData: echo}
+	setup := func(*reactor.Conn) reactor.Handler { return h }
 	var socket []reactor.SocketOption
 	switch serve.Mode {
 	case serve.Pipeline, serve.Batch: // batching is the library's job, so both are one handler
@@ -29,12 +41,21 @@ func main() {
 		h.OnData = async
 	case serve.Busy:
 		h.OnData = busy
+	case serve.Go:
+		h.OnData = slowWork
+	case serve.Await:
+		h.OnData = await
+	case serve.Relay:
+		setup = relay
+	case serve.Broadcast, serve.Stalled:
+		h.OnData = introduce
+	case serve.Timed:
+		socket = append(socket, reactor.WithIdleTimeout(time.Hour), reactor.WithReadTimeout(time.Hour))
 	case serve.TLS:
 		socket = append(socket, reactor.WithTLS(serve.TLSConfig()))
 	case serve.UDP:
 		serve.Ready(serve.Must(r.ListenPacket("udp", serve.Addr, packet)).LocalAddr())
 	}
-	setup := func(*reactor.Conn) reactor.Handler { return h }
 	serve.Ready(serve.Must(r.Listen("tcp", serve.Addr, setup, socket...)).Addr())
 }
 
@@ -70,3 +91,53 @@ func busy(c *reactor.Conn, in *reactor.Buffer) error {
 func packet(pc *reactor.PacketConn, p reactor.Packet) {
 	pc.WriteTo(p.Data, p.From)
 }
+
+func slowWork(c *reactor.Conn, in *reactor.Buffer) error {
+	data, _ := in.Next(in.Len())
+	return c.Go(data, func(_ context.Context, request []byte, reply *reactor.Buffer) error {
+		_, err := reply.Write(request)
+		return err
+	})
+}
+
+func await(c *reactor.Conn, in *reactor.Buffer) error {
+	data, _ := in.Next(in.Len())
+	request := bytes.Clone(data)
+	return c.Await(func(context.Context) error { return nil }, func(error) error {
+		_, err := c.Write(request)
+		return err
+	})
+}
+
+func relay(client *reactor.Conn) reactor.Handler {
+	// Keep-alive is off, as it is for package net.
+	server := serve.Must(client.Loop().Dial("tcp", serve.Backend, func(server *reactor.Conn) reactor.Handler {
+		return reactor.Relay(server, client)
+	}, reactor.WithKeepAlive(0)))
+	return reactor.Relay(client, server)
+}
+
+var members reactor.Group
+
+func introduce(c *reactor.Conn, in *reactor.Buffer) error {
+	kind, _ := in.Next(1)
+	h := reactor.Handler{OnData: echo}
+	if c.Write(kind); kind[0] == serve.Member {
+		if serve.Mode == serve.Stalled {
+			c.Control(serve.Shrink)
+		}
+		c.ThrottleBy()
+		members.Add(c)
+		h.OnData = publish
+	}
+	c.SetHandler(h)
+	return nil
+}
+
+var publish = reactor.Frames(func(in *reactor.Buffer) ([]byte, bool, error) {
+	message, ok := in.Next(serve.Size)
+	return message, ok, nil
+}, func(_ *reactor.Conn, message []byte) error {
+	_, err := members.Write(message)
+	return err
+})

@@ -1,0 +1,24 @@
+package micro
+
+import (
+	"net"
+
+	"github.com/reactor/reactor"
+	"github.com/reactor/reactor/bench/internal/serve"
+)
+
+// Loop returns a loop that is running.
+func Loop() *reactor.Loop { return serve.Must(reactor.New(reactor.WithLoops(0))).BaseLoop() }
+
+// Pair returns the two ends of a TCP connection.
+func Pair() (ours, theirs *net.TCPConn) {
+	ln := serve.Listen()
+	defer ln.Close()
+	dialled := serve.Must(net.Dial("tcp", ln.Addr().String()))
+	return serve.Must(ln.Accept()).(*net.TCPConn), dialled.(*net.TCPConn)
+}
+
+// Adopt moves nc to l, with no callbacks.
+func Adopt(l *reactor.Loop, nc net.Conn) *reactor.Conn {
+	return serve.Must(l.Adopt(nc, func(*reactor.Conn) reactor.Handler { return reactor.Handler{} }))
+}

@@ -1,0 +1,40 @@
+// Command gorilla is a WebSocket hub on github.com/gorilla/websocket.
+//
+// It frames a message once and writes it to each client from the publisher's
+// goroutine. That is its cheapest way, though one slow client would hold up all.
+package main
+
+import (
+	"net/http"
+	"sync"
+
+	"github.com/gorilla/websocket"
+	"github.com/reactor/reactor/bench/internal/serve"
+)
+
+func main() {
+	serve.Init(serve.Push)
+	var members serve.Members[*websocket.Conn]
+	var joining sync.Mutex // A client must be a member once it knows that it is upgraded.
+	upgrader := websocket.Upgrader{ReadBufferSize: 512, WriteBufferSize: 512, WriteBufferPool: new(sync.Pool)}
+	serve.HTTP(func(w http.ResponseWriter, r *http.Request) {
+		joining.Lock()
+		defer joining.Unlock()
+		c := serve.Must(upgrader.Upgrade(w, r, nil))
+		members.Add(c)
+		go func() { // Returning from the handler frees what net/http holds.
+			for {
+				kind, message, err := c.ReadMessage()
+				if err != nil {
+					return
+				}
+				prepared := serve.Must(websocket.NewPreparedMessage(kind, message))
+				joining.Lock()
+				for _, member := range members.All() {
+					member.WritePreparedMessage(prepared)
+				}
+				joining.Unlock()
+			}
+		}()
+	})
+}
