@@ -133,7 +133,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
 	switch {
 	case !place.reserved(): // It has been dropped.
-	case c.overLimit(box):
+	case box.exceeds(c.cfg.outputLimit):
 		c.abortWith(ErrOutputLimit)
 	case cap(p) > 2*len(p)+minChunk && place != box.head:
 		box.fill(place, bytes.Clone(p)) // It may have a long wait.

@@ -84,7 +84,7 @@ func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep boo
 		return false
 	}
 	defer c.settleAndUnlock()
-	if !m.left && c.writable() && c.overLimit(c.out) {
+	if !m.left && c.writable() && c.out.exceeds(c.cfg.outputLimit) {
 		c.makeWay(true) // The member is not to blame if its loop has not offered the kernel all this.
 	}
 	if m.left || !c.writable() {
@@ -99,32 +99,11 @@ func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep boo
 	return asleep
 }
 
-func (c *Conn) sendBroadcast(space []byte) (_ socket, data []byte) {
+func (c *Conn) sendBroadcast() {
 	c.mu.Lock()
 	defer c.unlock()
 	c.take(pendingBroadcast)
-	if box := c.prepareSend(); box != nil && box.head.holdsBytes() && box.size() <= int64(cap(space)) {
-		data, c.sending = box.copyFront(space), sendingBatched
-		c.recount()
-	} else {
-		c.send()
-	}
-	return c.sock(), data
-}
-
-func (c *Conn) finishBroadcast(s batchedSend) {
-	c.mu.Lock()
-	defer c.unlock()
-	if c.sending = sendingFree; c.stage >= broken { // The output has been dropped meanwhile.
-		return
-	}
-	if c.transport.direct() {
-		c.out.consume(s.sent)
-	} else {
-		c.transport.wire().consume(s.sent)
-	}
-	c.completeSend(s.sent, len(s.data), s.err)
-	c.recount()
+	c.send()
 }
 
 // A heldPlace is where a message will go in a connection's output, if it is wanted.

@@ -143,7 +143,6 @@ type sending uint8
 const (
 	sendingFree    sending = iota
 	sendingBlocked         // The socket is full, and is watched for Writable.
-	sendingBatched         // The loop has a copy of the front of the output, which it is sending with that of others.
 )
 
 // A connState is all that decides what a connection does next. Its invariants

@@ -77,17 +77,11 @@ func (c *Conn) makeWay(atOnce bool) (direct bool) {
 		if atOnce || c.out.inMemory >= int64(min(batchLimit, c.cfg.outputLimit)) {
 			c.send()
 		}
-		if c.overLimit(c.out) {
+		if c.out.exceeds(c.cfg.outputLimit) {
 			c.abortWith(ErrOutputLimit)
 		}
 	}
 	return atOnce && c.takesDirect()
-}
-
-// overLimit does not count against a peer the moment in which nothing can be sent
-// because the loop is sending.
-func (c *Conn) overLimit(box *outbox) bool {
-	return c.sending != sendingBatched && box.exceeds(c.cfg.outputLimit)
 }
 
 // takesDirect reports whether new output can bypass the outbox.

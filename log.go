@@ -10,11 +10,6 @@ import (
 
 func (cfg *loopConfig) log() *slog.Logger { return cmp.Or(cfg.logger, slog.Default()) }
 
-// logNoRing writes one line for all the loops of a Reactor.
-func (cfg *loopConfig) logNoRing(err error) {
-	cfg.noRing.Do(func() { cfg.log().Warn("reactor: io_uring cannot be used; sending without it", "err", err) })
-}
-
 // contain runs a user's function. If it panics, contain logs that with the stack
 // and the peer, and returns a *PanicError.
 func (cfg *loopConfig) contain(peer func() any, f func()) (err error) {

@@ -64,7 +64,6 @@ type Loop struct {
 	area       readArea
 	pipe       pipe
 	stalls     *stallWatch // or nil
-	ring       *ring       // or nil
 	badHeaders quietLog
 	toWake     []*Loop // when the present callback returns
 
@@ -142,10 +141,6 @@ func (l *Loop) run() (err error) {
 	defer loopGoroutines.Delete(id)
 	pprof.SetGoroutineLabels(labelsFor(l.name, "loop"))
 	defer pprof.SetGoroutineLabels(context.Background())
-	if l.cfg.ioURing {
-		l.openRing()
-		defer l.closeRing()
-	}
 	if l.cfg.stallWarning > 0 {
 		l.stalls = newStallWatch(l.cfg, l.name, id)
 		defer l.stalls.timer.Stop()

@@ -3,14 +3,9 @@ package reactor
 // A loop has a queue of its own for connections that only have a broadcast to
 // send, so that other visits need not wait behind thousands of them.
 
-// A sender is such a connection. Its methods take its lock.
+// A sender is such a connection.
 type sender interface {
-	// sendBroadcast copies the output to space, if it fits, for the loop to send. If it
-	// does not, the sender sends for itself and returns no data.
-	sendBroadcast(space []byte) (socket, []byte)
-
-	// finishBroadcast follows the send of that data.
-	finishBroadcast(batchedSend)
+	sendBroadcast() // takes its lock
 }
 
 // queueSend does not wake the loop. If it returns true, the caller must.
@@ -41,6 +36,9 @@ func wakeForSends(loops []*Loop, members int) {
 	}
 }
 
+// sendsAtOnce is how many senders are served between looks at the clock.
+const sendsAtOnce = 32
+
 func (l *Loop) runSends(deadline int64) {
 	for l.now < deadline {
 		batch := make([]sender, 0, sendsAtOnce)
@@ -52,56 +50,9 @@ func (l *Loop) runSends(deadline int64) {
 		if len(batch) == 0 {
 			return
 		}
-		if l.ring != nil && len(batch) >= smallestBatch {
-			l.sendTogether(batch)
-		} else {
-			for _, s := range batch {
-				s.sendBroadcast(nil)
-			}
+		for _, s := range batch {
+			s.sendBroadcast()
 		}
 		l.pace()
-	}
-}
-
-// smallestBatch is the fewest sends for which the ring is used.
-const smallestBatch = 4
-
-// sendTogether sends copies, since a connection that is aborted meanwhile frees its
-// own output, and the loop may not hold the locks of all.
-func (l *Loop) sendTogether(senders []sender) {
-	sends, space, n := make([]batchedSend, 0, sendsAtOnce), l.area.batchSpace(), 0
-	for _, s := range senders {
-		if sock, data := s.sendBroadcast(space[:0:min(len(space), largeWrite)]); len(data) > 0 {
-			sends, space = append(sends, batchedSend{sock: sock, data: data}), space[len(data):]
-			senders[n], n = s, n+1
-		}
-	}
-	if n == 0 {
-		return
-	}
-	done, err := l.ring.send(sends)
-	for i, s := range sends {
-		if i >= done {
-			s.sent, s.err = s.sock.send(s.data)
-		}
-		senders[i].finishBroadcast(s)
-	}
-	if err != nil {
-		l.closeRing()
-		l.cfg.logNoRing(err)
-	}
-}
-
-func (l *Loop) openRing() {
-	var err error
-	if l.ring, err = newRing(); err != nil {
-		l.cfg.logNoRing(err)
-	}
-}
-
-func (l *Loop) closeRing() {
-	if l.ring != nil {
-		l.ring.close()
-		l.ring = nil
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
-	"sync"
 	"time"
 )
 
@@ -23,8 +22,6 @@ type loopConfig struct {
 	timerTick     time.Duration
 	busyPoll      time.Duration
 	stallWarning  time.Duration
-	ioURing       bool
-	noRing        sync.Once
 	memoryLimit   int64
 	lockOSThread  bool
 	logger        *slog.Logger
@@ -101,19 +98,6 @@ func WithMemoryLimit(bytes int64) Option {
 // CPU, and a message no system call. The default, 0, is off.
 func WithStallWarning(d time.Duration) Option {
 	return Option{"WithStallWarning", func(cfg *loopConfig) error { return setAtLeast(&cfg.stallWarning, d, 0) }}
-}
-
-// WithIOURing lets a loop send a [Group]'s messages to many members in one system
-// call, through io_uring, which saves CPU. Nothing else changes: sockets are still
-// watched by epoll, and short sends, errors and order are as without it. Where
-// io_uring is refused, or older than Linux 5.18, one line is logged and loops send
-// as before. It is off by default because a strict sandbox may kill a process that
-// tries.
-func WithIOURing() Option {
-	return Option{"WithIOURing", func(cfg *loopConfig) error {
-		cfg.ioURing = true
-		return nil
-	}}
 }
 
 // WithLockOSThread gives each loop an OS thread of its own for as long as it

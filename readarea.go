@@ -10,7 +10,6 @@ const (
 type readArea struct {
 	mem     []byte // carry bytes, then readSize bytes
 	view    Buffer
-	batch   []byte
 	encoded []byte
 }
 
@@ -29,14 +28,6 @@ func (a *readArea) encodedSpace() []byte {
 		a.encoded = make([]byte, readSize-16<<10)
 	}
 	return a.encoded
-}
-
-// batchSpace returns where to gather output that is sent to many sockets at once.
-func (a *readArea) batchSpace() []byte {
-	if a.batch == nil {
-		a.batch = make([]byte, 512<<10)
-	}
-	return a.batch
 }
 
 // join returns a Buffer of leftover, which may be nil, followed by the n bytes

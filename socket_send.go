@@ -8,17 +8,6 @@ import (
 
 var errShortFile = opError("SendFile", io.ErrUnexpectedEOF)
 
-// A batchedSend is one of several that are given to the kernel together.
-type batchedSend struct {
-	sock socket
-	data []byte
-	sent int
-	err  error
-}
-
-// sendsAtOnce is the most sends in a batch, and between looks at the clock.
-const sendsAtOnce = 64
-
 // sendFront offers the kernel the front of box, which is ready. If n is less than
 // offered, the socket is full.
 func (s socket) sendFront(box *outbox) (n, offered int, err error) {

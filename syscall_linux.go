@@ -27,12 +27,6 @@ import "golang.org/x/sys/unix"
 //sysnb rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
 //sysnb rawClose(fd int) = SYS_CLOSE
 
-// For WithIOURing. Entering is raw only when it waits for nothing.
-
-//sys ioUringSetup(entries int, params *ringParams) = SYS_IO_URING_SETUP
-//sys ioUringEnter(fd int, submit int, wait int, flags int) = SYS_IO_URING_ENTER
-//sysnb rawIoUringEnter(fd int, submit int, wait int, flags int) = SYS_IO_URING_ENTER
-
 type mmsghdr struct {
 	unix.Msghdr
 	n uint32

@@ -113,27 +113,3 @@ func rawClose(fd int) (int, error) {
 	}
 	return int(r), nil
 }
-
-func ioUringSetup(entries int, params *ringParams) (int, error) {
-	r, _, errno := unix.Syscall6(unix.SYS_IO_URING_SETUP, uintptr(entries), uintptr(unsafe.Pointer(params)), 0, 0, 0, 0)
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(r), nil
-}
-
-func ioUringEnter(fd int, submit int, wait int, flags int) (int, error) {
-	r, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(fd), uintptr(submit), uintptr(wait), uintptr(flags), 0, 0)
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(r), nil
-}
-
-func rawIoUringEnter(fd int, submit int, wait int, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_IO_URING_ENTER, uintptr(fd), uintptr(submit), uintptr(wait), uintptr(flags), 0, 0)
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(r), nil
-}

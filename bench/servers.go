@@ -53,7 +53,6 @@ func variant(name string, role role, args ...string) server {
 // hubs are the WebSocket servers. Reactor's is the example itself.
 var hubs = []server{
 	{name: "reactor", role: subject, pkg: pushExample, foreign: true, args: []string{"-addr", serve.Addr, "-loops", "0"}},
-	{name: "reactor-uring", role: subject, pkg: pushExample, foreign: true, args: []string{"-addr", serve.Addr, "-loops", "0", "-io-uring"}},
 	{name: "gorilla", pkg: "./servers/gorilla"},
 	{name: "gws", pkg: "./servers/gws"},
 	{name: "nbio", pkg: "./servers/nbiows"},

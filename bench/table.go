@@ -82,7 +82,7 @@ func (t *table) verdicts() (all []verdict) {
 			if r.role != subject {
 				continue
 			}
-			if v, ok := t.judge(r, goal); ok && v.rival != r.name {
+			if v, ok := t.judge(r, goal); ok {
 				all = append(all, v)
 			}
 		}

@@ -33,19 +33,18 @@ func pushWorkloads() (all []workload) {
 
 var (
 	broadcasters = []string{"gnet", "gnet-opt", "nbio", "net"}
-	withRing     = []server{variant("reactor-uring", subject, "-io-uring")}
 	oneMessage   = load.Config{Conns: 1000, Size: 256}
 	burst        = load.Config{Conns: 1000, Size: 256, Depth: 16}
 )
 
 var broadcastWorkloads = []workload{{
 	name: "broadcast", label: "Broadcast", about: "1,000 members, one message of 256 B at a time",
-	run: scenario{Config: oneMessage, mode: serve.Broadcast, against: broadcasters, also: withRing}.traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 0.95, headline: true}, {metric: cpu, limit: 0.92, against: "reactor"}},
+	run: scenario{Config: oneMessage, mode: serve.Broadcast, against: broadcasters}.traffic, metrics: trafficMetrics,
+	targets: []target{{metric: cpu, limit: 0.95, headline: true}},
 }, {
 	name: "burst", label: "Broadcast, bursts", about: "As broadcast, in bursts of 16 that every server publishes one by one",
-	run: scenario{Config: burst, mode: serve.Broadcast, against: broadcasters, also: withRing}.traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 0.55, headline: true}, {metric: cpu, limit: 1, against: "reactor"}},
+	run: scenario{Config: burst, mode: serve.Broadcast, against: broadcasters}.traffic, metrics: trafficMetrics,
+	targets: []target{{metric: cpu, limit: 0.55, headline: true}},
 }, {
 	name: "burst-loops", about: "As burst, on two loops that share the server's core",
 	run:     scenario{Config: burst, mode: serve.Broadcast, loops: 2, also: []server{variant("one loop", peer, "-loops", "1")}}.traffic,

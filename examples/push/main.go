@@ -58,7 +58,6 @@ func main() {
 type settings struct {
 	addr, cert, key, token, redis, debug string
 	loops                                int
-	ioURing                              bool
 	memory                               int64
 }
 
@@ -71,7 +70,6 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.token, "token", "", "make /publish require the bearer `TOKEN`; /ws stays open to all")
 	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL")
 	flags.Int64Var(&s.memory, "memory", 1024, "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit")
-	flags.BoolVar(&s.ioURing, "io-uring", false, "send to many subscribers at once through io_uring, which a strict sandbox may forbid")
 	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`, which must be private")
 	flags.SetOutput(io.Discard) // main reports errors
 	switch err := flags.Parse(args); {
@@ -97,11 +95,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	if err != nil {
 		return err
 	}
-	opts := []reactor.Option{reactor.WithLoops(set.loops), reactor.WithMemoryLimit(set.memory << 20), reactor.WithStallWarning(time.Second)}
-	if set.ioURing {
-		opts = append(opts, reactor.WithIOURing())
-	}
-	loops, err := reactor.New(opts...)
+	loops, err := reactor.New(reactor.WithLoops(set.loops), reactor.WithMemoryLimit(set.memory<<20), reactor.WithStallWarning(time.Second))
 	if err != nil {
 		return err
 	}

@@ -13,15 +13,12 @@ import (
 )
 
 func main() {
-	noPolling, ring := flag.Bool("no-polling", false, "use WithBusyPoll(0)"), flag.Bool("io-uring", false, "use WithIOURing")
+	noPolling := flag.Bool("no-polling", false, "use WithBusyPoll(0)")
 	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.Busy, serve.TLS, serve.UDP,
 		serve.Timed, serve.Go, serve.Await, serve.Relay, serve.Broadcast, serve.Stalled)
 	var opts []reactor.Option
 	if *noPolling {
 		opts = append(opts, reactor.WithBusyPoll(0))
-	}
-	if *ring {
-		opts = append(opts, reactor.WithIOURing())
 	}
 	switch {
 	case serve.Loops == 1:
