@@ -229,7 +229,7 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	local := a.addr
 	if a.wildcard {
 		if own := s.localAddr(); own != nil {
-			local = own
+			local = l.localAddrs.share(own)
 		}
 	}
 	_, err := l.newConn(a.cfg, local, remote, func(c *Conn) {

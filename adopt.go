@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"bytes"
 	"crypto/tls"
 	"errors"
 	"net"
@@ -66,10 +67,14 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 	if err != nil {
 		return nil, err
 	}
-	c, err := l.newConn(cfg, nc.LocalAddr(), nc.RemoteAddr(), func(c *Conn) {
+	remote := nc.RemoteAddr()
+	if tcp, ok := remote.(*net.TCPAddr); ok {
+		remote = &net.TCPAddr{IP: bytes.Clone(tcp.IP), Port: tcp.Port, Zone: tcp.Zone} // Package net's keeps a whole sockaddr alive.
+	}
+	c, err := l.newConn(cfg, l.localAddrs.share(nc.LocalAddr()), remote, func(c *Conn) {
 		plain.Close()
 		if session != nil {
-			c.transport = adoptTLS(&c.ch, session, session.NetConn().(*carrier))
+			c.transport = adoptTLS(&c.ch, session, c.local, c.remote)
 		}
 		if len(cfg.input) > 0 {
 			c.in = new(Buffer)

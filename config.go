@@ -176,3 +176,18 @@ func (cfg *socketConfig) beforeBind(s socket) error {
 	}
 	return nil
 }
+
+// An addrCache lets the connections that came to one address share it.
+type addrCache struct{ last atomic.Pointer[net.TCPAddr] }
+
+func (cache *addrCache) share(addr net.Addr) net.Addr {
+	tcp, ok := addr.(*net.TCPAddr)
+	if !ok {
+		return addr
+	}
+	if last := cache.last.Load(); last != nil && last.AddrPort() == tcp.AddrPort() {
+		return last
+	}
+	cache.last.Store(tcp)
+	return tcp
+}

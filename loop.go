@@ -34,6 +34,7 @@ type Loop struct {
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
 	counters   counters
 	account    account
+	localAddrs addrCache
 	configs    configCache
 	workers    workers
 

@@ -36,23 +36,14 @@ func wakeForSends(loops []*Loop, members int) {
 	}
 }
 
-// sendsAtOnce is how many senders are served between looks at the clock.
-const sendsAtOnce = 32
-
 func (l *Loop) runSends(deadline int64) {
-	for l.now < deadline {
-		batch := make([]sender, 0, sendsAtOnce)
-		l.mu.Lock()
-		for l.sends.len() > 0 && len(batch) < sendsAtOnce {
-			batch = append(batch, l.sends.pop())
-		}
+	l.mu.Lock()
+	for l.sends.len() > 0 && l.now < deadline {
+		s := l.sends.pop()
 		l.mu.Unlock()
-		if len(batch) == 0 {
-			return
-		}
-		for _, s := range batch {
-			s.sendBroadcast()
-		}
+		s.sendBroadcast()
 		l.pace()
+		l.mu.Lock()
 	}
+	l.mu.Unlock()
 }

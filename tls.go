@@ -52,9 +52,11 @@ func newTLSTransport(ch *Channel, cfg *tls.Config, role TLSRole, host string) *t
 	return t
 }
 
-// adoptTLS goes on with a session that was established on beneath's socket. Input
+// adoptTLS goes on with a session that was established on a carrier's socket. Input
 // may be waiting inside conn.
-func adoptTLS(ch *Channel, conn *tls.Conn, beneath *carrier) *tlsTransport {
+func adoptTLS(ch *Channel, conn *tls.Conn, local, remote net.Addr) *tlsTransport {
+	beneath := conn.NetConn().(*carrier)
+	beneath.local, beneath.remote = local, remote // They are the same, and need not be held twice.
 	beneath.useSocket(nil)
 	return &tlsTransport{conn: conn, beneath: beneath, state: transportHasWork, ciphertext: outbox{account: &ch.loop.account}}
 }

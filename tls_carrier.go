@@ -16,7 +16,7 @@ import (
 // from memory. It takes no lock but its own, which is never held while crypto/tls
 // is called.
 type carrier struct {
-	// Fixed before the tls.Conn is first used.
+	// Set only while nobody is using the tls.Conn.
 	local, remote net.Addr
 
 	mu      sync.Mutex

@@ -100,7 +100,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return err
 	}
 	defer loops.Close()
-	s := &server{loops: loops, hub: &hub{topics: map[string]*topic{}}, token: set.token}
+	s := &server{loops: loops, upgrader: newUpgrader(loops), hub: &hub{topics: map[string]*topic{}}, token: set.token}
 	web := &http.Server{Handler: s.routes(), ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute}
 	defer web.Close()
 	serve, scheme := web.Serve, "http"

@@ -22,9 +22,10 @@ var page []byte
 
 // A server is the part that net/http serves.
 type server struct {
-	loops *reactor.Reactor
-	hub   *hub
-	token string
+	loops    *reactor.Reactor
+	upgrader *upgrader
+	hub      *hub
+	token    string
 }
 
 func (s *server) routes() http.Handler {
@@ -61,7 +62,7 @@ func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 		case <-r.Context().Done(): // The upgrade will fail.
 		}
 	}
-	if !upgrade(w, r, s.loops.NextLoop(), t) {
+	if !s.upgrader.upgrade(w, r, t) {
 		t.release()
 	}
 }

@@ -9,10 +9,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 	"unicode/utf8"
 
@@ -28,7 +32,7 @@ const (
 	maxInput = 4 * maxMessage
 )
 
-// heartbeat is how often a client is pinged. One that says nothing from one ping to
+// heartbeat is how often clients are pinged. One that says nothing from one ping to
 // the next is dropped. It is a variable so that tests need not wait this long.
 var heartbeat = 20 * time.Second
 
@@ -61,10 +65,45 @@ func sameOrigin(r *http.Request) bool {
 	return origin == "" || err == nil && strings.EqualFold(u.Host, r.Host)
 }
 
+// An upgrader puts WebSockets on a Reactor's loops, and finds those that have died.
+type upgrader struct {
+	loops *reactor.Reactor
+
+	mu      sync.Mutex
+	sockets map[*webSocket]struct{}
+}
+
+func newUpgrader(loops *reactor.Reactor) *upgrader {
+	u := &upgrader{loops: loops, sockets: map[*webSocket]struct{}{}}
+	go u.pingAll(heartbeat)
+	return u
+}
+
+// pingAll takes much less memory than a timer for each client would.
+func (u *upgrader) pingAll(period time.Duration) {
+	for {
+		select {
+		case <-time.After(period):
+		case <-u.loops.Done():
+			return
+		}
+		u.mu.Lock()
+		all := slices.Collect(maps.Keys(u.sockets))
+		u.mu.Unlock()
+		for _, s := range all {
+			// One that is closing cannot be pinged or heard, and has its close timeout.
+			silent := s.silent.Swap(true)
+			if _, err := s.c.Write(ws.CompiledPing); err == nil && silent {
+				s.c.Abort(errNoHeartbeat)
+			}
+		}
+	}
+}
+
 // upgrade moves the request's connection to a loop. If it returns false, the client
 // has been told why not, and app hears nothing. Under TLS, the server's listener must
 // be reactor.Adoptable.
-func upgrade(w http.ResponseWriter, r *http.Request, loop *reactor.Loop, app endpoint) bool {
+func (u *upgrader) upgrade(w http.ResponseWriter, r *http.Request, app endpoint) bool {
 	if !sameOrigin(r) {
 		http.Error(w, "the Origin is another site", http.StatusForbidden)
 		return false
@@ -80,9 +119,9 @@ func upgrade(w http.ResponseWriter, r *http.Request, loop *reactor.Loop, app end
 	}
 	if err == nil {
 		early, _ := rw.Peek(rw.Reader.Buffered()) // net/http may have read past the request.
-		_, err = loop.Adopt(nc, func(c *reactor.Conn) reactor.Handler {
+		_, err = u.loops.NextLoop().Adopt(nc, func(c *reactor.Conn) reactor.Handler {
 			c.Write(held.response.Bytes()) // It leaves when this callback has returned.
-			return serveWebSocket(c, app)
+			return u.serve(c, app)
 		}, reactor.WithInput(early), reactor.WithInputLimit(maxInput), reactor.WithOutputLimit(maxLag))
 		if err == nil {
 			return true // Closing nc now would end the TLS session that has moved.
@@ -110,7 +149,7 @@ func (h *heldResponse) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	return nc, rw, err
 }
 
-// A webSocket is one connection's state, which only its loop uses.
+// A webSocket is one connection's state, which but for silent only its loop uses.
 //
 // A fragmented message is put together within the connection's input, where the
 // memory limit sees it:
@@ -118,40 +157,38 @@ func (h *heldResponse) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 //	| the message so far | headers and control frames | frames to come
 //	0     checked      size                          next
 type webSocket struct {
-	c     *reactor.Conn
-	app   endpoint // nil once it has left
-	timer *reactor.Timer
+	c      *reactor.Conn
+	app    endpoint    // nil once it has left
+	silent atomic.Bool // Nothing has come since the last ping.
 
 	checked, size, next int32
 	fragmented          ws.OpCode // of the message under way, or 0
 	op                  ws.OpCode // of what split last returned
-	silent              bool      // Nothing has come since the last ping.
 }
 
-func serveWebSocket(c *reactor.Conn, app endpoint) reactor.Handler {
+func (u *upgrader) serve(c *reactor.Conn, app endpoint) reactor.Handler {
 	s := &webSocket{c: c, app: app}
 	c.ThrottleBy() // A client that is behind must still be heard.
-	s.timer = c.Every(heartbeat, s.ping)
+	u.mu.Lock()
+	u.sockets[s] = struct{}{}
+	u.mu.Unlock()
 	app.joined(c)
 	return reactor.Handler{
 		OnData:     reactor.Frames(s.split, s.handle),
 		OnShutdown: func(*reactor.Conn) error { return s.close(ws.StatusGoingAway, nil) },
-		OnClose:    func(_ *reactor.Conn, err error) { s.leave(err) },
+		OnClose: func(_ *reactor.Conn, err error) {
+			s.leave(err)
+			u.mu.Lock()
+			defer u.mu.Unlock()
+			delete(u.sockets, s)
+		},
 	}
-}
-
-func (s *webSocket) ping() {
-	if s.silent {
-		s.c.Abort(errNoHeartbeat)
-	}
-	s.silent = true
-	s.c.Write(ws.CompiledPing)
 }
 
 // split takes the next frame. It gives a control frame's payload, a whole message,
 // or nothing for a fragment that is not the last.
 func (s *webSocket) split(in *reactor.Buffer) (payload []byte, ok bool, err error) {
-	s.silent = false
+	s.silent.Store(false)
 	if gap := s.next - s.size; gap > s.size { // Closing the gap only now keeps the copying linear.
 		copy(in.Bytes()[gap:], in.Bytes()[:s.size])
 		in.Discard(int(gap))
@@ -259,7 +296,6 @@ func (s *webSocket) close(code ws.StatusCode, why error) error {
 
 func (s *webSocket) leave(err error) {
 	if s.app != nil {
-		s.timer.Stop()
 		s.app.left(s.c, err)
 		s.app = nil
 	}
