@@ -25,7 +25,7 @@ type Conn struct {
 	connState
 
 	batcher batcher
-	exposed bool // Other code has had the socket or its listener, and may have set SO_LINGER.
+	exposed bool // Other code has had the socket or its listener, and may have made it block.
 
 	cfg                        *connConfig // shared with others, so it is replaced and never changed
 	local, remote              net.Addr

@@ -29,38 +29,55 @@ func (c *Conn) stopSplicing() {
 	}
 }
 
-// splice reports whether it has moved input. If not, an ordinary read follows: only
-// that can tell the end of the stream from urgent data.
-func (c *Conn) splice() (moved bool) {
-	f, l := c.flow(), c.ch.loop
-	if f == nil || f.splice.dst == nil || c.in != nil || !c.has(pendingRead) || !c.transport.direct() {
-		return false
+// smallestSplice is about where copying becomes cheaper.
+const smallestSplice = 4 << 10
+
+// splice reports whether it has dealt with the input. If not, an ordinary read
+// follows: only that can tell the end of the stream from urgent data.
+func (c *Conn) splice() bool {
+	total := 0
+	for total < sendBudget && c.canSplice() {
+		n := c.spliceOnce(c.flow().splice)
+		if total += n; n == 0 {
+			break
+		}
 	}
-	dst := f.splice.dst
-	n, err := l.pipe.fill(c.sock(), f.splice.size)
-	if n < largeWrite {
+	return total > 0 || c.stage >= aborted
+}
+
+func (c *Conn) canSplice() bool {
+	f := c.flow()
+	return f != nil && f.splice.dst != nil && c.in == nil && c.has(pendingRead) && c.delivering() && !c.sinkIsFull()
+}
+
+func (c *Conn) spliceOnce(to spliceTarget) (n int) {
+	l := c.ch.loop
+	n, err := l.pipe.fill(c.sock(), to.size, c.exposed)
+	if n < smallestSplice {
 		c.stopSplicing()
 	}
 	if err != nil {
 		c.abortWith(err)
 	}
 	if n == 0 {
-		return err != nil
+		return 0
 	}
-	c.take(pendingRead)
+	if n < to.size { // Asking again would be a wasted call.
+		c.take(pendingRead)
+	}
 	c.noteReceived(n)
 	c.noteReadSize(n)
 	keptUp := false
 	c.call(func() error {
-		if keptUp, err = dst.writeFromPipe(&l.pipe, n, l.area.space()); err != nil {
-			c.endWithout(dst)
+		if keptUp, err = to.dst.writeFromPipe(&l.pipe, n, l.area.space()); err != nil {
+			c.endWithout(to.dst)
 		}
 		return nil
 	})
 	if !keptUp {
 		c.stopSplicing()
 	}
-	return true
+	return n
 }
 
 // writeFromPipe is Write for the n bytes in a pipe, which it empties whatever
@@ -69,7 +86,7 @@ func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err e
 	c.mu.Lock()
 	defer c.unlock()
 	if c.writable() && c.makeWay(true) {
-		sent, err := p.drainTo(c.sock(), n)
+		sent, err := p.drainTo(c.sock(), n, c.exposed)
 		c.completeSend(sent, n, err)
 		if n -= sent; n == 0 {
 			return true, nil

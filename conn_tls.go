@@ -38,6 +38,7 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 		t.receiveFirst(c.in)
 	}
 	c.transport = t
+	c.stopSplicing()
 	c.apply(tlsStarted)
 	c.recount()
 	return nil

@@ -97,6 +97,7 @@ func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketCon
 		return nil
 	}
 	s.resetOnClose(false)
+	c.exposed = cfg.dialer != nil
 	c.local, c.remote = nc.LocalAddr(), nc.RemoteAddr()
 	c.useSocket(s, false)
 	return nil

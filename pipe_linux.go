@@ -21,7 +21,7 @@ const pipeSize = 1 << 20
 
 // fill moves up to n bytes from s. It gives neither bytes nor an error if s has
 // none to give in this way, or if there can be no pipe.
-func (p *pipe) fill(s socket, n int) (int, error) {
+func (p *pipe) fill(s socket, n int, exposed bool) (int, error) {
 	if !p.open && !p.unsupported {
 		if p.open = sysDo("pipe", func() error { return unix.Pipe2(p.fds[:], unix.O_NONBLOCK|unix.O_CLOEXEC) }) == nil; p.open {
 			unix.FcntlInt(uintptr(p.fds[0]), unix.F_SETPIPE_SZ, pipeSize) // A smaller one works too.
@@ -30,7 +30,7 @@ func (p *pipe) fill(s socket, n int) (int, error) {
 	if !p.open || p.unsupported {
 		return 0, nil
 	}
-	n, err := p.splice(int(s), p.fds[1], n)
+	n, err := p.splice(int(s), p.fds[1], n, exposed)
 	raceAcquire()
 	if err == errWouldBlock {
 		return 0, nil
@@ -39,16 +39,20 @@ func (p *pipe) fill(s socket, n int) (int, error) {
 }
 
 // drainTo is send for the n bytes in the pipe.
-func (p *pipe) drainTo(s socket, n int) (int, error) {
+func (p *pipe) drainTo(s socket, n int, exposed bool) (int, error) {
 	raceRelease()
-	return p.splice(p.fds[0], int(s), n)
+	return p.splice(p.fds[0], int(s), n, exposed)
 }
 
-// splice is not a raw call, since it has no flag that keeps a socket from blocking.
-func (p *pipe) splice(from, to, n int) (int, error) {
+// splice has no flag that keeps a socket from blocking. So it is a raw call only if
+// no other code has had the socket, and could have cleared O_NONBLOCK.
+func (p *pipe) splice(from, to, n int, exposed bool) (int, error) {
+	call := rawSplice
+	if exposed {
+		call = splice
+	}
 	n, err := sys("splice", func() (int, error) {
-		n, err := unix.Splice(from, nil, to, nil, injectedLength("splice", n), unix.SPLICE_F_NONBLOCK)
-		return int(n), err
+		return call(from, nil, to, nil, injectedLength("splice", n), unix.SPLICE_F_NONBLOCK)
 	})
 	if err != nil && (errors.Is(err, errors.ErrUnsupported) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EPERM)) {
 		p.unsupported = true

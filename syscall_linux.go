@@ -19,12 +19,14 @@ import "golang.org/x/sys/unix"
 //sysnb rawWrite(fd int, p []byte) = SYS_WRITE
 //sysnb rawGetsockopt(fd int, level int, name int, value *unix.TCPInfo, size *uint32) = SYS_GETSOCKOPT
 
-// These two can block if someone else has had the socket: accept4 if O_NONBLOCK
-// was cleared, close if SO_LINGER was set. In a raw call that would stop the
+// These can block if someone else has had the socket: accept4 and splice if
+// O_NONBLOCK was cleared, close if SO_LINGER was set. In a raw call that would stop the
 // collector, and with it the whole process.
 
 //sys accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
 //sysnb rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
+//sys splice(from int, fromOffset *int64, to int, toOffset *int64, n int, flags int) = SYS_SPLICE
+//sysnb rawSplice(from int, fromOffset *int64, to int, toOffset *int64, n int, flags int) = SYS_SPLICE
 //sysnb rawClose(fd int) = SYS_CLOSE
 
 type mmsghdr struct {

@@ -106,6 +106,22 @@ func rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int
 	return int(r), nil
 }
 
+func splice(from int, fromOffset *int64, to int, toOffset *int64, n int, flags int) (int, error) {
+	r, _, errno := unix.Syscall6(unix.SYS_SPLICE, uintptr(from), uintptr(unsafe.Pointer(fromOffset)), uintptr(to), uintptr(unsafe.Pointer(toOffset)), uintptr(n), uintptr(flags))
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(r), nil
+}
+
+func rawSplice(from int, fromOffset *int64, to int, toOffset *int64, n int, flags int) (int, error) {
+	r, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), uintptr(unsafe.Pointer(fromOffset)), uintptr(to), uintptr(unsafe.Pointer(toOffset)), uintptr(n), uintptr(flags))
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(r), nil
+}
+
 func rawClose(fd int) (int, error) {
 	r, _, errno := unix.RawSyscall6(unix.SYS_CLOSE, uintptr(fd), 0, 0, 0, 0, 0)
 	if errno != 0 {
