@@ -27,18 +27,22 @@ type Conn struct {
 	batcher batcher
 	exposed bool // Other code has had the socket or its listener, and may have made it block.
 
-	cfg                        *connConfig // shared with others, so it is replaced and never changed
-	local, remote              net.Addr
-	setup                      func(*Conn) Handler // nil once it has been called
-	handler                    Handler
-	transport                  transport
-	in                         *Buffer // what OnData left, or nil; during a callback, its argument
-	out                        *outbox // nil while nothing is queued
-	inputCharged               int64   // to the loop's account
-	created, bytesIn, bytesOut int64
-	groups                     *memberships // or nil
-	watchdog                   *watchdog    // nil while there is no timeout to enforce
-	extras                     *connExtras
+	// What every message needs comes first, to take few cache lines.
+	cfg               *connConfig // shared with others, so it is replaced and never changed
+	transport         transport
+	in                *Buffer // what OnData left, or nil; during a callback, its argument
+	out               *outbox // nil while nothing is queued
+	extras            *connExtras
+	watchdog          *watchdog // nil while there is no timeout to enforce
+	inputCharged      int64     // to the loop's account
+	bytesIn, bytesOut int64
+	remote            net.Addr
+	handler           Handler
+
+	local   net.Addr
+	setup   func(*Conn) Handler // nil once it has been called
+	groups  *memberships        // or nil
+	created int64
 }
 
 // sock returns the socket, or noSocket while a goroutine dials. Only the loop closes

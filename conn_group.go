@@ -79,7 +79,7 @@ func (c *Conn) leaveGroups() {
 // caller must wake the loop.
 func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep bool) {
 	c.mu.Lock()
-	if c.has(pendingBroadcast) && !m.left && c.writable() && c.out.extends(message, min(c.cfg.highMark, c.cfg.outputLimit)) {
+	if c.has(pendingBroadcast) && !m.left && c.writable() && int64(len(message)) <= c.room() && c.out.extends(message) {
 		c.mu.Unlock() // The rest of a burst changes no state.
 		return false
 	}

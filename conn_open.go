@@ -122,8 +122,8 @@ func (c *Conn) shakeHands() {
 	if c.in != nil { // What the handler did not consume belongs to the handshake.
 		input = c.in.Bytes()
 		c.in = nil
-	} else {
-		input, readErr = c.readForTransport()
+	} else if c.transport.status() == transportNeedsInput {
+		input, readErr = c.readSocket(c.transport.readSpace(&c.ch.loop.area))
 	}
 	switch done, err := c.transport.handshake(input, readErr, c.local, c.remote); {
 	case err != nil:

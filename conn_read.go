@@ -17,7 +17,7 @@ func (c *Conn) transportHasInput() bool {
 // offerLeftover gives OnData what it left when reading paused. Nothing more is
 // read until it has had that with no pause, so leftovers cannot pile up.
 func (c *Conn) offerLeftover() {
-	if c.has(pendingOffer) && c.admitInput() {
+	if c.admitInput() {
 		c.offer(0)
 	}
 }
@@ -27,23 +27,22 @@ func (c *Conn) offerLeftover() {
 func (c *Conn) receive() (n int, err error) {
 	switch admitted := c.admitInput(); {
 	case admitted && c.has(pendingOffer), c.owesOpen(): // The next visit goes on.
-	case admitted && c.input == inputOpen && c.splice():
+	case admitted && c.input == inputOpen && c.canSplice() && c.splice():
 	case admitted && c.input == inputOpen:
-		return c.decode()
+		var input []byte
+		var readErr error
+		if c.transport.status() == transportNeedsInput {
+			input, readErr = c.readSocket(c.transport.readSpace(&c.ch.loop.area))
+		}
+		n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr)
+		if err == errWouldBlock && readErr == nil {
+			err = nil // That error is for a socket that has nothing.
+		}
+		c.noteReadSize(n)
+		c.recountWire()
 	case c.discarding(), c.stage == broken: // A broken connection waits for no pause to end.
 		c.discard()
 	}
-	return 0, nil
-}
-
-// decode gives errWouldBlock only if the socket itself had nothing.
-func (c *Conn) decode() (n int, err error) {
-	input, readErr := c.readForTransport()
-	if n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr); err == errWouldBlock && readErr == nil {
-		err = nil
-	}
-	c.noteReadSize(n)
-	c.recountWire()
 	return n, err
 }
 
@@ -56,14 +55,6 @@ func (c *Conn) recountWire() {
 		}
 		c.recount()
 	}
-}
-
-// readForTransport reads the socket if the transport needs that and it may have input.
-func (c *Conn) readForTransport() ([]byte, error) {
-	if c.transport.status() != transportNeedsInput {
-		return nil, nil
-	}
-	return c.readSocket(c.transport.readSpace(&c.ch.loop.area))
 }
 
 // readSocket returns the part of space that it filled.

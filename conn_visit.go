@@ -29,24 +29,38 @@ func (c *Conn) handle(ready Events) {
 	c.unlock()
 }
 
-// visit does one round of all that the state calls for. Each step checks for
-// itself whether it is due, since any callback may change anything.
+// visit does one round of all that the state calls for: it receives, delivers and
+// sends. Each step checks whether it is due, since any callback may change anything.
 func (c *Conn) visit(ready Events) {
 	c.notice(ready)
-	c.advanceOpening()
-	c.announceThen()
-	c.announceDrain()
+	if c.stage < established || c.has(pendingSetup|pendingOpen) {
+		c.advanceOpening()
+	}
+	var turn *sinkQueue
+	if c.extras != nil {
+		c.announceThen()
+		c.announceDrain()
+		turn = c.takeInputTurn()
+	}
 
-	turn := c.takeInputTurn()
-	c.offerLeftover()
+	if c.has(pendingOffer) {
+		c.offerLeftover()
+	}
 	n, err := c.receive()
 	c.deliver(n, err)
-	turn.wakeNext()
-	c.announceShutdown()
+	if turn != nil {
+		turn.wakeNext()
+	}
+	if c.has(pendingShutdown) {
+		c.announceShutdown()
+	}
 
 	c.batcher.noteVisit()
 	c.send()
-	c.advanceClosing()
+	if c.output != outputOpen {
+		c.advanceClosing()
+	}
+
 	c.checkTimeouts()
 	c.updateInterest()
 	c.chargeInput()

@@ -28,7 +28,12 @@ const (
 // with [Conn.Congested], [Conn.ThrottleBy] or [Conn.BlockingWriter].
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
-	err := c.write(p, c.sendsAtOnce(len(p)))
+	atOnce := c.sendsAtOnce(len(p))
+	if !atOnce && c.scheduled && c.sending == sendingFree && c.writable() && int64(len(p)) <= c.room() && c.out.topUp(p) {
+		c.mu.Unlock() // One more small reply changes no state.
+		return len(p), nil
+	}
+	err := c.write(p, atOnce)
 	c.unlock()
 	if err != nil {
 		return 0, err
@@ -82,6 +87,11 @@ func (c *Conn) makeWay(atOnce bool) (direct bool) {
 		}
 	}
 	return atOnce && c.takesDirect()
+}
+
+// room returns how far the outbox's weight can grow and pass no watermark or limit.
+func (c *Conn) room() int64 {
+	return min(int64(c.cfg.highMark)-c.transport.wire().weight(), int64(c.cfg.outputLimit)) - c.out.weight()
 }
 
 // takesDirect reports whether new output can bypass the outbox.

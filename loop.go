@@ -207,7 +207,7 @@ func (l *Loop) hasWork() bool {
 
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
 	t := time.Now()
-	l.now = clockAt(t)
+	l.now, l.yielder.unclocked = clockAt(t), 0
 	if l.slept {
 		l.slept = false
 		l.yielder.noteSleep(l.now)

@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"math"
 	"sync"
 )
 
@@ -93,9 +92,20 @@ func (o *outbox) write(p []byte) {
 	s.largest = max(s.largest, len(p))
 }
 
+// topUp copies p into the last chunk if it fits there, and reports whether it did.
+func (o *outbox) topUp(p []byte) bool {
+	if o.empty() || o.tail.kind != segmentChunk || cap(o.tail.buf)-len(o.tail.buf) < len(p) {
+		return false
+	}
+	s := o.tail
+	s.buf, s.largest = append(s.buf, p...), max(s.largest, len(p))
+	o.inMemory += int64(len(p))
+	return true
+}
+
 // share appends p, which is not empty and lies in block, without copying it.
 func (o *outbox) share(p []byte, block *sharedBlock) {
-	if o.extends(p, math.MaxInt) {
+	if o.extends(p) {
 		return
 	}
 	s := sharedSegments.Get().(*segment)
@@ -107,10 +117,10 @@ func (o *outbox) share(p []byte, block *sharedBlock) {
 	o.push(s)
 }
 
-// extends adds p to the last segment if it follows that in a pack, and the outbox's
-// weight stays within limit. It reports whether it did.
-func (o *outbox) extends(p []byte, limit int) bool {
-	if o.empty() || o.weight()+int64(len(p)) > int64(limit) {
+// extends adds p to the last segment if it follows that in a pack, and reports
+// whether it did.
+func (o *outbox) extends(p []byte) bool {
+	if o.empty() {
 		return false
 	}
 	s := o.tail

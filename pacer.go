@@ -12,14 +12,15 @@ type yielder struct {
 	ranSince    int64 // when the loop last slept or yielded
 	parkedSince int64 // when it last slept or yielded to the network
 	away        int64 // how long the last yield took
+	unclocked   int   // pieces of work to go before the next look at the clock
 }
 
 const (
-	shortestRun = int64(500 * time.Microsecond)
+	shortestRun = int64(800 * time.Microsecond)
 	longestRun  = int64(10 * time.Millisecond) // the scheduler's slice
 
 	// Yielding to the network costs system calls, so it is done less often.
-	networkRun = int64(2 * time.Millisecond)
+	networkRun = int64(3 * time.Millisecond)
 )
 
 // due lets the loop run for half as long as others last kept it waiting. Any
@@ -32,9 +33,23 @@ func (y *yielder) due(now int64) bool {
 func (y *yielder) noteSleep(woke int64)       { y.ranSince, y.parkedSince = woke, woke }
 func (y *yielder) noteYield(left, back int64) { y.ranSince, y.away = back, back-left }
 
-// pace comes after each piece of a loop's work. It keeps l.now up to date.
+// While pieces of work are quick, the clock is read after only one in a few.
+const (
+	piecesAtOnce = 4
+	quickPieces  = int64(100 * time.Microsecond) // for that many
+)
+
+// pace comes after each piece of a loop's work. It keeps l.now nearly up to date.
 func (l *Loop) pace() {
-	y, now := &l.yielder, clock()
+	y := &l.yielder
+	if y.unclocked > 0 {
+		y.unclocked--
+		return
+	}
+	now := clock()
+	if now-l.now < quickPieces {
+		y.unclocked = piecesAtOnce - 1
+	}
 	if l.now = now; !y.due(now) {
 		return
 	}

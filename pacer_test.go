@@ -64,11 +64,11 @@ func TestABusyLoopYieldsOftenButKeepsItsShare(t *testing.T) {
 		}
 	}
 	for i, tt := range []struct{ wantRun, away time.Duration }{
-		{500 * time.Microsecond, 0},
-		{500 * time.Microsecond, 10 * time.Millisecond},
+		{800 * time.Microsecond, 0},
+		{800 * time.Microsecond, 10 * time.Millisecond},
 		{5 * time.Millisecond, time.Second},
 		{10 * time.Millisecond, 0},
-		{500 * time.Microsecond, 0},
+		{800 * time.Microsecond, 0},
 	} {
 		if got := run(tt.away); got != tt.wantRun {
 			t.Errorf("run %d lasted %v, want %v", i, got, tt.wantRun)

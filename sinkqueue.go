@@ -103,13 +103,11 @@ func (w *waiter) leave() {
 	}
 }
 
-// wakeNext ends a turn. It does nothing on a nil queue.
+// wakeNext ends a turn.
 func (q *sinkQueue) wakeNext() {
-	if q != nil {
-		q.mu.Lock()
-		defer q.mu.Unlock()
-		q.wakeFirst()
-	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.wakeFirst()
 }
 
 func (q *sinkQueue) wakeFirst() {

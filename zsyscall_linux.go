@@ -5,13 +5,14 @@
 package reactor
 
 import (
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
 func rawRecv(fd int, p []byte, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), uintptr(flags), 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), uintptr(flags), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -19,7 +20,7 @@ func rawRecv(fd int, p []byte, flags int) (int, error) {
 }
 
 func rawSend(fd int, p []byte, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), uintptr(flags), 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), uintptr(flags), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -27,7 +28,7 @@ func rawSend(fd int, p []byte, flags int) (int, error) {
 }
 
 func rawSendmsg(fd int, msg *unix.Msghdr, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(msg)), uintptr(flags), 0, 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_SENDMSG, uintptr(fd), uintptr(unsafe.Pointer(msg)), uintptr(flags), 0, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -35,7 +36,7 @@ func rawSendmsg(fd int, msg *unix.Msghdr, flags int) (int, error) {
 }
 
 func rawRecvmmsg(fd int, msgs []mmsghdr, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(msgs))), uintptr(len(msgs)), uintptr(flags), 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(msgs))), uintptr(len(msgs)), uintptr(flags), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -43,7 +44,7 @@ func rawRecvmmsg(fd int, msgs []mmsghdr, flags int) (int, error) {
 }
 
 func rawSendmmsg(fd int, msgs []mmsghdr, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(msgs))), uintptr(len(msgs)), uintptr(flags), 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(msgs))), uintptr(len(msgs)), uintptr(flags), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -51,7 +52,7 @@ func rawSendmmsg(fd int, msgs []mmsghdr, flags int) (int, error) {
 }
 
 func rawEpollCtl(epfd int, op int, fd int, event *unix.EpollEvent) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_CTL, uintptr(epfd), uintptr(op), uintptr(fd), uintptr(unsafe.Pointer(event)), 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_CTL, uintptr(epfd), uintptr(op), uintptr(fd), uintptr(unsafe.Pointer(event)), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -59,7 +60,7 @@ func rawEpollCtl(epfd int, op int, fd int, event *unix.EpollEvent) (int, error) 
 }
 
 func rawEpollPoll(epfd int, events []unix.EpollEvent) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epfd), uintptr(unsafe.Pointer(unsafe.SliceData(events))), uintptr(len(events)), 0, 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epfd), uintptr(unsafe.Pointer(unsafe.SliceData(events))), uintptr(len(events)), 0, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -67,7 +68,7 @@ func rawEpollPoll(epfd int, events []unix.EpollEvent) (int, error) {
 }
 
 func rawTimerfdSettime(fd int, flags int, value *unix.ItimerSpec) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_TIMERFD_SETTIME, uintptr(fd), uintptr(flags), uintptr(unsafe.Pointer(value)), 0, 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_TIMERFD_SETTIME, uintptr(fd), uintptr(flags), uintptr(unsafe.Pointer(value)), 0, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -75,7 +76,7 @@ func rawTimerfdSettime(fd int, flags int, value *unix.ItimerSpec) (int, error) {
 }
 
 func rawWrite(fd int, p []byte) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), 0, 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_WRITE, uintptr(fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), 0, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -83,7 +84,7 @@ func rawWrite(fd int, p []byte) (int, error) {
 }
 
 func rawGetsockopt(fd int, level int, name int, value *unix.TCPInfo, size *uint32) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), uintptr(name), uintptr(unsafe.Pointer(value)), uintptr(unsafe.Pointer(size)), 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), uintptr(name), uintptr(unsafe.Pointer(value)), uintptr(unsafe.Pointer(size)), 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -91,7 +92,7 @@ func rawGetsockopt(fd int, level int, name int, value *unix.TCPInfo, size *uint3
 }
 
 func accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int, error) {
-	r, _, errno := unix.Syscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(addr)), uintptr(unsafe.Pointer(size)), uintptr(flags), 0, 0)
+	r, _, errno := syscall.Syscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(addr)), uintptr(unsafe.Pointer(size)), uintptr(flags), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -99,7 +100,7 @@ func accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int, e
 }
 
 func rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(addr)), uintptr(unsafe.Pointer(size)), uintptr(flags), 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(addr)), uintptr(unsafe.Pointer(size)), uintptr(flags), 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
@@ -107,7 +108,7 @@ func rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int
 }
 
 func splice(from int, fromOffset *int64, to int, toOffset *int64, n int, flags int) (int, error) {
-	r, _, errno := unix.Syscall6(unix.SYS_SPLICE, uintptr(from), uintptr(unsafe.Pointer(fromOffset)), uintptr(to), uintptr(unsafe.Pointer(toOffset)), uintptr(n), uintptr(flags))
+	r, _, errno := syscall.Syscall6(unix.SYS_SPLICE, uintptr(from), uintptr(unsafe.Pointer(fromOffset)), uintptr(to), uintptr(unsafe.Pointer(toOffset)), uintptr(n), uintptr(flags))
 	if errno != 0 {
 		return 0, errno
 	}
@@ -115,7 +116,7 @@ func splice(from int, fromOffset *int64, to int, toOffset *int64, n int, flags i
 }
 
 func rawSplice(from int, fromOffset *int64, to int, toOffset *int64, n int, flags int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_SPLICE, uintptr(from), uintptr(unsafe.Pointer(fromOffset)), uintptr(to), uintptr(unsafe.Pointer(toOffset)), uintptr(n), uintptr(flags))
+	r, _, errno := syscall.RawSyscall6(unix.SYS_SPLICE, uintptr(from), uintptr(unsafe.Pointer(fromOffset)), uintptr(to), uintptr(unsafe.Pointer(toOffset)), uintptr(n), uintptr(flags))
 	if errno != 0 {
 		return 0, errno
 	}
@@ -123,7 +124,7 @@ func rawSplice(from int, fromOffset *int64, to int, toOffset *int64, n int, flag
 }
 
 func rawClose(fd int) (int, error) {
-	r, _, errno := unix.RawSyscall6(unix.SYS_CLOSE, uintptr(fd), 0, 0, 0, 0, 0)
+	r, _, errno := syscall.RawSyscall6(unix.SYS_CLOSE, uintptr(fd), 0, 0, 0, 0, 0)
 	if errno != 0 {
 		return 0, errno
 	}
