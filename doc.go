@@ -1,5 +1,6 @@
 // Package reactor is an event-loop network library in the manner of muduo: as
-// safe as package net, at the cost of a bare epoll loop.
+// safe as package net, at the cost of a bare epoll loop. It is for pushing to very
+// many subscribers beside net/http, for relaying, and for fronting slower backends.
 //
 // # The model
 //
@@ -16,7 +17,8 @@
 //
 // There is one rule. Every method is safe from any goroutine, except [Buffer]'s.
 // Callbacks run one at a time on their loop, never from inside one of your own
-// calls ([Loop.RunInLoop] aside), and must not block: give slow work to [Conn.Go].
+// calls ([Loop.RunInLoop] aside), and must not block: give slow work to [Conn.Go]
+// or [Conn.Await].
 //
 // # Reading
 //
@@ -31,11 +33,18 @@
 // cannot fill your memory. Output that has another source is paced with
 // [Conn.ThrottleBy], [Conn.Congested] or [Conn.BlockingWriter].
 //
+// # Many connections
+//
+// A [Group] sends a message to all its members and holds it once. [Adoptable] and
+// [Loop.Adopt] move a connection from net/http to a loop, with its TLS session.
+// [Relay] joins two connections. [WithMemoryLimit] bounds what all of them hold.
+//
 // # Closing
 //
 // [Conn.Close] and [Reactor.Shutdown] deliver what was written first;
 // [Conn.Abort] and [Reactor.Close] do not. OnClose comes exactly once, last, and
-// with an error if any output was lost.
+// with an error if any output was lost. [Reactor.Drain] finishes the clients first,
+// while backends can still be reached.
 //
 // # Platforms
 //

@@ -3,11 +3,18 @@
 package reactor_test
 
 import (
+	"go/ast"
+	"go/build"
+	"go/parser"
+	"go/token"
+	"go/types"
 	"go/version"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 )
@@ -35,7 +42,7 @@ func TestCodeInTheDocsCompiles(t *testing.T) {
 }
 
 func TestTheDocsNameOnlyTestsThatExist(t *testing.T) {
-	tests := readAll("*_test.go")
+	tests := readAll("*_test.go", "examples/*/*_test.go")
 	names := regexp.MustCompile(`\bTest[A-Z]\w+`).FindAllString(readAll("docs/*.md"), -1)
 	atLeast(t, len(names), 1)
 	for _, name := range names {
@@ -50,4 +57,52 @@ func TestTheModuleAndTheReadmeAskForTheSameGo(t *testing.T) {
 	asked := regexp.MustCompile(`(?m)^go (\S+)$`).FindStringSubmatch(readAll("go.mod"))[1]
 	atLeast(t, version.Compare("go"+asked, "go1.26.2"), 0)
 	contains(t, readAll("README.md"), "Go "+asked)
+}
+
+// noImports lets the package's own names be resolved without reading any other.
+type noImports struct{}
+
+func (noImports) Import(name string) (*types.Package, error) {
+	p := types.NewPackage(name, path.Base(name))
+	p.MarkComplete()
+	return p, nil
+}
+
+func TestAFileUsesOnlyItsOwnLayerAndThoseBelowIt(t *testing.T) {
+	const anyLayer = -1
+	layers := make(map[string]int)
+	for _, row := range regexp.MustCompile(`(?m)^\| (\d|any) \| ([^|]+) \|`).FindAllStringSubmatch(readAll("docs/design.md"), -1) {
+		layer, err := strconv.Atoi(row[1])
+		if err != nil {
+			layer = anyLayer
+		}
+		for pattern := range strings.SplitSeq(row[2], ", ") {
+			names := must(filepath.Glob(strings.Trim(pattern, "`")))
+			if len(names) == 0 {
+				t.Errorf("there is no %s", pattern)
+			}
+			for _, name := range names {
+				layers[name] = layer
+			}
+		}
+	}
+	for _, tags := range [][]string{nil, {"reactor_poll", "reactor_faults"}} {
+		target, fset, info := build.Default, token.NewFileSet(), &types.Info{Uses: make(map[*ast.Ident]types.Object)}
+		target.BuildTags = tags
+		var files []*ast.File
+		for _, name := range must(target.ImportDir(".", 0)).GoFiles {
+			if _, listed := layers[name]; !listed {
+				t.Errorf("%s is in no layer", name)
+			}
+			files = append(files, must(parser.ParseFile(fset, name, nil, 0)))
+		}
+		(&types.Config{Importer: noImports{}, Error: func(error) {}}).Check("reactor", fset, files, info)
+		atLeast(t, len(info.Uses), 5000)
+		for use, object := range info.Uses {
+			from, to := fset.Position(use.Pos()), fset.Position(object.Pos()).Filename
+			if layers[from.Filename] != anyLayer && layers[to] > layers[from.Filename] {
+				t.Errorf("%v uses %s, of %s", from, use.Name, to)
+			}
+		}
+	}
 }

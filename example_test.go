@@ -215,38 +215,31 @@ func ExampleConn_Congested() {
 	// Output: 10000000
 }
 
-// A proxy, in which a slow reader on either side slows the other.
+// Many connections feed one, and are read only as fast as that one takes it.
 func ExampleConn_ThrottleBy() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())
-	backend := must(r.Listen("tcp", "127.0.0.1:0", echoSetup))
+	archive := must(net.Listen("tcp", "127.0.0.1:0"))
+	defer archive.Close()
+	sink := must(r.NextLoop().Dial("tcp", archive.Addr().String(), func(*reactor.Conn) reactor.Handler { return reactor.Handler{} }))
 
-	relay := func(src, dst *reactor.Conn) reactor.Handler {
-		src.ThrottleBy(dst)
-		return reactor.Handler{
-			OnData:     func(_ *reactor.Conn, in *reactor.Buffer) error { in.WriteTo(dst); return nil },
-			OnEOF:      func(*reactor.Conn, *reactor.Buffer) error { dst.CloseWrite(); return nil },
-			OnShutdown: func(*reactor.Conn) error { return nil }, // let the stream finish
-			OnClose: func(_ *reactor.Conn, err error) {
-				if err != nil {
-					dst.Abort(err)
-				}
-			},
-		}
-	}
-	a := must(r.Listen("tcp", "127.0.0.1:0", func(client *reactor.Conn) reactor.Handler {
-		server, err := client.Loop().Dial("tcp", backend.Addr().String(), func(server *reactor.Conn) reactor.Handler {
-			return relay(server, client)
-		})
-		if err != nil {
-			client.Abort(err)
-			return reactor.Handler{}
-		}
-		return relay(client, server)
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.ThrottleBy(sink)
+		return reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(_ *reactor.Conn, line []byte) error {
+			fmt.Fprintf(sink, "%q\n", line) // An error would be the sink's, not this connection's.
+			return nil
+		})}
 	}))
 
-	fmt.Println(talk(a.Addr(), "there and back"))
-	// Output: there and back
+	talk(a.Addr(), "one\n")
+	talk(a.Addr(), "two\n")
+	sink.Close()
+	nc := must(archive.Accept())
+	defer nc.Close()
+	fmt.Print(string(must(io.ReadAll(nc))))
+	// Output:
+	// "one"
+	// "two"
 }
 
 func ExampleConn_BlockingWriter() {
