@@ -8,6 +8,7 @@ require (
 	github.com/gorilla/websocket v1.5.3
 	github.com/redis/go-redis/v9 v9.24.0
 	github.com/reactor/reactor v0.0.0
+	golang.org/x/sync v0.25.0
 )
 
 require (

@@ -64,7 +64,7 @@ func (h *hub) count() int {
 // subscribers through Redis, so that all instances have one order.
 func (h *hub) publish(ctx context.Context, name string, op ws.OpCode, message []byte) error {
 	if h.bridge != nil {
-		return h.bridge.publish(ctx, name, op, message)
+		return h.bridge.publish(ctx, newOutgoing(name, op, message))
 	}
 	h.deliver(name, op, message)
 	return nil
@@ -86,17 +86,18 @@ func (t *topic) received(c *reactor.Conn, op ws.OpCode, message []byte) error {
 		t.members.Write(frame(op, message))
 		return nil
 	}
-	// Waiting keeps a client's messages in order, and slows one that outruns Redis.
-	message = append([]byte(nil), message...)
-	return c.Await(
-		func(ctx context.Context) error { return t.hub.publish(ctx, t.name, op, message) },
-		func(error) error { return nil }) // While Redis is away, the message is lost.
+	m := newOutgoing(t.name, op, message)
+	if t.hub.bridge.tryPost(m) {
+		return nil
+	}
+	// Waiting slows a client that outruns Redis, and keeps its messages in order.
+	return c.Await(func(ctx context.Context) error { return t.hub.bridge.post(ctx, m) }, func(err error) error { return err })
 }
 
 func (t *topic) left(c *reactor.Conn, err error) {
 	t.members.Remove(c)
 	t.release()
-	if errors.Is(err, reactor.ErrOutputLimit) || errors.Is(err, reactor.ErrMemoryLimit) {
+	if errors.Is(err, reactor.ErrOutputLimit) || errors.Is(err, reactor.ErrMemoryLimit) || errors.Is(err, errNoHeartbeat) {
 		slog.Warn("dropped a subscriber", "peer", c.RemoteAddr().String(), "topic", t.name, "err", err)
 	}
 }
@@ -110,6 +111,7 @@ func (h *hub) connect(address string) (stop func(), err error) {
 	var running sync.WaitGroup
 	tried := h.bridge.sync()
 	running.Go(func() { h.bridge.run(ctx) })
+	running.Go(func() { h.bridge.send(ctx) })
 	<-tried
-	return func() { cancel(); running.Wait() }, nil
+	return func() { cancel(); h.bridge.client.Close(); running.Wait() }, nil
 }

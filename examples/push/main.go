@@ -9,13 +9,13 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"flag"
 	"fmt"
 	"io"
+	"log/slog"
 	"math"
 	"net"
 	"net/http"
@@ -24,6 +24,8 @@ import (
 	"runtime"
 	"syscall"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/reactor/reactor"
 )
@@ -40,11 +42,12 @@ SIGTERM. They then get what is queued for them, and close code 1001.
 
 While Redis is away, nothing is delivered, even on this instance. /publish gives
 503, and what WebSocket clients send is dropped. Subscribers stay connected, are
-not told, and are not sent later what other instances published meanwhile.
+not told, and are not sent later what other instances published meanwhile. A
+message that was on its way as Redis went may arrive though /publish gave 503.
 
 `
 
-const grace = 15 * time.Second
+const grace, requestGrace = 10 * time.Second, 2 * time.Second
 
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
@@ -100,8 +103,11 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return err
 	}
 	defer loops.Close()
-	s := &server{loops: loops, upgrader: newUpgrader(loops), hub: &hub{topics: map[string]*topic{}}, token: set.token}
-	web := &http.Server{Handler: s.routes(), ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute}
+	s := &server{loops: loops, upgrader: newUpgrader(loops), hub: &hub{topics: map[string]*topic{}}, bodies: semaphore.NewWeighted(maxBodies), token: set.token}
+	web := &http.Server{
+		Handler: s.routes(), MaxHeaderBytes: 16 << 10,
+		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute,
+	}
 	defer web.Close()
 	serve, scheme := web.Serve, "http"
 	if set.cert != "" {
@@ -149,24 +155,22 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return loops.Err()
 	}
 	fmt.Fprintf(stdout, "stopping within %v; signal again to kill\n", grace)
-	return s.stop(web)
+	s.stop(web)
+	return loops.Err()
 }
 
 // stop lets each message that was accepted reach its subscribers before they go.
-func (s *server) stop(web *http.Server) error {
+func (s *server) stop(web *http.Server) {
 	ctx, cancel := context.WithTimeout(context.Background(), grace)
 	defer cancel()
-	requests, cancel := context.WithTimeout(ctx, grace/2) // A slow request must leave the subscribers time.
-	defer cancel()
-	err := web.Shutdown(requests)
+	requests, cancelRequests := context.WithTimeout(ctx, requestGrace)
+	defer cancelRequests()
+	web.Shutdown(requests)
+	web.Close() // A request that is still going must not be told that it has published.
 	if s.hub.bridge != nil {
-		select {
-		case <-s.hub.bridge.sync():
-		case <-ctx.Done():
-		}
+		s.hub.bridge.flush(ctx)
 	}
-	if err := cmp.Or(s.loops.Shutdown(ctx), err); err != nil {
-		return fmt.Errorf("connections were cut short: %w", err)
+	if err := s.loops.Shutdown(ctx); err != nil {
+		slog.Warn("reset the subscribers that were not reading", "err", err)
 	}
-	return nil
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/gobwas/ws"
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
@@ -19,10 +21,12 @@ import (
 // channel is its name behind channelPrefix, and a message is its opcode, one byte,
 // and then its payload.
 type bridge struct {
-	client  *redis.Client
-	deliver func(topic string, op ws.OpCode, message []byte)
-	up      atomic.Bool   // Redis answers, and knows of our topics.
-	nudge   chan struct{} // There are changes.
+	client   *redis.Client
+	deliver  func(topic string, op ws.OpCode, message []byte)
+	up       atomic.Bool   // Redis answers, and knows of our topics.
+	nudge    chan struct{} // There are changes.
+	outgoing chan *outgoing
+	room     *semaphore.Weighted // for outgoing, which therefore never blocks
 
 	mu      sync.Mutex
 	wanted  map[string]bool // channels
@@ -53,15 +57,9 @@ func newBridge(address string, deliver func(string, ws.OpCode, []byte)) (*bridge
 	opts.DialerRetries, opts.DialTimeout, opts.ReadTimeout, opts.WriteTimeout = 1, redisTimeout, redisTimeout, redisTimeout
 	return &bridge{
 		client: redis.NewClient(opts), deliver: deliver, nudge: make(chan struct{}, 1),
+		outgoing: make(chan *outgoing, maxOutgoing/1024), room: semaphore.NewWeighted(maxOutgoing),
 		wanted: map[string]bool{}, changed: map[string]bool{}, told: make(chan struct{}),
 	}, nil
-}
-
-func (b *bridge) publish(ctx context.Context, topic string, op ws.OpCode, message []byte) error {
-	if !b.up.Load() {
-		return errRedisAway
-	}
-	return b.client.Publish(ctx, channelPrefix+topic, append([]byte{byte(op)}, message...)).Err()
 }
 
 // want subscribes to a topic or unsubscribes, without blocking. It returns what sync does.
@@ -108,14 +106,15 @@ func (b *bridge) takeChanges(everything bool) (add, drop []string, told chan str
 
 // run keeps a subscription open until ctx ends.
 func (b *bridge) run(ctx context.Context) {
-	defer b.client.Close()
 	for first := true; ; first = false {
 		err := b.subscribe(ctx)
-		if wasUp := b.up.Swap(false); ctx.Err() != nil {
+		if ctx.Err() != nil {
 			return
-		} else if wasUp || first {
-			slog.Error("Redis is away; no message is delivered until it is back", "err", err)
 		}
+		if first && !b.up.Load() {
+			slog.Error("cannot reach Redis; no message is delivered until that works", "err", err)
+		}
+		b.lose(err)
 		select {
 		case <-time.After(redisCheck):
 		case <-ctx.Done():
@@ -136,8 +135,11 @@ func (b *bridge) subscribe(ctx context.Context) error {
 	for first := true; ctx.Err() == nil; first = false {
 		add, drop, told := b.takeChanges(first)
 		err := tell(ctx, sub, add, drop, pongs)
-		if err == nil && !b.up.Swap(true) {
-			slog.Info("connected to Redis")
+		if err == nil && !b.up.Load() { // Publishing has connections of its own, which must work too.
+			if err = b.client.Publish(ctx, channelPrefix, "").Err(); err == nil {
+				b.up.Store(true)
+				slog.Info("connected to Redis")
+			}
 		}
 		if close(told); err != nil {
 			return err

@@ -4,13 +4,17 @@ package main
 
 import (
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os/exec"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
+
+	"github.com/gobwas/ws"
 
 	gorilla "github.com/gorilla/websocket"
 	"github.com/redis/go-redis/v9"
@@ -95,4 +99,41 @@ func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
 	go one.stop()
 	a.expect(gorilla.TextMessage, "the last")
 	a.expectClose(gorilla.CloseGoingAway)
+}
+
+func withRedis(t *testing.T) *instance {
+	free := must(net.Listen("tcp", "127.0.0.1:0"))
+	free.Close()
+	startRedis(t, free.Addr().String())
+	s := spawn(t, "-redis", free.Addr().String())
+	becomes(t, func() int { return s.status("GET", "/healthz", "") }, http.StatusOK)
+	return s
+}
+
+func TestWithRedisAClientMaySendAndHangUp(t *testing.T) {
+	s := withRedis(t)
+	listener := s.subscribe("t")
+	for range 10 {
+		c := s.subscribe("t")
+		must(io.WriteString(c.NetConn(), strings.Repeat(masked(ws.OpText, true, "hello"), 5)))
+		c.Close()
+		for range 5 {
+			listener.expect(gorilla.TextMessage, "hello")
+		}
+	}
+}
+
+func TestBusyClientsCannotMakeRedisCutTheInstanceOff(t *testing.T) {
+	s, large := withRedis(t), masked(ws.OpBinary, true, strings.Repeat("x", maxMessage))
+	quiet := s.subscribe("quiet")
+	var senders sync.WaitGroup
+	for i := range 64 {
+		c := s.subscribe(fmt.Sprint(i))
+		senders.Go(func() { io.WriteString(c.NetConn(), large) })
+	}
+	for i := range 20 {
+		s.publish("quiet", fmt.Sprint(i))
+		quiet.expect(gorilla.TextMessage, fmt.Sprint(i))
+	}
+	senders.Wait()
 }

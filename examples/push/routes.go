@@ -11,11 +11,16 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/gobwas/ws"
 	"github.com/reactor/reactor"
 )
 
-const maxTopic = 256 // bytes
+const (
+	maxTopic  = 256      // bytes
+	maxBodies = 64 << 20 // bytes of requests to publish that are read at once
+)
 
 //go:embed index.html
 var page []byte
@@ -25,6 +30,7 @@ type server struct {
 	loops    *reactor.Reactor
 	upgrader *upgrader
 	hub      *hub
+	bodies   *semaphore.Weighted
 	token    string
 }
 
@@ -56,7 +62,7 @@ func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	t := s.hub.acquire(name)
-	if t.ready != nil {
+	if t.ready != nil && s.hub.bridge.up.Load() {
 		select {
 		case <-t.ready:
 		case <-r.Context().Done(): // The upgrade will fail.
@@ -86,6 +92,11 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 	if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind == "text/plain" {
 		op = ws.OpText
 	}
+	size := int64(min(uint64(r.ContentLength), maxMessage)) // An unknown length is -1.
+	if s.bodies.Acquire(r.Context(), size) != nil {
+		return // The client has gone.
+	}
+	defer s.bodies.Release(size)
 	message, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxMessage))
 	switch _, tooLarge := errors.AsType[*http.MaxBytesError](err); {
 	case tooLarge:

@@ -90,6 +90,8 @@ func TestABadRequestIsToldWhy(t *testing.T) {
 		{"GET /ws?topic=a", "", with(upgrade, "Sec-WebSocket-Key", "short"), 400, "Key"},
 		{"GET /ws?topic=a", "", with(upgrade, "Origin", "http://other.test"), 403, "Origin"},
 		{"GET /ws?topic=a", "", with(upgrade, "Origin", "null"), 403, "Origin"},
+		{"GET /ws?topic=a", "", with(upgrade, "Sec-WebSocket-Key", strings.Repeat("!", 24)), 400, "base64"},
+		{"GET /healthz", "", []string{"Large", strings.Repeat("x", 32<<10)}, 431, "Large"},
 		{"POST /ws?topic=a", "", upgrade, 405, "Method"},
 		{"GET /publish?topic=a", "", token, 405, "Method"},
 		{"POST /publish?topic=a", "", nil, 401, "Bearer"},

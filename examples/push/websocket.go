@@ -6,6 +6,8 @@ package main
 import (
 	"bufio"
 	"bytes"
+	"cmp"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
@@ -33,7 +35,8 @@ const (
 )
 
 // heartbeat is how often clients are pinged. One that says nothing from one ping to
-// the next is dropped. It is a variable so that tests need not wait this long.
+// the next is dropped, as is one so far behind that it has not reached the ping.
+// It is a variable so that tests need not wait this long.
 var heartbeat = 20 * time.Second
 
 var errNoHeartbeat = errors.New("no answer to a ping")
@@ -58,11 +61,12 @@ func frame(op ws.OpCode, message []byte) []byte {
 	return b.Bytes()
 }
 
-// sameOrigin keeps the pages of other sites out. Only browsers send an Origin.
+// sameOrigin keeps the pages of other sites out. Only browsers send an Origin. A plain
+// request may be from an https page, through a proxy that has ended its TLS.
 func sameOrigin(r *http.Request) bool {
 	origin := r.Header.Get("Origin")
 	u, err := url.Parse(origin)
-	return origin == "" || err == nil && strings.EqualFold(u.Host, r.Host)
+	return origin == "" || err == nil && strings.EqualFold(u.Host, r.Host) && (r.TLS == nil || u.Scheme == "https")
 }
 
 // An upgrader puts WebSockets on a Reactor's loops, and finds those that have died.
@@ -112,6 +116,11 @@ func (u *upgrader) upgrade(w http.ResponseWriter, r *http.Request, app endpoint)
 		http.Error(w, "a WebSocket needs HTTP/1.1", http.StatusBadRequest)
 		return false
 	}
+	if _, err := base64.StdEncoding.DecodeString(r.Header.Get("Sec-WebSocket-Key")); err != nil {
+		http.Error(w, "the Sec-WebSocket-Key is not base64", http.StatusBadRequest)
+		return false
+	}
+	r.Header.Set("Connection", strings.Join(r.Header.Values("Connection"), ",")) // Package ws reads only one line.
 	held := &heldResponse{ResponseWriter: w}
 	nc, rw, _, err := ws.UpgradeHTTP(r, held)
 	if nc == nil {
@@ -223,8 +232,8 @@ func (s *webSocket) split(in *reactor.Buffer) (payload []byte, ok bool, err erro
 	if h.OpCode.IsData() {
 		if s.fragmented != 0 || !h.Fin {
 			s.size += int32(copy(input[s.size:], payload))
-			payload, s.fragmented = input[:s.size], max(s.fragmented, h.OpCode)
-			s.op = s.fragmented
+			s.fragmented = cmp.Or(s.fragmented, h.OpCode) // The first fragment has the message's.
+			payload, s.op = input[:s.size], s.fragmented
 		}
 		if s.op == ws.OpText && !s.checkText(payload, h.Fin) {
 			return nil, false, s.close(ws.StatusInvalidFramePayloadData, errors.New("text that is not UTF-8"))
@@ -270,11 +279,11 @@ func (s *webSocket) handle(c *reactor.Conn, payload []byte) error {
 			return s.close(ws.StatusNormalClosure, nil)
 		}
 		code, reason := ws.ParseCloseFrameData(payload)
-		switch err := ws.CheckCloseFrameData(code, reason); {
-		case err == ws.ErrProtocolInvalidUTF8:
-			return s.close(ws.StatusInvalidFramePayloadData, err)
-		case err != nil, code > ws.StatusRangePrivate.Max:
+		switch newer := code >= 1012 && code <= 1014; { // These were registered after package ws's list.
+		case !newer && ws.CheckCloseFrameData(code, "") != nil, code > ws.StatusRangePrivate.Max:
 			return s.close(ws.StatusProtocolError, errors.New("a bad close code"))
+		case !utf8.ValidString(reason):
+			return s.close(ws.StatusInvalidFramePayloadData, ws.ErrProtocolInvalidUTF8)
 		}
 		return s.close(code, nil)
 	}

@@ -36,6 +36,7 @@ func TestEachBreachOfTheProtocolGetsItsCloseCode(t *testing.T) {
 		"an empty close":             {masked(ws.OpClose, true, ""), 1000},
 		"a normal close":             {masked(ws.OpClose, true, "\x03\xe8bye"), 1000},
 		"a private close code":       {masked(ws.OpClose, true, "\x0f\xa0"), 4000},
+		"a newer close code":         {masked(ws.OpClose, true, "\x03\xf5"), 1013},
 		"half a close code":          {masked(ws.OpClose, true, "\x03"), 1002},
 		"a reserved close code":      {masked(ws.OpClose, true, "\x03\xed"), 1002},
 		"a close code out of range":  {masked(ws.OpClose, true, "\x13\x88"), 1002},
