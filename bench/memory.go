@@ -35,6 +35,28 @@ func (s scenario) alone(b *bench, t *table, f func(*process, *row) error) error 
 // memory measures how much a server grows for each idle connection.
 func (s scenario) memory(b *bench, t *table) error { return s.alone(b, t, s.grow) }
 
+// subscribers measures how much a hub grows for each, and then that all are served.
+func (s scenario) subscribers(b *bench, t *table) error {
+	return s.alone(b, t, func(p *process, r *row) error {
+		defer p.stop()
+		first := s.Config
+		first.Conns = 50 // These pay the costs that come once.
+		all, err := load.Fanout(p.addr, s.mode, first)
+		if err != nil {
+			return err
+		}
+		defer all.Close()
+		before, err1 := p.resident()
+		err2 := all.Join(s.Conns)
+		after, err3 := p.resident()
+		r.add(resident, (after-before)/float64(s.Conns))
+		if err := cmp.Or(err1, err2, err3); err != nil {
+			return err
+		}
+		return all.Run(new(load.Result), func(time.Duration) bool { return false })
+	})
+}
+
 // stalled measures how much a server grows for members that read nothing.
 func (s scenario) stalled(b *bench, t *table) error {
 	return s.alone(b, t, func(p *process, r *row) error {
@@ -70,7 +92,7 @@ func (s scenario) flood(b *bench, t *table) error {
 		var result load.Result
 		used, err := p.cpuDuring(func() error { return members.Flood(&result, 5*time.Second) })
 		r.add(strangerP99, micros(quantile(result.Latencies, 0.99)))
-		r.add(rate, float64(result.Messages)/result.Elapsed.Seconds())
+		r.add(answers, float64(len(result.Latencies)))
 		r.add(busy, 100*used.Seconds()/result.Elapsed.Seconds())
 		return err
 	})
@@ -100,9 +122,6 @@ func (s scenario) grow(p *process, r *row) error {
 				return err
 			}
 			loads = append(loads, l)
-			if s.mode == serve.Push { // A message would go to the earlier groups too.
-				continue
-			}
 			if err := l.Run(new(load.Result), func(time.Duration) bool { return false }); err != nil {
 				return err
 			}
@@ -110,10 +129,7 @@ func (s scenario) grow(p *process, r *row) error {
 		return nil
 	}
 	collected := func() (float64, error) {
-		var err1 error
-		if s.mode != serve.Push {
-			_, err1 = p.ask("collect")
-		}
+		_, err1 := p.ask("collect")
 		n, err2 := p.resident()
 		return n, cmp.Or(err1, err2)
 	}

@@ -29,8 +29,9 @@ type server struct {
 	pkg, tags string   // how to build it, unless
 	path      string   // it is built already
 	args      []string // beyond the usual ones, which they override
-	conns     int      // if not 0, in place of the scenario's
-	foreign   bool     // It takes only its own args, and must be killed.
+	env       []string
+	conns     int  // if not 0, in place of the scenario's
+	foreign   bool // It takes only its own args, and must be killed.
 }
 
 func (s server) String() string { return s.name }
@@ -55,9 +56,13 @@ var hubs = []server{
 	{name: "reactor", role: subject, pkg: pushExample, foreign: true, args: []string{"-addr", serve.Addr, "-loops", "0"}},
 	{name: "gorilla", pkg: "./servers/gorilla"},
 	{name: "gws", pkg: "./servers/gws"},
+	{name: "gws-1P", pkg: "./servers/gws", env: onOneP},
 	{name: "nbio", pkg: "./servers/nbiows"},
 	{name: "bun", role: yardstick, path: "bun", foreign: true, args: []string{"run", "servers/bun/hub.js"}},
 }
+
+// onOneP suits a peer that hands work between goroutines, since it has only one core.
+var onOneP = []string{"GOMAXPROCS=1"}
 
 const pushExample = "../examples/push"
 
@@ -115,7 +120,7 @@ func (b *bench) launch(t *table, srv server, s scenario, env ...string) (*proces
 			cmd.Args = append(cmd.Args, "-cpuprofile", filepath.Join(b.profiles, t.name+"-"+srv.name+".pprof"))
 		}
 	}
-	cmd.Args, cmd.Env, cmd.Stderr = append(cmd.Args, srv.args...), append(os.Environ(), env...), os.Stderr
+	cmd.Args, cmd.Env, cmd.Stderr = append(cmd.Args, srv.args...), slices.Concat(os.Environ(), env, srv.env), os.Stderr
 	if s.Secure {
 		cert, key := filepath.Join(b.dir, "cert.pem"), filepath.Join(b.dir, "key.pem")
 		if err := serve.WriteCertificate(cert, key); err != nil {

@@ -24,7 +24,7 @@ func pushWorkloads() (all []workload) {
 		}, workload{
 			name: scheme + "-idle", label: "Idle subscribers, " + scheme,
 			about: "8,000 idle subscribers over " + scheme + ": growth of resident memory, with no forced collection",
-			run:   hub(8000, 1).memory, metrics: []metric{resident},
+			run:   hub(8000, 1).subscribers, metrics: []metric{resident},
 			targets: []target{{metric: resident, limit: 1, headline: true}, {metric: resident, against: "bun"}},
 		})
 	}
@@ -33,17 +33,18 @@ func pushWorkloads() (all []workload) {
 
 var (
 	broadcasters = []string{"gnet", "gnet-opt", "nbio", "net"}
+	netOnOneP    = []server{{name: "net-1P", pkg: "./servers/net", env: onOneP}}
 	oneMessage   = load.Config{Conns: 1000, Size: 256}
 	burst        = load.Config{Conns: 1000, Size: 256, Depth: 16}
 )
 
 var broadcastWorkloads = []workload{{
 	name: "broadcast", label: "Broadcast", about: "1,000 members, one message of 256 B at a time",
-	run: scenario{Config: oneMessage, mode: serve.Broadcast, against: broadcasters}.traffic, metrics: trafficMetrics,
+	run: scenario{Config: oneMessage, mode: serve.Broadcast, against: broadcasters, also: netOnOneP}.traffic, metrics: trafficMetrics,
 	targets: []target{{metric: cpu, limit: 0.95, headline: true}},
 }, {
 	name: "burst", label: "Broadcast, bursts", about: "As broadcast, in bursts of 16 that every server publishes one by one",
-	run: scenario{Config: burst, mode: serve.Broadcast, against: broadcasters}.traffic, metrics: trafficMetrics,
+	run: scenario{Config: burst, mode: serve.Broadcast, against: broadcasters, also: netOnOneP}.traffic, metrics: trafficMetrics,
 	targets: []target{{metric: cpu, limit: 0.55, headline: true}},
 }, {
 	name: "burst-loops", about: "As burst, on two loops that share the server's core",
@@ -55,16 +56,16 @@ var broadcastWorkloads = []workload{{
 	run:     scenario{Config: load.Config{Conns: 5000, Size: 64 << 10, Depth: 8}, mode: serve.Stalled, against: broadcasters}.stalled,
 	metrics: []metric{grown}, targets: []target{{metric: grown, limit: 1, against: "net", headline: true}},
 }, {
-	name: "flood", about: "10,000 members, a publisher that always has 16 messages of 256 B under way, and a stranger who asks for an echo",
+	name: "flood", about: "10,000 members, a publisher that always has 16 messages of 256 B on their way back to itself, and a stranger who asks for an echo",
 	run:     scenario{Config: load.Config{Conns: 10_000, Size: 256, Depth: 16}, mode: serve.Broadcast, against: broadcasters}.flood,
-	metrics: []metric{strangerP99, rate, busy}, targets: []target{{metric: strangerP99}},
+	metrics: []metric{strangerP99, answers, busy}, targets: []target{{metric: strangerP99}},
 }, {
 	name: "audience", about: "As broadcast, with 10,000 members against 1,000",
 	run: scenario{Config: load.Config{Conns: 10_000, Size: 256}, mode: serve.Broadcast,
 		also: []server{{name: "1,000", pkg: "./servers/reactor", conns: 1000}}}.traffic,
 	metrics: trafficMetrics, targets: []target{{metric: cpu}},
 }, {
-	name: "group", about: "Joining and leaving a Group, and queuing a message for a member, with 10,000 members against 1,000",
+	name: "group", about: "Joining and leaving a Group, and queuing the rest of a burst for a member, with 10,000 members against 1,000",
 	run:     microAgainst("1,000"),
 	metrics: []metric{nanos("join"), nanos("leave"), nanos("queue")},
 	targets: []target{{metric: nanos("join")}, {metric: nanos("leave")}, {metric: nanos("queue")}},

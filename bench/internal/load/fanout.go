@@ -23,6 +23,7 @@ import (
 type Audience struct {
 	Config
 	addr       netip.AddrPort
+	mode       string
 	webSocket  bool
 	members    []member
 	seq        int
@@ -38,18 +39,24 @@ type member struct {
 // Fanout connects to a server in mode Broadcast, Stalled or Push.
 func Fanout(addr netip.AddrPort, mode string, cfg Config) (*Audience, error) {
 	cfg.Depth = max(cfg.Depth, 1)
-	a := &Audience{Config: cfg, addr: addr, webSocket: mode == serve.Push}
-	for range cfg.Conns {
-		if err := a.join(mode); err != nil {
-			a.Close()
-			return nil, err
-		}
+	a := &Audience{Config: cfg, addr: addr, mode: mode, webSocket: mode == serve.Push}
+	if err := a.Join(cfg.Conns); err != nil {
+		a.Close()
+		return nil, err
 	}
 	return a, nil
 }
 
-func (a *Audience) join(mode string) error {
-	s, err := connectSpinner(a.addr, mode == serve.Stalled)
+// Join adds n members.
+func (a *Audience) Join(n int) (err error) {
+	for ; n > 0 && err == nil; n-- {
+		err = a.join()
+	}
+	return err
+}
+
+func (a *Audience) join() error {
+	s, err := connectSpinner(a.addr, a.mode == serve.Stalled)
 	if err != nil {
 		return err
 	}
@@ -136,7 +143,7 @@ func (a *Audience) Run(r *Result, more func(time.Duration) bool) error {
 }
 
 // Stall publishes a burst and calls f before any member reads. Since small buffers
-// are slow to drain, only a few then check what they get.
+// are slow to drain, only two then check it all, and the rest that it begins.
 func (a *Audience) Stall(f func() error) error {
 	all := a.members
 	defer func() { a.members = all }()
@@ -145,6 +152,11 @@ func (a *Audience) Stall(f func() error) error {
 	}
 	if err := f(); err != nil {
 		return err
+	}
+	for _, m := range all {
+		if start, err := m.in.Peek(16); err != nil || !bytes.Equal(start, payload(0, 16)) {
+			return errors.Join(errMismatch, err)
+		}
 	}
 	a.members = []member{all[0], all[len(all)-1]}
 	return a.collect()
@@ -198,8 +210,12 @@ func (a *Audience) Flood(r *Result, d time.Duration) error {
 			err = errors.Join(err, a.publish(a.Depth-a.seq+received[0]/a.Size))
 		}
 	}
-	for _, n := range received {
-		r.Messages += n / a.Size
+	for i := 0; i < len(received) && err == nil; i++ { // Every member must be getting them.
+		for began := time.Now(); received[i] == 0 && err == nil; {
+			if err = drain(i); time.Since(began) > patience {
+				return errSilent
+			}
+		}
 	}
 	return err
 }

@@ -1,7 +1,8 @@
 // Command gorilla is a WebSocket hub on github.com/gorilla/websocket.
 //
 // It frames a message once and writes it to each client from the publisher's
-// goroutine. That is its cheapest way, though one slow client would hold up all.
+// goroutine. That is the cheapest way that it has, though one slow client would hold up
+// all. It has no call that sends several messages at once.
 package main
 
 import (

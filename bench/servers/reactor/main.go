@@ -107,7 +107,7 @@ func await(c *reactor.Conn, in *reactor.Buffer) error {
 }
 
 func relay(client *reactor.Conn) reactor.Handler {
-	// Keep-alive is off, as it is for package net.
+	// As for package net, no option of keep-alive is set for each connection.
 	server := serve.Must(client.Loop().Dial("tcp", serve.Backend, func(server *reactor.Conn) reactor.Handler {
 		return reactor.Relay(server, client)
 	}, reactor.WithKeepAlive(0)))
