@@ -84,13 +84,21 @@ func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep boo
 		return false
 	}
 	defer c.settleAndUnlock()
-	if !m.left && c.writable() && c.out.exceeds(c.cfg.outputLimit) {
-		c.makeWay(true) // The member is not to blame if its loop has not offered the kernel all this.
-	}
 	if m.left || !c.writable() {
 		return false
 	}
-	c.outbox().share(message, in.blockFor(&c.ch.loop.account))
+	// The member is not to blame for output that its loop has yet to offer the kernel.
+	if over := c.out.exceeds(c.cfg.outputLimit); over || int64(len(message)) > c.room() {
+		c.makeWay(over)
+	}
+	switch {
+	case !c.writable():
+		return false
+	case in.skipped && c.out.keepsMoreThanItUses():
+		c.outbox().write(message)
+	default:
+		c.outbox().share(message, in.blockFor(&c.ch.loop.account))
+	}
 	if !c.has(pendingBroadcast) && !c.scheduled && c.hasOutput() {
 		c.pending |= pendingBroadcast
 		asleep = c.ch.loop.queueSend(c)

@@ -18,16 +18,25 @@ func (c *Conn) chargeInput() {
 	}
 }
 
+func (c *Conn) keptAlive() int64 {
+	return c.inputCharged + c.out.keptAlive() + c.transport.wire().keptAlive()
+}
+
 // held and evict make a Conn a holder. They take mu.
 
 func (c *Conn) held() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.inputCharged + c.out.keptAlive() + c.transport.wire().keptAlive()
+	return c.keptAlive()
 }
 
+// evict frees at least half of what the connection holds.
 func (c *Conn) evict() {
 	c.mu.Lock()
 	defer c.settleAndUnlock()
-	c.abortWith(ErrMemoryLimit)
+	before := c.keptAlive()
+	c.send() // Its output may be waiting only for its loop.
+	if c.keptAlive() > before/2 {
+		c.abortWith(ErrMemoryLimit)
+	}
 }

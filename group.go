@@ -24,6 +24,7 @@ type Group struct {
 	// one order. Its holder may take mu, or a Conn's lock.
 	publishing sync.Mutex
 	latest     weak.Pointer[pack] // An idle group keeps no memory.
+	skips      bool               // WriteIf has left a member out.
 
 	// mu guards what follows. Its holder may take a Conn's lock. Joining and leaving
 	// need only this one, and so never wait for a publisher.
@@ -122,8 +123,8 @@ func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 	}
 
 	g.publishing.Lock()
-	// A member that skips most messages should not keep a whole pack alive for each of the rest.
-	g.publish(p, *chosen, 2*len(*chosen) >= len(asked))
+	g.skips = g.skips || len(*chosen) < len(asked)
+	g.publish(p, *chosen, 2*len(*chosen) >= len(asked)) // A message for a few would only fill the others' pack.
 	newcomers := g.holdPlaces(joins)
 	g.publishing.Unlock()
 	clear(*chosen)
@@ -176,6 +177,7 @@ func (g *Group) publish(p []byte, members []*member, mayPack bool) {
 	case in == nil || cap(in.buf)-len(in.buf) < len(p):
 		// A pack is never larger than a copy for each member would be.
 		in = &pack{buf: make([]byte, 0, min(len(p)*min(len(members), maxChunk), maxChunk))}
+		in.skipped = g.skips
 		g.latest = weak.Make(in)
 	}
 	in.buf = append(in.buf, p...)

@@ -171,6 +171,79 @@ func TestAMemberThatLagsIsAbortedAlone(t *testing.T) {
 	equal(t, g.Len(), 1)
 }
 
+func TestABurstIsOfferedToTheKernelBeforeAMemberIsBlamed(t *testing.T) {
+	for name, opts := range map[string]struct {
+		loop   reactor.Option
+		socket reactor.SocketOption
+	}{
+		"by its watermark":    {reactor.WithMemoryLimit(0), reactor.WithWatermarks(0, 64*KiB)},
+		"by the memory limit": {reactor.WithMemoryLimit(64 * KiB), reactor.WithWatermarks(0, MiB)},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := serveOn(t, newReactor(t, reactor.WithLoops(1), opts.loop), "tcp", reactor.Handler{}, opts.socket)
+			var g reactor.Group
+			var peers []peer
+			for range 4 {
+				p, c := s.connect()
+				setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 200*KiB) // The kernel can take the whole burst.
+				g.Add(c)
+				peers = append(peers, p)
+			}
+			burst := noise(100 * KiB)
+			onLoop(t, s.r.Loops()[0], func() {
+				for message := range slices.Chunk(burst, KiB) {
+					g.WriteIf(message, func(c *reactor.Conn) bool { return !c.Congested() })
+				}
+			})
+			for _, p := range peers {
+				sameBytes(t, p.read(len(burst)), burst)
+			}
+		})
+	}
+}
+
+func TestAStalledMemberThatIsMostlySkippedKeepsLittleAlive(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	var g reactor.Group
+	p, slow := s.connect()
+	filler := stall(t, slow)
+	g.Add(slow)
+	for range 16 {
+		other, c := s.connect()
+		g.Add(c)
+		go io.Copy(io.Discard, other)
+	}
+	var want []byte
+	for i, message := range slices.Collect(slices.Chunk(noise(2*MiB), 512)) {
+		if i%16 == 0 {
+			want = append(want, message...)
+		}
+		g.WriteIf(message, func(c *reactor.Conn) bool { return c != slow || i%16 == 0 })
+	}
+	eventually(t, "the others have all", func() bool { return s.r.Stats().Queued == int64(slow.Buffered()) })
+	atMost(t, int(s.r.Stats().Memory), 2*len(want)+256*KiB)
+	p.read(filler)
+	sameBytes(t, p.read(len(want)), want)
+}
+
+func TestALoggerMayPublish(t *testing.T) {
+	var g reactor.Group
+	published := make(chan error, 1)
+	front := serveOn(t, newReactor(t, onLog(func() { published <- errOf(g.Write([]byte("news"))) })), "tcp", echoHandler, fromLoopback)
+	s := serve(t, reactor.Handler{})
+	var p peer
+	for range 64 {
+		var c *reactor.Conn
+		p, c = s.connect()
+		g.Add(c)
+	}
+	fallsAsleep(t, s.r.Loops()[0])
+	defer hold(t, newLoop(t))() // Some loop is in a callback, so Write asks who is publishing.
+	dial(t, front.Addr()).send("junk")
+	ok(t, await(t, published))
+	p.expect("news")
+}
+
 func TestTinyMessagesFromTwoGroupsCannotOutgrowTheOutputLimit(t *testing.T) {
 	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithOutputLimit(MiB))
 	var groups [2]reactor.Group

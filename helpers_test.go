@@ -252,6 +252,15 @@ func (b *logBuffer) option() reactor.Option {
 	return reactor.WithLogger(slog.New(slog.NewTextHandler(b, nil)))
 }
 
+// onLog has f called for each line that is logged.
+func onLog(f func()) reactor.Option {
+	return reactor.WithLogger(slog.New(slog.NewTextHandler(callOnWrite(f), nil)))
+}
+
+type callOnWrite func()
+
+func (f callOnWrite) Write(p []byte) (int, error) { f(); return len(p), nil }
+
 func newReactor(t *testing.T, opts ...reactor.Option) *reactor.Reactor {
 	t.Helper()
 	guard(t)

@@ -24,7 +24,7 @@ const largeAudience = 64
 // would send twice to each member. So they are woken when the callback returns.
 func wakeForSends(loops []*Loop, members int) {
 	if len(loops) > 0 && members >= largeAudience && anyLoopInCallback() {
-		if publisher := loopOf(goroutineID()); publisher != nil {
+		if publisher := loopOf(goroutineID()); publisher != nil && publisher.inCallback.Load() {
 			publisher.toWake = append(publisher.toWake, loops...)
 			return
 		}

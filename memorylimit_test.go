@@ -4,11 +4,13 @@ package reactor_test
 
 import (
 	"encoding/binary"
+	"net"
 	"sync"
 	"sync/atomic"
 	"testing"
 
 	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
 )
 
 func TestMemoryCountsWhatIsHeldWithNoLimit(t *testing.T) {
@@ -120,4 +122,21 @@ func TestTheMemoryLimitEndsAllWhoKeepASharedBacklogAlive(t *testing.T) {
 	for g.Len() > 1 {
 		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
 	}
+}
+
+func TestASliceThatIsQueuedTwiceCountsAgainstItsHolderToTheEnd(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithMemoryLimit(4*MiB)), "tcp", reactor.Handler{})
+	p, hog := s.connect()
+	_, modest := s.connect()
+	stall(t, modest)
+	setOption(t, hog, unix.SOL_SOCKET, unix.SO_SNDBUF, 64*KiB)
+	p.Conn.(*net.TCPConn).SetReadBuffer(64 * KiB)
+	large := noise(3*MiB + 512*KiB)
+	hog.WriteShared(large)
+	hog.WriteShared(large)
+	p.read(len(large) + 1)
+	modest.Write(noise(MiB))
+	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+	wantErr(t, errOf(hog.Write(nil)), net.ErrClosed)
+	ok(t, errOf(modest.Write(nil)))
 }

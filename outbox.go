@@ -69,6 +69,9 @@ func (o *outbox) keptAlive() int64 {
 	return o.kept
 }
 
+// keepsMoreThanItUses reports whether most of that memory holds others' messages.
+func (o *outbox) keepsMoreThanItUses() bool { return o != nil && o.kept > 2*(o.inMemory+maxChunk) }
+
 // expect says that writes of size bytes in all are coming, so that they take one chunk.
 func (o *outbox) expect(size int) { o.nextChunk = size }
 
@@ -109,8 +112,11 @@ func (o *outbox) share(p []byte, block *sharedBlock) {
 		return
 	}
 	s := sharedSegments.Get().(*segment)
-	*s = segment{kind: segmentShared, buf: p, largest: len(p), block: block, keepsBlock: !o.refersLately(block)}
-	if block.retain(); s.keepsBlock {
+	*s = segment{kind: segmentShared, buf: p, largest: len(p), block: block, keepsBlock: true}
+	block.retain()
+	if earlier := o.latelyIn(block); earlier != nil && earlier.keepsBlock {
+		earlier.keepsBlock = false // The block lives until the last of them has left.
+	} else {
 		o.kept += block.size
 	}
 	o.shared++
@@ -132,14 +138,14 @@ func (o *outbox) extends(p []byte) bool {
 	return true
 }
 
-// refersLately reports whether one of the last few segments lies in block.
-func (o *outbox) refersLately(block *sharedBlock) bool {
+// latelyIn returns the latest of the last few segments that lies in block, or nil.
+func (o *outbox) latelyIn(block *sharedBlock) *segment {
 	for s, n := o.tail, 0; s != nil && n < 4; s, n = s.prev, n+1 {
 		if s.block == block {
-			return true
+			return s
 		}
 	}
-	return false
+	return nil
 }
 
 // endWrite says that the last size bytes were one write.
