@@ -49,6 +49,10 @@ type PacketConn struct {
 	sendErr   error  // about one of them, to be logged
 	peerErr   error  // that a send found on a connected socket, to be delivered
 
+	// broadcasts has the interface's address for each subnet's broadcast address that
+	// a datagram has come to. No datagram can leave from the latter.
+	broadcasts map[netip.Addr]netip.Addr
+
 	// Loop only.
 	log quietLog
 }
@@ -247,6 +251,12 @@ func (pc *PacketConn) deliver(d *datagram, failure error) {
 	p := Packet{Data: slices.Clip(d.data), From: d.peer, To: pc.local, Err: failure}
 	if d.to.IsValid() {
 		p.To = netip.AddrPortFrom(d.to, pc.local.Port())
+	}
+	if d.to != d.from && d.to.IsValid() && !d.to.IsMulticast() {
+		if pc.broadcasts == nil {
+			pc.broadcasts = make(map[netip.Addr]netip.Addr)
+		}
+		pc.broadcasts[d.to] = d.from
 	}
 	var peer net.Addr
 	if l.stalls != nil {

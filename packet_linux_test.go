@@ -79,6 +79,22 @@ func TestRepliesLeaveFromTheAddressThatWasAsked(t *testing.T) {
 	}
 }
 
+func TestALaterReplyToASubnetsBroadcastLeavesFromTheInterface(t *testing.T) {
+	if !epoll {
+		t.Skip("needs epoll")
+	}
+	packets, uc := make(chan reactor.Packet, 1), onWildcard(t, "udp4")
+	own := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), uc.LocalAddr().(*net.UDPAddr).AddrPort().Port())
+	broadcast := netip.AddrPortFrom(netip.MustParseAddr("127.255.255.255"), own.Port())
+	pc := must(newLoop(t).AdoptPacket(uc, func(_ *reactor.PacketConn, p reactor.Packet) { packets <- p }))
+	client := udpClient(t, own.Addr())
+	must(client.WriteToUDPAddrPort([]byte("anyone?"), broadcast))
+	p := await(t, packets)
+	same(t, p.To, broadcast)
+	must(pc.WriteFrom([]byte("here"), p.To.Addr(), p.From))
+	expectFrom(t, client, "here", own)
+}
+
 func TestThePortableBackEndSaysThatItCannotChooseASource(t *testing.T) {
 	if epoll {
 		t.Skip("needs the tag reactor_poll")

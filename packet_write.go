@@ -33,8 +33,8 @@ func (pc *PacketConn) WriteTo(p []byte, to netip.AddrPort) (int, error) {
 // WriteFrom is WriteTo from one of this host's addresses: for a reply, the packet's
 // To. That matters on a wildcard address, where the kernel would choose by its
 // routes. If from is the zero value, a wildcard, multicast or 255.255.255.255, the
-// kernel does choose. On macOS and the BSDs, any other address but the socket's own
-// is errors.ErrUnsupported.
+// kernel does choose, and a subnet's broadcast address stands for its interface's.
+// On macOS and the BSDs, any other address but the socket's own is errors.ErrUnsupported.
 func (pc *PacketConn) WriteFrom(p []byte, from netip.Addr, to netip.AddrPort) (int, error) {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
@@ -47,6 +47,8 @@ func (pc *PacketConn) write(op string, d datagram) (int, error) {
 	to := unmapped(cmp.Or(d.peer, pc.peer))
 	if from := d.from; from == pc.local.Addr() || from.IsUnspecified() || from.IsMulticast() || from == limitedBroadcast {
 		d.from = netip.Addr{}
+	} else if own, isBroadcast := pc.broadcasts[from]; isBroadcast {
+		d.from = own
 	}
 	switch {
 	case !to.IsValid() || !pc.ipv6() && !to.Addr().Is4():
