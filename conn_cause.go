@@ -40,7 +40,14 @@ func (c *Conn) joinCause(err error) {
 	case first == nil:
 		c.ensureExtras().err = err
 	default:
-		c.extras.err = fmt.Errorf("%w; then %w", first, err)
+		c.extras.err = &laterCause{first, err}
 	}
 	c.extras.causes++
 }
+
+// A laterCause is two errors. Unlike fmt.Errorf, making one does not call their Error
+// methods, which are a user's code and may want the lock.
+type laterCause struct{ first, then error }
+
+func (e *laterCause) Error() string   { return fmt.Sprintf("%v; then %v", e.first, e.then) }
+func (e *laterCause) Unwrap() []error { return []error{e.first, e.then} }

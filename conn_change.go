@@ -33,8 +33,9 @@ func (c *Conn) SetHandler(h Handler) {
 // SetOptions changes this connection's timeouts, watermarks and limits, as after a
 // login: it takes WithIdleTimeout, WithReadTimeout, WithOpenTimeout,
 // WithCloseTimeout, WithWatermarks, WithInputLimit, WithOutputLimit and
-// WithMaxInFlight. All timeouts then count from this call, though a dial that is
-// under way is given no longer than it had. After an error nothing has changed.
+// WithMaxInFlight. All timeouts then count from this call, though package net, if it
+// is dialling a name or with [WithDialer], gets no longer than it had. After an error
+// nothing has changed.
 func (c *Conn) SetOptions(opts ...SocketOption) error {
 	c.mu.Lock()
 	defer c.unlock()

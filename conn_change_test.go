@@ -63,6 +63,21 @@ func TestANewHandlerHearsWhatItMissedAndOnlyTheLastGetsOnClose(t *testing.T) {
 	equal(t, len(events), 0)
 }
 
+func TestFramesStopsForANewHandlerOverAUsersOwnBufferToo(t *testing.T) {
+	frames := reactor.Frames(reactor.Lines, func(c *reactor.Conn, _ []byte) error {
+		c.SetHandler(reactor.Handler{})
+		return nil
+	})
+	p, _ := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		var own reactor.Buffer
+		in.WriteTo(&own)
+		frames(c, &own)
+		return echo(c, &own)
+	}}).connect()
+	p.send("upgrade\nnext protocol\n")
+	p.expect("next protocol\n")
+}
+
 func TestSetHandlerDuringSetupWins(t *testing.T) {
 	events, ln := make(chan string, 8), listen(t, "tcp")
 	k := must(newLoop(t).Connect("tcp", ln.Addr().String(), func(c *reactor.Conn) reactor.Handler {

@@ -60,7 +60,8 @@ func (c *Conn) askToFinish() {
 }
 
 func (c *Conn) owesShutdown() bool {
-	return c.has(pendingShutdown) && !c.has(pendingSetup) && !c.owesOpen() && !c.closing() &&
+	hasHandler := c.stage != awaitingHeader && !c.has(pendingSetup)
+	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closing() &&
 		(c.handler.OnShutdown != nil || !c.awaiting())
 }
 

@@ -403,3 +403,17 @@ func TestInputSurvivesAFailureThatBothAWriteAndThePollerFind(t *testing.T) {
 	wantErrType[*os.SyscallError](t, s.closeErr())
 	equal(t, got.String(), "last words")
 }
+
+type errorAbout struct{ c *reactor.Conn }
+
+func (e errorAbout) Error() string { return "bad request from " + e.c.RemoteAddr().String() }
+
+func TestAnErrorsTextMayUseItsConnection(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	_, c := s.connect()
+	onLoop(t, c.Loop(), func() {
+		c.CloseWithError(errorAbout{c})
+		c.Abort(errBoom)
+	})
+	wantErrText(t, s.closeErr(), fmt.Sprint("bad request from ", c.RemoteAddr(), "; then ", errBoom))
+}

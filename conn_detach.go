@@ -10,7 +10,8 @@ import "net"
 //
 // nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options or, under
 // TLS, a *tls.Conn that goes on with the session, and unread is then plain text.
-// Either can be adopted again.
+// Either can be adopted again. A plain one has the socket's own addresses, so if they
+// came from a PROXY header, ask c for them.
 func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	if f == nil {
 		return errNoFunc

@@ -64,12 +64,17 @@ func (c *Conn) finishConnecting() {
 		err = errRefused
 	}
 	if err != nil {
-		to := net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.remote.String()))
-		c.abortWith(&net.OpError{Op: "dial", Net: c.remote.Network(), Addr: to, Err: err})
+		remote = net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.remote.String()))
+	}
+	if local == nil || err == errRefused {
+		c.abortWith(&net.OpError{Op: "dial", Net: c.remote.Network(), Addr: remote, Err: err})
 		return
 	}
 	c.local, c.remote, c.hungUp = local, remote, false
 	c.beginHandshake(socketConnected)
+	if err != nil {
+		c.failSocket(err) // What the peer sent before its reset is still delivered.
+	}
 }
 
 // isSelf reports whether a socket has connected to itself. That happens when nobody
@@ -92,7 +97,11 @@ func (c *Conn) readProxyHeader() {
 	c.in = l.area.keep(c.in, in, 0)
 	switch {
 	case err != nil:
-		l.badHeaders.error(l.cfg, "reactor: closed a trusted proxy's connection", c.remote, err)
+		proxy := c.remote
+		c.call(func() error { // The logger is a user's code.
+			l.badHeaders.error(l.cfg, "reactor: closed a trusted proxy's connection", proxy, err)
+			return nil
+		})
 		c.abortWith(err)
 	case header.size > 0:
 		c.local, c.remote = cmp.Or(header.local, c.local), cmp.Or(header.remote, c.remote)

@@ -55,7 +55,8 @@ func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if in != c.in { // This is not OnData's own input, which alone would be offered again.
-		return c.stage != handshaking && !c.closing() && c.pauses == 0 && !c.sinkIsFull()
+		replaced := c.has(pendingHandler) && c.has(pendingOpen)
+		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
 	}
 	if count%framesBetweenClocks == 0 && c.canOfferAgain() && clock()-c.ch.loop.now > workBudget {
 		c.offerAgain()

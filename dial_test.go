@@ -12,6 +12,8 @@ import (
 	"net/http"
 	"os"
 	"runtime"
+	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -309,4 +311,19 @@ func TestADialOnTheLoopHasTheAddressesOptionsAndErrorsOfPackageNet(t *testing.T)
 			equal(t, wantErrType[*net.OpError](t, got).Addr, wantErrType[*net.OpError](t, want).Addr)
 		}
 	}
+}
+
+func TestADialDeliversWhatCameBeforeAResetThatItsLoopSawLate(t *testing.T) {
+	ln, l := listen(t, "tcp"), newLoop(t)
+	var got strings.Builder
+	s := newSpy(t, reactor.Handler{OnData: collect(&got)})
+	release := hold(t, l)
+	c := must(l.Dial("tcp", ln.Addr().String(), s.setup))
+	p := accept(t, ln)
+	from := p.RemoteAddr().String()
+	p.send("421 busy\n")
+	p.reset()
+	release()
+	wantErr(t, s.closeErr(), syscall.ECONNRESET)
+	equal(t, []string{got.String(), c.LocalAddr().String(), c.RemoteAddr().String()}, []string{"421 busy\n", from, ln.Addr().String()})
 }

@@ -185,7 +185,7 @@ func WithInput(p []byte) SocketOption {
 // A trusted peer whose header is bad, or does not come within the open timeout, is
 // closed with no call of setup. Any other peer is served as it is, and its bytes
 // are never taken for a header. On TCP there must be at least one prefix. On a
-// Unix socket every peer is trusted.
+// Unix socket every peer is trusted. Drain and Shutdown wait for a header that is due.
 func WithProxyProtocol(trusted ...netip.Prefix) SocketOption {
 	trusted = append([]netip.Prefix{}, trusted...)
 	return SocketOption{"WithProxyProtocol", accepted | byAdopt, func(cfg *socketConfig) error {

@@ -4,6 +4,7 @@ package reactor_test
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -11,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -84,11 +86,32 @@ func TestATrustedPeerWithoutAGoodHeaderIsClosedUnseen(t *testing.T) {
 	dial(t, patient.Addr()).sendAll([]byte("PROXY TCP4"))
 	hasty := must(r.Listen("tcp", loopback, setup, fromLoopback, reactor.WithOpenTimeout(100*time.Millisecond)))
 	dial(t, hasty.Addr()).expectReset()
-	dial(t, patient.Addr())
+	dial(t, patient.Addr()).closeWrite()
 	eventually(t, "the last is accepted", func() bool { return r.Stats().Accepted == 5 })
 	ok(t, shutdown(r))
 	equal(t, []int64{r.Stats().ClosedOther, r.Stats().ClosedTimeout}, []int64{4, 1})
 	equal(t, strings.Count(log.String(), "bad PROXY header"), 1)
+}
+
+func TestDrainWaitsForAHeaderThatIsDue(t *testing.T) {
+	s := serve(t, reactor.Handler{OnData: echo, OnShutdown: func(*reactor.Conn) error { return nil }}, fromLoopback)
+	p := dial(t, s.Addr())
+	eventually(t, "it is on its loop", func() bool { return s.r.Stats().Conns == 1 })
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
+	defer cancel()
+	wantErr(t, s.r.Drain(ctx), context.DeadlineExceeded)
+	p.send(proxyLine)
+	p.ping()
+}
+
+func TestTheLoggerMayLookAtTheConnectionWhoseHeaderIsBad(t *testing.T) {
+	var r *reactor.Reactor
+	looked := make(chan []*reactor.Conn, 1)
+	r = newReactor(t, onLog(func() { looked <- slices.Collect(r.Conns()) }))
+	p := dial(t, serveOn(t, r, "tcp", echoHandler, fromLoopback).Addr())
+	p.send("GET / HTTP/1.1\r\n")
+	equal(t, len(await(t, looked)), 0)
+	p.expectReset()
 }
 
 func TestBehindHAProxy(t *testing.T) {

@@ -69,10 +69,11 @@ func (c *Conn) endWithout(dst *Conn) {
 }
 
 func (c *Conn) resetAfterOutput(otherSide error) {
+	cause := fmt.Errorf("reactor: relay: the other side ended: %w", cmp.Or(otherSide, net.ErrClosed))
 	c.mu.Lock()
 	open := c.stage < broken && c.loss != lostUnseen
 	if open {
-		c.close(fmt.Errorf("reactor: relay: the other side ended: %w", cmp.Or(otherSide, net.ErrClosed)))
+		c.close(cause)
 		c.loss = lostUnseen
 	}
 	c.unlock()

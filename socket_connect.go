@@ -4,6 +4,7 @@ package reactor
 
 import (
 	"cmp"
+	"errors"
 	"net"
 	"net/netip"
 	"os"
@@ -41,14 +42,19 @@ func startConnecting(to netip.AddrPort, prepare func(socket) error) (socket, err
 
 // connected returns the addresses of a socket that has connected, and errWouldBlock
 // while it is trying. Being writable, with no error, would not prove that it has.
-func (s socket) connected() (local, remote net.Addr, err error) {
-	peer, err := unix.Getpeername(int(s))
-	if err != nil {
-		return nil, nil, cmp.Or(s.errorOf("connect"), errWouldBlock)
+// If it has been reset since, there is a local address beside the error.
+func (s socket) connected() (local, remote net.Addr, failure error) {
+	if peer, err := unix.Getpeername(int(s)); err == nil {
+		remote = streamAddr(peer)
+	} else {
+		failure = cmp.Or(s.errorOf("connect"), errWouldBlock)
+		if !errors.Is(failure, unix.ECONNRESET) && !errors.Is(failure, unix.EPIPE) {
+			return nil, nil, failure
+		}
 	}
 	own, err := unix.Getsockname(int(s))
 	if err != nil {
-		return nil, nil, os.NewSyscallError("getsockname", err)
+		return nil, nil, cmp.Or(failure, os.NewSyscallError("getsockname", err))
 	}
-	return streamAddr(own), streamAddr(peer), nil
+	return streamAddr(own), remote, failure
 }
