@@ -62,8 +62,9 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 		return nil, err
 	}
 	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s}
+	a.shared = cfg.origin == byServe
 	// Connections that reached a caller's listener have missed their inheritance.
-	if a.shared = cfg.origin == byServe; a.shared || !optionsAreInherited {
+	if a.shared || !optionsAreInherited {
 		a.heritage = heritageNone
 	}
 	cfg.source = a
@@ -198,13 +199,11 @@ func (a *Acceptor) resume() {
 	}
 }
 
-func (a *Acceptor) connOpening() {}
-func (a *Acceptor) connOpened()  {}
-
 func (a *Acceptor) connClosed() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.open--; a.open == a.cfg.maxConns-1 {
+	a.open--
+	if a.open == a.cfg.maxConns-1 {
 		a.resume()
 	}
 }
@@ -246,7 +245,8 @@ func (a *Acceptor) tune(s socket) (shared bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.heritage == heritageUnknown {
-		if a.heritage = heritageNone; a.sock != noSocket && s.tcpOptions() == a.sock.tcpOptions() {
+		a.heritage = heritageNone
+		if a.sock != noSocket && s.tcpOptions() == a.sock.tcpOptions() {
 			a.heritage = heritageWhole
 		}
 	}

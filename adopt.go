@@ -93,7 +93,8 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 // unwrap returns the connection that has nc's socket, and nc's TLS session if it has one.
 func unwrap(nc net.Conn) (plain net.Conn, session *tls.Conn, err error) {
 	plain = nc
-	if session, _ = nc.(*tls.Conn); session != nil {
+	session, _ = nc.(*tls.Conn)
+	if session != nil {
 		plain = session.NetConn()
 	}
 	k, movable := plain.(*carrier)

@@ -10,11 +10,11 @@ type batcher struct {
 }
 
 const (
-	batchFrom    = 16
-	maxScore     = 48
-	crowdedGap   = 50 // microseconds between sends that count as back to back
-	worthwhile   = 3  // Writes in a batch
-	smallPenalty = 8
+	batchFrom  = 16
+	maxScore   = 48
+	crowdedGap = 50 // microseconds between sends that count as back to back
+	worthwhile = 3  // Writes in a batch
+	scoreStep  = 8  // what a batch adds to the score if it was worthwhile, and takes off if not
 )
 
 // waits notes a Write, and reports whether it should wait for the loop.
@@ -24,7 +24,8 @@ func (b *batcher) waits() bool {
 		return true
 	}
 	now := uint16(clock() / 1000)
-	if b.score++; now-b.lastSend > crowdedGap {
+	b.score++
+	if now-b.lastSend > crowdedGap {
 		b.score = 0
 	}
 	b.lastSend = now
@@ -43,11 +44,11 @@ func (b *batcher) noteVisit() {
 	switch {
 	case b.gathered == 0:
 	case b.gathered >= worthwhile:
-		b.score = min(b.score+smallPenalty, maxScore)
-	case b.score < batchFrom+smallPenalty:
+		b.score = min(b.score+scoreStep, maxScore)
+	case b.score < batchFrom+scoreStep:
 		b.score = 0
 	default:
-		b.score -= smallPenalty
+		b.score -= scoreStep
 	}
 	b.gathered = 0
 }

@@ -27,7 +27,7 @@ func TestWritesWaitForTheLoopOnlyWhileThatPays(t *testing.T) {
 		b.noteVisit()
 	}
 	for lone := 0; backToBack(); lone++ {
-		if b.noteVisit(); lone > maxScore/smallPenalty {
+		if b.noteVisit(); lone > maxScore/scoreStep {
 			t.Fatalf("%d lone Writes have waited", lone)
 		}
 	}

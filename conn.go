@@ -72,9 +72,13 @@ func (c *Conn) ensureExtras() *connExtras {
 // A connSource is what makes connections and wants to hear how they fare. It is
 // called on their loop, with no lock held.
 type connSource interface {
-	connOpening() // before each OnOpen
+	connClosed() // before OnClose
+}
+
+// An openWatcher is a connSource that also wants to hear of each OnOpen.
+type openWatcher interface {
+	connOpening() // before it
 	connOpened()  // after it
-	connClosed()  // before OnClose
 }
 
 // newConn puts a connection on the loop and calls begin on it, locked, before
@@ -99,7 +103,8 @@ func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Co
 	if cfg.tls != nil {
 		c.transport = newTLSTransport(&c.ch, cfg.tls, cfg.tlsRole(), cfg.host)
 	}
-	if begin(c); role == roleInbound && l.isDraining() {
+	begin(c)
+	if role == roleInbound && l.isDraining() {
 		c.askToFinish()
 	}
 	return c, nil
@@ -171,7 +176,8 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 	c.mu.Unlock()
 	defer func() {
 		c.mu.Lock()
-		if c.extras.controls--; c.stage == closed {
+		c.extras.controls--
+		if c.stage == closed {
 			c.closeSocket()
 		}
 	}()
@@ -197,7 +203,8 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 	// f runs at once rather than in a visit, so that a Stop on the loop is final.
 	return traits.start(d, func() {
 		c.mu.Lock()
-		if c.runSetup(); c.owesOpen() {
+		c.runSetup()
+		if c.owesOpen() {
 			c.announceOpen()
 		}
 		if c.stage < aborted {

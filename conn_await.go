@@ -53,7 +53,8 @@ func (j *awaitJob) run(*worker) {
 	defer func() {
 		c.mu.Lock()
 		defer c.unlock()
-		if j.done, j.err = true, result; failure != nil && c.stage < aborted {
+		j.done, j.err = true, result
+		if failure != nil && c.stage < aborted {
 			c.close(failure)
 		}
 	}()

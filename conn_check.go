@@ -38,7 +38,7 @@ func (c *Conn) brokenInvariant() string {
 		return "input is paused for a sink exactly while it stands in that sink's queue"
 	case c.Congested() && weight <= int64(c.cfg.lowMark), !c.Congested() && weight > int64(c.cfg.highMark):
 		return "congestion follows the watermarks"
-	case atRest && c.sending == sendingBlocked && c.interest&Writable == 0:
+	case atRest && c.blocked && c.interest&Writable == 0:
 		return "a full socket is watched for room"
 	case atRest && c.stage == established && c.delivering() && c.input == inputOpen && c.interest&Readable == 0:
 		return "a connection that wants input is watched for it"
@@ -60,7 +60,10 @@ func (c *Conn) checkProgress() {
 	l := c.ch.loop
 	if work := l.callbacks + l.counters.bytesIn.Load() + l.counters.bytesOut.Load(); work != l.checkedWork || !c.needsVisit() {
 		l.checkedWork, l.emptyVisits = work, 0
-	} else if l.emptyVisits++; l.emptyVisits > 100_000 {
+		return
+	}
+	l.emptyVisits++
+	if l.emptyVisits > 100_000 {
 		c.failCheck("a visit that was asked for does something")
 	}
 }

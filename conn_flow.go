@@ -126,7 +126,8 @@ func (c *Conn) recount() {
 	}
 	c.congested.Store(!congested)
 	queue, drain := c.ownQueue(), &c.flow().drain
-	if queue.toggle(); queue.full() && drain.queue == nil {
+	queue.toggle()
+	if queue.full() && drain.queue == nil {
 		queue.join(drain, false)
 	}
 }
@@ -146,7 +147,8 @@ func (c *Conn) takeInputTurn() (turn *sinkQueue) {
 		return nil
 	}
 	f := c.flow()
-	if turn = f.input.takeTurn(); turn != nil {
+	turn = f.input.takeTurn()
+	if turn != nil {
 		f.greedy = false
 		c.setPause(pausedForSink, false)
 	}

@@ -117,12 +117,14 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	} else {
 		c.fillPlace(c.out, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
 	}
+	c.addInFlight(-1)
 	// Sending the last reply from here saves waking the loop. Earlier ones are
 	// left to it, so that they can leave together.
-	if c.addInFlight(-1); c.inFlight() == 0 && !c.scheduled {
+	if c.inFlight() == 0 && !c.scheduled {
 		c.send()
 	}
-	if c.recount(); c.out.empty() && reply.Cap() <= maxChunk {
+	c.recount()
+	if c.out.empty() && reply.Cap() <= maxChunk {
 		reply.Reset()
 	} else {
 		*reply = Buffer{}

@@ -51,10 +51,12 @@ func (c *Conn) leave(g *Group) *member {
 	if m == nil {
 		return nil
 	}
-	if m.left = true; ms.first == m {
+	m.left = true
+	if ms.first == m {
 		ms.first = nil
 	}
-	if delete(ms.others, g); ms.first == nil && len(ms.others) == 0 {
+	delete(ms.others, g)
+	if ms.first == nil && len(ms.others) == 0 {
 		c.groups = nil
 	}
 	return m
@@ -65,7 +67,8 @@ func (c *Conn) leaveGroups() {
 	var groups []*Group
 	c.mu.Lock()
 	if ms := c.groups; ms != nil {
-		if groups = slices.Collect(maps.Keys(ms.others)); ms.first != nil {
+		groups = slices.Collect(maps.Keys(ms.others))
+		if ms.first != nil {
 			groups = append(groups, ms.first.g)
 		}
 	}

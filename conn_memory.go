@@ -8,7 +8,8 @@ package reactor
 func (c *Conn) chargeInput() {
 	var size int64
 	if c.stage < aborted {
-		if size = int64(c.transport.heldInput()); c.in != nil {
+		size = int64(c.transport.heldInput())
+		if c.in != nil {
 			size += int64(c.in.Cap())
 		}
 	}

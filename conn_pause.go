@@ -27,7 +27,8 @@ func (c *Conn) setPause(reason pause, on bool) {
 		pauses |= reason
 	}
 	if (pauses == 0) != (c.pauses == 0) {
-		if c.advanceReadClock(); pauses == 0 {
+		c.advanceReadClock()
+		if pauses == 0 {
 			c.offerAgain()
 		}
 	}
@@ -44,23 +45,4 @@ func (c *Conn) offerAgain() {
 	if c.canOfferAgain() {
 		c.pending |= pendingOffer
 	}
-}
-
-// framesBetweenClocks spares quick frames the cost of reading the clock.
-const framesBetweenClocks = 8
-
-// nextFrame is what Frames asks after each frame that it has taken from in. If the
-// visit has used up its time, it leaves the rest for the next. It takes mu.
-func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if in != c.in { // This is not OnData's own input, which alone would be offered again.
-		replaced := c.has(pendingHandler) && c.has(pendingOpen)
-		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
-	}
-	if count%framesBetweenClocks == 0 && c.canOfferAgain() && clock()-c.ch.loop.now > workBudget {
-		c.offerAgain()
-		return false
-	}
-	return c.delivering() && !c.sinkIsFull()
 }

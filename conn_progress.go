@@ -59,9 +59,10 @@ func (c *Conn) askKernel() (progressed, known bool) {
 
 func (c *Conn) noteSent() {
 	if w := c.watchdog; w != nil {
+		w.lastSent = clock()
 		// A Unix socket counts the memory that unread output takes, not its bytes, so
 		// more output would hide the progress that a reader has made.
-		if w.lastSent = clock(); c.cfg.unix && w.waiting && w.phase == phaseServing {
+		if c.cfg.unix && w.waiting && w.phase == phaseServing {
 			c.noteAcknowledged(w.lastSent)
 		}
 	}

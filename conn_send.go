@@ -36,7 +36,10 @@ func (c *Conn) prepareSend() *outbox {
 		box, err := c.transport.encode(c.out)
 		if err != nil {
 			c.failTransport(err)
-		} else if box.passMarks(); box.ready() {
+			continue
+		}
+		box.passMarks()
+		if box.ready() {
 			return box
 		}
 	}
@@ -52,7 +55,7 @@ func (c *Conn) completeSend(n, offered int, err error) {
 	}
 	switch {
 	case err == errWouldBlock || err == nil && n < offered:
-		c.sending = sendingBlocked
+		c.blocked = true
 	case err == errShortFile:
 		c.abortWith(err)
 	case err != nil:

@@ -38,7 +38,8 @@ func (c *Conn) splice() bool {
 	total := 0
 	for total < sendBudget && c.canSplice() {
 		n := c.spliceOnce(c.flow().splice)
-		if total += n; n == 0 {
+		total += n
+		if n == 0 {
 			break
 		}
 	}
@@ -86,21 +87,24 @@ func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err e
 	c.mu.Lock()
 	defer c.unlock()
 	if c.writable() && c.makeWay(true) {
-		sent, err := p.drainTo(c.sock(), n, c.exposed)
+		sent, err := p.emptyInto(c.sock(), n, c.exposed)
 		c.completeSend(sent, n, err)
-		if n -= sent; n == 0 {
+		n -= sent
+		if n == 0 {
 			return true, nil
 		}
 	}
 	for n > 0 && c.writable() {
 		piece, err := p.read(scratch[:min(n, len(scratch))])
-		if n -= len(piece); err != nil {
+		n -= len(piece)
+		if err != nil {
 			c.abortWith(err)
 		} else {
 			c.outbox().write(piece)
 		}
 	}
-	if c.recount(); n > 0 {
+	c.recount()
+	if n > 0 {
 		p.close()
 		return false, net.ErrClosed
 	}

@@ -137,14 +137,6 @@ const (
 	lostUnseen       // It would take a FIN for the true end, so it must get a reset.
 )
 
-// A sending says whether the socket can be given output.
-type sending uint8
-
-const (
-	sendingFree    sending = iota
-	sendingBlocked         // The socket is full, and is watched for Writable.
-)
-
 // A connState is all that decides what a connection does next. Its invariants
 // are in conn_check.go.
 type connState struct {
@@ -153,7 +145,7 @@ type connState struct {
 	pauses   pause
 	pending  pending
 	loss     loss
-	sending  sending
+	blocked  bool // The socket is full, and is watched for Writable.
 	stopping bool // Shutdown or Drain has asked it to finish, which each handler hears once.
 
 	// These are about the loop.
@@ -201,5 +193,5 @@ func (s *connState) bothEnded() bool {
 
 // canSend reports whether the kernel may be offered output now.
 func (s *connState) canSend() bool {
-	return s.sending == sendingFree && s.stage >= handshaking && s.stage <= failing
+	return !s.blocked && s.stage >= handshaking && s.stage <= failing
 }

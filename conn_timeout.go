@@ -72,7 +72,8 @@ func (c *Conn) checkTimeouts() {
 		return
 	}
 	now := w.firedAt // Input that had come by then has been read in this visit.
-	switch w.firedAt = 0; w.phase {
+	w.firedAt = 0
+	switch w.phase {
 	case phaseOpening:
 		if now >= deadline(w.began, c.cfg.openTimeout) {
 			c.abortWith(ErrOpenTimeout)
@@ -114,8 +115,9 @@ func (c *Conn) watchdogFired() {
 	c.mu.Lock()
 	defer c.unlock()
 	if w := c.watchdog; w != nil {
+		w.firedAt = clock()
 		// A loop that is behind has not seen every event yet, which is no fault of the peer.
-		if w.firedAt = clock(); w.firedAt >= c.earliestTimeout() {
+		if w.firedAt >= c.earliestTimeout() {
 			c.pending |= pendingRead
 		}
 	}
@@ -158,7 +160,8 @@ func (c *Conn) setWatchdogTimer(now int64) {
 
 func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
-	if c.advanceReadClockTo(now); c.delivering() && c.hasInput() {
+	c.advanceReadClockTo(now)
+	if c.delivering() && c.hasInput() {
 		c.noteHeard() // The peer is waiting for us.
 	}
 	if w.acked != c.bytesOut && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {

@@ -106,8 +106,8 @@ func (c *Conn) notice(ready Events) {
 	if ready&^Writable != 0 || ready != 0 && c.stage == connecting {
 		c.pending |= pendingRead
 	}
-	if ready&^Readable != 0 && c.sending == sendingBlocked {
-		c.sending = sendingFree
+	if ready&^Readable != 0 && c.blocked {
+		c.blocked = false
 	}
 	// On TCP, Failed may mean only that the kernel has notices, timestamps say, to hand over.
 	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock().discardNotices())
@@ -132,7 +132,7 @@ func (c *Conn) wantedInterest() (interest Events) {
 	if c.input != inputFinished && !c.has(pendingRead) {
 		interest |= Readable
 	}
-	if c.sending == sendingBlocked {
+	if c.blocked {
 		interest |= Writable
 	}
 	if interest == 0 && !c.hungUp {

@@ -118,7 +118,8 @@ func (w *blockingWriter) Write(p []byte) (n int, err error) {
 		if err != nil {
 			return n, err
 		}
-		if n += len(piece); sent {
+		n += len(piece)
+		if sent {
 			continue
 		}
 		if !mayWait {

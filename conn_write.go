@@ -29,7 +29,7 @@ const (
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	atOnce := c.sendsAtOnce(len(p))
-	if !atOnce && c.scheduled && c.sending == sendingFree && c.writable() && int64(len(p)) <= c.room() && c.out.topUp(p) {
+	if !atOnce && c.scheduled && !c.blocked && c.writable() && int64(len(p)) <= c.room() && c.out.topUp(p) {
 		c.mu.Unlock() // One more small reply changes no state.
 		return len(p), nil
 	}
@@ -63,7 +63,8 @@ func (c *Conn) write(p []byte, atOnce bool) error {
 	if c.makeWay(atOnce) {
 		n, err := c.sock().send(p)
 		c.completeSend(n, len(p), err)
-		if p = p[n:]; len(p) == 0 {
+		p = p[n:]
+		if len(p) == 0 {
 			return nil
 		}
 	}
@@ -110,7 +111,7 @@ func (c *Conn) outbox() *outbox {
 // enqueued follows an addition to the outbox. If a visit is coming to send it,
 // the counts can wait for that.
 func (c *Conn) enqueued() {
-	if !c.scheduled && !c.has(pendingBroadcast) || c.sending != sendingFree || c.out.weight()+c.transport.wire().weight() > int64(c.cfg.highMark) {
+	if !c.scheduled && !c.has(pendingBroadcast) || c.blocked || c.out.weight()+c.transport.wire().weight() > int64(c.cfg.highMark) {
 		c.recount()
 	}
 }

@@ -35,7 +35,7 @@ func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
 	for _, whole := range bufs {
 		switch p := skipSent(whole, &sent); {
 		case len(p) == 0:
-		case len(whole) < smallestShared, c.sending == sendingFree && c.out.size()+int64(len(whole)) <= largeWrite:
+		case len(whole) < smallestShared, !c.blocked && c.out.size()+int64(len(whole)) <= largeWrite:
 			c.outbox().write(p) // The copy is small, or will be gone at once.
 		default:
 			block := c.ch.loop.account.borrow(whole)

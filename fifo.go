@@ -23,7 +23,8 @@ func (q *fifo[T]) push(item T) {
 // pop needs a queue that is not empty.
 func (q *fifo[T]) pop() (item T) {
 	item, q.items[q.taken] = q.items[q.taken], item
-	if q.taken++; q.taken == len(q.items) {
+	q.taken++
+	if q.taken == len(q.items) {
 		q.items, q.taken = q.items[:0], 0
 		if cap(q.items) > keptCapacity {
 			q.items = nil

@@ -60,3 +60,22 @@ func LengthPrefixed(limit int) SplitFunc {
 		return frame, true, nil
 	}
 }
+
+// framesBetweenClocks spares quick frames the cost of reading the clock.
+const framesBetweenClocks = 8
+
+// nextFrame is what Frames asks after each frame that it has taken from in. If the
+// visit has used up its time, it leaves the rest for the next. It takes mu.
+func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if in != c.in { // This is not OnData's own input, which alone would be offered again.
+		replaced := c.has(pendingHandler) && c.has(pendingOpen)
+		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
+	}
+	if count%framesBetweenClocks == 0 && c.canOfferAgain() && clock()-c.ch.loop.now > workBudget {
+		c.offerAgain()
+		return false
+	}
+	return c.delivering() && !c.sinkIsFull()
+}

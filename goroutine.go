@@ -48,7 +48,8 @@ func stackOf(goroutine uint64) string {
 	var all []byte
 	for size := 64<<10 + runtime.NumGoroutine()<<10; ; size *= 2 {
 		all = make([]byte, min(size, largest))
-		if all = all[:runtime.Stack(all, true)]; len(all) < cap(all) || size >= largest {
+		all = all[:runtime.Stack(all, true)]
+		if len(all) < cap(all) || size >= largest {
 			break
 		}
 	}

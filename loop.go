@@ -52,7 +52,7 @@ type Loop struct {
 	wheel       *wheel[timerJob]
 	channels    slotTable[Channel]
 	sockets     int           // channels that Shutdown waits for
-	drained     func()        // set when Shutdown begins; queued as a task when sockets is 0
+	whenEmpty   func()        // set when Shutdown begins; queued as a task when sockets is 0
 	inbound     int           // connections that Drain waits for
 	inboundGone chan struct{} // if not nil, closed when that is 0
 	draining    bool
@@ -109,7 +109,8 @@ func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err er
 	memory.watch(l)
 	refused := make(chan struct{})
 	l.dialsRefused, l.refuseDials = refused, sync.OnceFunc(func() { close(refused) })
-	if l.poller, err = newPoller(l.maySleep); err != nil {
+	l.poller, err = newPoller(l.maySleep)
+	if err != nil {
 		return nil, opError("new loop", err)
 	}
 	return l, nil
@@ -215,7 +216,8 @@ func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.wakeBy, l.pollTime = 0, t
-	if hasWork = hasEvents || l.hasWork(); hasWork {
+	hasWork = hasEvents || l.hasWork()
+	if hasWork {
 		l.busyFrom = l.now
 	}
 	return l.now, l.state == loopLive, hasWork

@@ -14,21 +14,23 @@ const (
 
 // refuses needs l.mu.
 func (l *Loop) refuses(r role) bool {
-	return l.state != loopLive || l.drained != nil && r != roleWatch || l.draining && r == roleListener
+	return l.state != loopLive || l.whenEmpty != nil && r != roleWatch || l.draining && r == roleListener
 }
 
 // count adds delta to the channels of a role, and tells those who wait for the
 // last. It needs l.mu.
 func (l *Loop) count(r role, delta int) {
 	if r == roleInbound {
-		if l.inbound += delta; l.inbound == 0 && l.inboundGone != nil {
+		l.inbound += delta
+		if l.inbound == 0 && l.inboundGone != nil {
 			close(l.inboundGone)
 			l.inboundGone = nil
 		}
 	}
 	if r != roleWatch {
-		if l.sockets += delta; l.sockets == 0 && l.drained != nil {
-			l.queue(l.drained)
+		l.sockets += delta
+		if l.sockets == 0 && l.whenEmpty != nil {
+			l.queue(l.whenEmpty)
 		}
 	}
 }
@@ -61,15 +63,15 @@ func (l *Loop) whenInboundAreGone() <-chan struct{} {
 	return l.inboundGone
 }
 
-// drainAll refuses new sockets, asks the present ones to finish, and has the loop
-// call drained when they have. Only its first call counts.
-func (l *Loop) drainAll(drained func()) {
+// shutDown refuses new sockets, asks the present ones to finish, and has the loop
+// call whenEmpty when they have. Only its first call counts.
+func (l *Loop) shutDown(whenEmpty func()) {
 	l.mu.Lock()
-	if l.drained != nil {
+	if l.whenEmpty != nil {
 		l.mu.Unlock()
 		return
 	}
-	l.drained = drained
+	l.whenEmpty = whenEmpty
 	l.count(roleOther, 0)
 	l.mu.Unlock()
 	l.refuseDials()

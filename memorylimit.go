@@ -47,7 +47,8 @@ func (g *memoryGuard) evictLargest() {
 	defer g.mu.Unlock()
 	for g.exceeded() {
 		if len(g.ranking) == 0 || clock() > g.rankedUntil {
-			if g.rank(); len(g.ranking) == 0 {
+			g.rank()
+			if len(g.ranking) == 0 {
 				return
 			}
 		}
@@ -71,7 +72,8 @@ func (g *memoryGuard) rank() {
 			if h := s.holder(); h != nil {
 				s.held = h.held()
 			}
-			if largest = max(largest, s.held); 2*s.held >= largest {
+			largest = max(largest, s.held)
+			if 2*s.held >= largest {
 				g.ranking = append(g.ranking, s)
 			}
 		}

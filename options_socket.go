@@ -97,7 +97,8 @@ func WithBacklog(n int) SocketOption {
 // [FewestConns] is a ready-made pick.
 func WithLoopPicker(pick func(loops []*Loop, remote net.Addr) *Loop) SocketOption {
 	return SocketOption{"WithLoopPicker", accepted, func(cfg *socketConfig) error {
-		if cfg.pick = pick; pick == nil {
+		cfg.pick = pick
+		if pick == nil {
 			return errors.New("nil")
 		}
 		return nil
@@ -189,7 +190,8 @@ func WithInput(p []byte) SocketOption {
 func WithProxyProtocol(trusted ...netip.Prefix) SocketOption {
 	trusted = append([]netip.Prefix{}, trusted...)
 	return SocketOption{"WithProxyProtocol", accepted | byAdopt, func(cfg *socketConfig) error {
-		if cfg.proxies = trusted; len(trusted) == 0 && !cfg.unix {
+		cfg.proxies = trusted
+		if len(trusted) == 0 && !cfg.unix {
 			return errors.New("no prefix is trusted")
 		}
 		for _, p := range trusted {

@@ -242,7 +242,8 @@ func (o *outbox) consume(n int) {
 
 func (o *outbox) pop() {
 	s := o.head
-	if o.head = s.next; o.head == nil {
+	o.head = s.next
+	if o.head == nil {
 		o.tail = nil
 	} else {
 		o.head.prev = nil
@@ -253,7 +254,8 @@ func (o *outbox) pop() {
 // truncate drops from and all behind it. It reports whether that lost anything
 // other than replies.
 func (o *outbox) truncate(from *segment) (lost bool) {
-	if o.tail = from.prev; o.tail == nil {
+	o.tail = from.prev
+	if o.tail == nil {
 		o.head = nil
 	} else {
 		o.tail.next = nil
@@ -288,7 +290,8 @@ func (o *outbox) release(s *segment, sent bool) {
 	o.charge(-s.memory())
 	switch s.kind {
 	case segmentShared:
-		if o.shared--; s.keepsBlock {
+		o.shared--
+		if s.keepsBlock {
 			o.kept -= s.block.size
 		}
 		s.block.release()

@@ -50,7 +50,8 @@ func (l *Loop) pace() {
 	if now-l.now < quickPieces {
 		y.unclocked = piecesAtOnce - 1
 	}
-	if l.now = now; !y.due(now) {
+	l.now = now
+	if !y.due(now) {
 		return
 	}
 	runtime.Gosched() // This is what lets the runtime's own timers run.
@@ -96,8 +97,11 @@ func (s *spinner) observe(events []event, start, end int64) {
 	}
 	if len(events) > 1 || events[0].token != s.last || start-s.lastEnd > s.window+wakeLatency {
 		s.streak = 0
-	} else if s.streak = min(s.streak+1, 2*maxNeeded); s.polling() {
-		s.needed = max(s.needed-1, 0)
+	} else {
+		s.streak = min(s.streak+1, 2*maxNeeded)
+		if s.polling() {
+			s.needed = max(s.needed-1, 0)
+		}
 	}
 	s.last, s.lastEnd, s.pollUntil = events[len(events)-1].token, end, 0
 	if s.window > 0 && s.streak > s.needed+1 {

@@ -172,7 +172,8 @@ func (pc *PacketConn) Close() error {
 	if pc.sock == noSocket || pc.closeSoon {
 		return net.ErrClosed
 	}
-	if pc.closeSoon = pc.handedOn && pc.serving != nil; pc.closeSoon {
+	pc.closeSoon = pc.handedOn && pc.serving != nil
+	if pc.closeSoon {
 		return nil
 	}
 	return opError("Close", pc.close())
@@ -226,7 +227,8 @@ func (pc *PacketConn) serve(ready Events, batch *packetBatch) error {
 	for i := 0; i < n && pc.sock != noSocket; i++ {
 		pc.deliver(&received[i], nil)
 	}
-	if pc.batching = false; pc.peerErr != nil && pc.sock != noSocket {
+	pc.batching = false
+	if pc.peerErr != nil && pc.sock != noSocket {
 		failure := pc.peerErr
 		pc.peerErr = nil
 		pc.deliver(&datagram{peer: pc.peer}, failure)

@@ -23,7 +23,8 @@ const pipeSize = 1 << 20
 // none to give in this way, or if there can be no pipe.
 func (p *pipe) fill(s socket, n int, exposed bool) (int, error) {
 	if !p.open && !p.unsupported {
-		if p.open = sysDo("pipe", func() error { return unix.Pipe2(p.fds[:], unix.O_NONBLOCK|unix.O_CLOEXEC) }) == nil; p.open {
+		p.open = sysDo("pipe", func() error { return unix.Pipe2(p.fds[:], unix.O_NONBLOCK|unix.O_CLOEXEC) }) == nil
+		if p.open {
 			unix.FcntlInt(uintptr(p.fds[0]), unix.F_SETPIPE_SZ, pipeSize) // A smaller one works too.
 		}
 	}
@@ -38,8 +39,8 @@ func (p *pipe) fill(s socket, n int, exposed bool) (int, error) {
 	return n, err
 }
 
-// drainTo is send for the n bytes in the pipe.
-func (p *pipe) drainTo(s socket, n int, exposed bool) (int, error) {
+// emptyInto is send for the n bytes in the pipe.
+func (p *pipe) emptyInto(s socket, n int, exposed bool) (int, error) {
 	raceRelease()
 	return p.splice(p.fds[0], int(s), n, exposed)
 }

@@ -9,7 +9,7 @@ type pipe struct{}
 
 const pipeSize = 0
 
-func (*pipe) fill(socket, int, bool) (int, error)    { return 0, nil }
-func (*pipe) drainTo(socket, int, bool) (int, error) { return 0, errors.ErrUnsupported }
-func (*pipe) read([]byte) ([]byte, error)            { return nil, errors.ErrUnsupported }
-func (*pipe) close()                                 {}
+func (*pipe) fill(socket, int, bool) (int, error)      { return 0, nil }
+func (*pipe) emptyInto(socket, int, bool) (int, error) { return 0, errors.ErrUnsupported }
+func (*pipe) read([]byte) ([]byte, error)              { return nil, errors.ErrUnsupported }
+func (*pipe) close()                                   {}

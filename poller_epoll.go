@@ -51,7 +51,8 @@ func (p *poller) open() (err error) {
 	if err != nil {
 		return err
 	}
-	if p.file, p.parking, err = handToGo(p.epfd); err != nil {
+	p.file, p.parking, err = handToGo(p.epfd)
+	if err != nil {
 		return err
 	}
 	if err := p.bell.open(); err != nil {
@@ -188,7 +189,8 @@ func (b *bell) open() error {
 	}
 	rung := false
 	b.ring = func(uintptr) bool {
-		if rung = !rung; rung {
+		rung = !rung
+		if rung {
 			signal(fd)
 		}
 		return !rung

@@ -139,7 +139,7 @@ func (r *Reactor) Drain(ctx context.Context) error {
 	if err := r.pool.drainInbound(ctx); err != nil {
 		return err
 	}
-	if began && !r.pool.live() && !r.pool.drained.Load() {
+	if began && !r.pool.live() && !r.pool.emptied.Load() {
 		return cmp.Or(r.Err(), net.ErrClosed)
 	}
 	return r.Err()
@@ -161,7 +161,7 @@ func (r *Reactor) Shutdown(ctx context.Context) error {
 		return err
 	}
 	// On the base loop, so that no connection is between accept and its loop.
-	began := r.BaseLoop().QueueInLoop(r.pool.drainAll) == nil
+	began := r.BaseLoop().QueueInLoop(r.pool.shutDown) == nil
 	cut := net.ErrClosed
 	select {
 	case <-r.Done():
@@ -171,7 +171,7 @@ func (r *Reactor) Shutdown(ctx context.Context) error {
 		<-r.Done()
 	}
 	r.pool.awaitHelpers(250 * time.Millisecond)
-	if began && !r.pool.drained.Load() {
+	if began && !r.pool.emptied.Load() {
 		return cmp.Or(r.Err(), cut)
 	}
 	return r.Err()

@@ -33,7 +33,8 @@ func (s *sharedBlock) release() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		if s.refs.Load() == 0 && b.lent[s.key] == s {
-			if delete(b.lent, s.key); len(b.lent) == 0 {
+			delete(b.lent, s.key)
+			if len(b.lent) == 0 {
 				b.lent = nil // A map never shrinks.
 			}
 		}

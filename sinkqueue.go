@@ -35,7 +35,8 @@ func (q *sinkQueue) full() bool { return q.changes.Load()%2 == 1 }
 func (q *sinkQueue) toggle() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.changes.Add(1); q.full() {
+	q.changes.Add(1)
+	if q.full() {
 		q.fullSince = clock()
 	} else {
 		q.fullBefore += clock() - q.fullSince
@@ -68,7 +69,8 @@ func (q *sinkQueue) join(w *waiter, greedy bool) bool {
 	if !q.full() && q.first == nil {
 		return false
 	}
-	if w.queue, w.prev = q, q.last; q.last == nil {
+	w.queue, w.prev = q, q.last
+	if q.last == nil {
 		q.first = w
 	} else {
 		q.last.next = w

@@ -54,18 +54,21 @@ func (s socket) recvBatch(batch []datagram, space *batchSpace) (n int, err error
 func (d *datagram) readControls(controls []byte) {
 	for len(controls) >= unix.SizeofCmsghdr {
 		header, data, rest, err := unix.ParseOneSocketControlMessage(controls)
-		switch controls = rest; {
+		controls = rest
+		switch {
 		case err != nil:
 			return
 		case header.Level == unix.IPPROTO_IP && header.Type == unix.IP_PKTINFO && len(data) >= unix.SizeofInet4Pktinfo:
 			info := (*unix.Inet4Pktinfo)(unsafe.Pointer(&data[0]))
-			if d.to, d.from = netip.AddrFrom4(info.Addr), netip.AddrFrom4(info.Spec_dst); d.from.IsUnspecified() {
+			d.to, d.from = netip.AddrFrom4(info.Addr), netip.AddrFrom4(info.Spec_dst)
+			if d.from.IsUnspecified() {
 				d.from = d.to // It came before the kernel was asked.
 			}
 			return
 		case header.Level == unix.IPPROTO_IPV6 && header.Type == unix.IPV6_PKTINFO && len(data) >= unix.SizeofInet6Pktinfo:
 			info := (*unix.Inet6Pktinfo)(unsafe.Pointer(&data[0]))
-			if d.to = addr6(info.Addr, 0); d.to.Is6() && (d.to.IsLinkLocalUnicast() || d.to.IsLinkLocalMulticast()) {
+			d.to = addr6(info.Addr, 0)
+			if d.to.Is6() && (d.to.IsLinkLocalUnicast() || d.to.IsLinkLocalMulticast()) {
 				d.to = addr6(info.Addr, info.Ifindex)
 			}
 			d.from = d.to
@@ -80,7 +83,8 @@ type sourceControl struct {
 }
 
 func (c *sourceControl) encode(from netip.Addr) (size int) {
-	if size = unix.CmsgLen(unix.SizeofInet6Pktinfo); from.Is4() {
+	size = unix.CmsgLen(unix.SizeofInet6Pktinfo)
+	if from.Is4() {
 		c.header.Level, c.header.Type, size = unix.IPPROTO_IP, unix.IP_PKTINFO, unix.CmsgLen(unix.SizeofInet4Pktinfo)
 		(*unix.Inet4Pktinfo)(unsafe.Pointer(&c.info)).Spec_dst = from.As4()
 	} else {

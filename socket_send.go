@@ -27,7 +27,8 @@ func (s socket) sendFront(box *outbox) (n, offered int, err error) {
 func (s socket) sendSpan(f *fileSpan) (n, offered int, err error) {
 	if !f.refused {
 		n, err = s.sendFile(f.fd, f.offset, int(min(f.n, maxFileIO)))
-		if f.refused = errors.Is(err, errors.ErrUnsupported); !f.refused {
+		f.refused = errors.Is(err, errors.ErrUnsupported)
+		if !f.refused {
 			if n == 0 {
 				err = cmp.Or(err, errShortFile)
 			}

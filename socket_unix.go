@@ -142,7 +142,8 @@ type optionName struct{ level, name int }
 func (s socket) tcpOptions() (values tcpOptions) {
 	for i, o := range tcpOptionNames {
 		var err error
-		if values[i], err = s.option(o.level, o.name); err != nil {
+		values[i], err = s.option(o.level, o.name)
+		if err != nil {
 			values[i] = -1
 		}
 	}

@@ -31,7 +31,8 @@ func newStallWatch(cfg *loopConfig, name string, goroutine uint64) *stallWatch {
 func (w *stallWatch) enter(peer net.Addr) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.since, w.peer = clock(), peer; !w.armed {
+	w.since, w.peer = clock(), peer
+	if !w.armed {
 		w.armed = true
 		w.timer.Reset(w.cfg.stallWarning)
 	}
@@ -47,7 +48,8 @@ func (w *stallWatch) check() {
 	w.mu.Lock()
 	peer, stalled := w.peer, time.Duration(clock()-w.since)
 	inCallback := w.since != 0
-	if w.armed = inCallback && stalled < w.cfg.stallWarning; w.armed {
+	w.armed = inCallback && stalled < w.cfg.stallWarning
+	if w.armed {
 		w.timer.Reset(w.cfg.stallWarning - stalled)
 	}
 	w.mu.Unlock()

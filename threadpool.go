@@ -20,7 +20,7 @@ type pool struct {
 	done    chan struct{}
 
 	turn    atomic.Uint64
-	drained atomic.Bool // every socket finished before the loops were stopped
+	emptied atomic.Bool // every socket finished before the loops were stopped
 
 	mu      sync.Mutex // guards running and err
 	running int
@@ -57,7 +57,8 @@ func (p *pool) run(l *Loop) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.err = cmp.Or(p.err, err)
-	if p.running--; p.running == 0 {
+	p.running--
+	if p.running == 0 {
 		close(p.done)
 	}
 }
@@ -72,15 +73,15 @@ func (p *pool) stop() {
 	}
 }
 
-// drainAll asks every socket to finish, and stops the loops when all have. Till
+// shutDown asks every socket to finish, and stops the loops when all have. Till
 // then even an empty loop runs on, since others may send it tasks.
-func (p *pool) drainAll() {
+func (p *pool) shutDown() {
 	var left atomic.Int64
 	left.Store(int64(len(p.all)))
 	for _, l := range p.all {
-		l.drainAll(func() {
+		l.shutDown(func() {
 			if left.Add(-1) == 0 {
-				p.drained.Store(true)
+				p.emptied.Store(true)
 				p.stop()
 			}
 		})

@@ -151,7 +151,8 @@ func (w *wheel[T]) beginSlot(now int64) bool {
 		w.earliest = never
 		return false
 	}
-	if w.earliest = slot.start; slot.start > now {
+	w.earliest = slot.start
+	if slot.start > now {
 		return false
 	}
 	w.current, w.refiling = slot.start/w.tick, slot

@@ -126,7 +126,8 @@ func (t *tlsTransport) decrypt(text, input []byte, readErr error) (n int) {
 		}
 		written := t.ciphertext.size()
 		m, err := t.conn.Read(text[n:])
-		if n += m; err == errWouldBlock {
+		n += m
+		if err == errWouldBlock {
 			t.state = transportNeedsInput
 			break
 		} else if err != nil {
@@ -173,7 +174,8 @@ func (t *tlsTransport) encode(out *outbox) (*outbox, error) {
 	if !t.ciphertext.empty() || t.opening != nil {
 		return &t.ciphertext, nil
 	}
-	if out.passMarks(); !out.ready() { // All that came before a mark has now been sent.
+	out.passMarks()
+	if !out.ready() { // All that came before a mark has now been sent.
 		return &t.ciphertext, nil
 	}
 	var text []byte

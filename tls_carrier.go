@@ -65,7 +65,8 @@ func (k *carrier) Read(p []byte) (int, error) {
 		return 0, cmp.Or(k.readErr, errWouldBlock)
 	}
 	n := copy(p, k.unread)
-	if k.unread = k.unread[n:]; len(k.unread) == 0 {
+	k.unread = k.unread[n:]
+	if len(k.unread) == 0 {
 		k.unread = nil
 	}
 	return n, nil

@@ -32,7 +32,8 @@ func (t *tlsTransport) handshake(input []byte, readErr error, local, remote net.
 	h, k := t.opening, t.beneath
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.unread = append(k.unread, input...); readErr != nil && readErr != errWouldBlock {
+	k.unread = append(k.unread, input...)
+	if readErr != nil && readErr != errWouldBlock {
 		k.readErr = readErr
 	}
 	if len(h.output) > 0 && (h.starved || h.done) {

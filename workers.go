@@ -54,7 +54,8 @@ func (ws *workers) work(first job) {
 	for w.job != nil {
 		w.job.run(w)
 		pprof.SetGoroutineLabels(ws.loop.workerLabels) // The job may have set its own.
-		if w.job = nil; ws.rest(w) {
+		w.job = nil
+		if ws.rest(w) {
 			w.job = <-w.next
 		}
 	}
@@ -67,7 +68,8 @@ func (ws *workers) rest(w *worker) bool {
 	if ws.stopped {
 		return false
 	}
-	if ws.idle = append(ws.idle, w); ws.sweeper == nil {
+	ws.idle = append(ws.idle, w)
+	if ws.sweeper == nil {
 		ws.sweeper = time.AfterFunc(sweepPeriod, ws.sweep)
 	}
 	return true
@@ -77,7 +79,8 @@ func (ws *workers) rest(w *worker) bool {
 func (ws *workers) sweep() {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	if ws.dismiss(ws.unused); len(ws.idle) == 0 {
+	ws.dismiss(ws.unused)
+	if len(ws.idle) == 0 {
 		ws.idle, ws.sweeper = nil, nil
 	} else {
 		ws.sweeper.Reset(sweepPeriod)
@@ -89,7 +92,8 @@ func (ws *workers) stop() {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	ws.stopped = true
-	if ws.dismiss(len(ws.idle)); ws.sweeper != nil {
+	ws.dismiss(len(ws.idle))
+	if ws.sweeper != nil {
 		ws.sweeper.Stop()
 	}
 }
