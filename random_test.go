@@ -336,6 +336,9 @@ func (s *scenario) handler(number int, hearsShutdown bool) reactor.Handler {
 		OnEOF: func(_ *reactor.Conn, in *reactor.Buffer) error {
 			input()
 			s.consume(in, 0)
+			if s.received < s.startTLSAt && s.eofs == 0 {
+				close(s.tlsStarted) // A Unix peer's reset looks like an EOF, and TLS will now never start.
+			}
 			eofs, s.eofs = 1, 1
 			return s.callback()
 		},
@@ -401,7 +404,7 @@ func (s *scenario) run() error {
 			s.c.CloseWrite()
 		case <-s.done:
 		case <-time.After(patience):
-			return errors.New("no OnClose")
+			return fmt.Errorf("no OnClose; the peer has reset: %v; %+v", p.reset.Load(), s.c.Stats())
 		}
 	}
 	if s.detached && s.handedOver {
