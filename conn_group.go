@@ -91,16 +91,17 @@ func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep boo
 		return false
 	}
 	// The member is not to blame for output that its loop has yet to offer the kernel.
-	if over := c.out.exceeds(c.cfg.outputLimit); over || int64(len(message)) > c.room() {
-		c.makeWay(over)
+	if int64(len(message)) > c.room() || c.out.exceeds(c.cfg.outputLimit) {
+		c.makeWay(true)
 	}
+	block := in.blockFor(&c.ch.loop.account) // Even for a copy, publish must enforce this budget.
 	switch {
 	case !c.writable():
 		return false
 	case in.skipped && c.out.keepsMoreThanItUses():
 		c.outbox().write(message)
 	default:
-		c.outbox().share(message, in.blockFor(&c.ch.loop.account))
+		c.outbox().share(message, block)
 	}
 	if !c.has(pendingBroadcast) && !c.scheduled && c.hasOutput() {
 		c.pending |= pendingBroadcast

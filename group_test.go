@@ -11,6 +11,8 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"net"
+	"net/netip"
 	"runtime"
 	"slices"
 	"sync"
@@ -176,7 +178,7 @@ func TestABurstIsOfferedToTheKernelBeforeAMemberIsBlamed(t *testing.T) {
 		loop   reactor.Option
 		socket reactor.SocketOption
 	}{
-		"by its watermark":    {reactor.WithMemoryLimit(0), reactor.WithWatermarks(0, 64*KiB)},
+		"by its watermark":    {reactor.WithMemoryLimit(0), reactor.WithWatermarks(0, 16*KiB)},
 		"by the memory limit": {reactor.WithMemoryLimit(64 * KiB), reactor.WithWatermarks(0, MiB)},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -191,7 +193,7 @@ func TestABurstIsOfferedToTheKernelBeforeAMemberIsBlamed(t *testing.T) {
 			}
 			burst := noise(100 * KiB)
 			onLoop(t, s.r.Loops()[0], func() {
-				for message := range slices.Chunk(burst, KiB) {
+				for message := range slices.Chunk(burst, 1000) {
 					g.WriteIf(message, func(c *reactor.Conn) bool { return !c.Congested() })
 				}
 			})
@@ -226,10 +228,36 @@ func TestAStalledMemberThatIsMostlySkippedKeepsLittleAlive(t *testing.T) {
 	sameBytes(t, p.read(len(want)), want)
 }
 
+func TestMembersThatAreBehindOnALargeMessageStillShareTheNext(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	var g reactor.Group
+	var peers []peer
+	var sender *reactor.Conn
+	for range 16 {
+		p, c := s.connect()
+		setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 64*KiB)
+		p.Conn.(*net.TCPConn).SetReadBuffer(64 * KiB)
+		g.Add(c)
+		peers, sender = append(peers, p), c
+	}
+	g.WriteIf([]byte("x"), func(c *reactor.Conn) bool { return c != sender })
+	g.Write(noise(4 * MiB))
+	for _, p := range peers {
+		p.read(3 * MiB)
+	}
+	for message := range slices.Chunk(noise(2*MiB), KiB) {
+		g.Write(message)
+	}
+	atMost(t, s.r.Stats().Memory, 7*MiB)
+}
+
 func TestALoggerMayPublish(t *testing.T) {
 	var g reactor.Group
 	published := make(chan error, 1)
-	front := serveOn(t, newReactor(t, onLog(func() { published <- errOf(g.Write([]byte("news"))) })), "tcp", echoHandler, fromLoopback)
+	front := newReactor(t, onLog(func() { published <- errOf(g.Write([]byte("news"))) }))
+	pc := must(front.ListenPacket("udp", loopback, func(pc *reactor.PacketConn, _ reactor.Packet) {
+		pc.WriteTo([]byte("x"), netip.MustParseAddrPort("127.0.0.1:0")) // In a batch, the refusal is logged after the callbacks.
+	}))
 	s := serve(t, reactor.Handler{})
 	var p peer
 	for range 64 {
@@ -239,7 +267,10 @@ func TestALoggerMayPublish(t *testing.T) {
 	}
 	fallsAsleep(t, s.r.Loops()[0])
 	defer hold(t, newLoop(t))() // Some loop is in a callback, so Write asks who is publishing.
-	dial(t, front.Addr()).send("junk")
+	release, client := hold(t, pc.Loop()), dial(t, pc.LocalAddr())
+	client.send("one")
+	client.send("two")
+	release()
 	ok(t, await(t, published))
 	p.expect("news")
 }

@@ -3,6 +3,7 @@
 package reactor_test
 
 import (
+	"context"
 	"encoding/binary"
 	"net"
 	"sync"
@@ -122,6 +123,23 @@ func TestTheMemoryLimitEndsAllWhoKeepASharedBacklogAlive(t *testing.T) {
 	for g.Len() > 1 {
 		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
 	}
+}
+
+func TestASliceStillCountsAgainstItsHolderAfterWorkHasFailed(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithMemoryLimit(4*MiB)), "tcp", reactor.Handler{})
+	_, hog := s.connect()
+	_, modest := s.connect()
+	stall(t, hog)
+	stall(t, modest)
+	large, gate := noise(3*MiB+512*KiB), make(chan struct{})
+	hog.WriteShared(large)
+	hog.Go(nil, func(context.Context, []byte, *reactor.Buffer) error { <-gate; return errBoom })
+	hog.WriteShared(large)
+	close(gate)
+	eventually(t, "the work has failed", func() bool { return errOf(hog.Write(nil)) != nil })
+	modest.Write(noise(MiB))
+	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+	ok(t, errOf(modest.Write(nil)))
 }
 
 func TestASliceThatIsQueuedTwiceCountsAgainstItsHolderToTheEnd(t *testing.T) {

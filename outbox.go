@@ -13,6 +13,7 @@ type outbox struct {
 	inFiles    int64
 	upkeep     int64 // of all the segments
 	kept       int64 // the memory that it keeps alive, shared or not
+	sparse     int64 // how much of that is in packs whose group skips members
 	shared     int   // how many segments are
 	nextChunk  int   // the least size of the next chunk
 	account    *account
@@ -70,7 +71,7 @@ func (o *outbox) keptAlive() int64 {
 }
 
 // keepsMoreThanItUses reports whether most of that memory holds others' messages.
-func (o *outbox) keepsMoreThanItUses() bool { return o != nil && o.kept > 2*(o.inMemory+maxChunk) }
+func (o *outbox) keepsMoreThanItUses() bool { return o != nil && o.sparse > 2*(o.inMemory+maxChunk) }
 
 // expect says that writes of size bytes in all are coming, so that they take one chunk.
 func (o *outbox) expect(size int) { o.nextChunk = size }
@@ -117,10 +118,18 @@ func (o *outbox) share(p []byte, block *sharedBlock) {
 	if earlier := o.latelyIn(block); earlier != nil && earlier.keepsBlock {
 		earlier.keepsBlock = false // The block lives until the last of them has left.
 	} else {
-		o.kept += block.size
+		o.keep(block, block.size)
 	}
 	o.shared++
 	o.push(s)
+}
+
+// keep counts n more bytes of block as kept alive, or fewer if n is negative.
+func (o *outbox) keep(block *sharedBlock, n int64) {
+	o.kept += n
+	if block.pack != nil && block.pack.skipped {
+		o.sparse += n
+	}
 }
 
 // extends adds p to the last segment if it follows that in a pack, and reports
@@ -264,6 +273,9 @@ func (o *outbox) truncate(from *segment) (lost bool) {
 		s := from
 		from = s.next
 		lost = lost || s.kind < segmentReply || s.kind == segmentFile
+		if earlier := o.latelyIn(s.block); s.keepsBlock && earlier != nil && !earlier.keepsBlock {
+			earlier.keepsBlock, s.keepsBlock = true, false // That one is now the last in the block.
+		}
 		o.release(s, false)
 	}
 	return lost
@@ -292,7 +304,7 @@ func (o *outbox) release(s *segment, sent bool) {
 	case segmentShared:
 		o.shared--
 		if s.keepsBlock {
-			o.kept -= s.block.size
+			o.keep(s.block, -s.block.size)
 		}
 		s.block.release()
 		*s = segment{}

@@ -88,7 +88,7 @@ func FuzzOutbox(f *testing.F) {
 				t.Fatalf("size %d, or the limit, is wrong for %d bytes of which %d are one write", o.size(), total, largest)
 			}
 		}
-		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 || o.kept != 0 || o.shared != 0 || memory.memory.Load() != 0 || memory.budget.lent != nil {
+		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 || o.kept != 0 || o.sparse != 0 || o.shared != 0 || memory.memory.Load() != 0 || memory.budget.lent != nil {
 			t.Fatalf("clear left %+v, and %d bytes in the account", o, memory.memory.Load())
 		}
 	})
