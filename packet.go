@@ -49,8 +49,8 @@ type PacketConn struct {
 	sendErr   error  // about one of them, to be logged
 	peerErr   error  // that a send found on a connected socket, to be delivered
 
-	// broadcasts has the interface's address for each subnet's broadcast address that
-	// a datagram has come to. No datagram can leave from the latter.
+	// broadcasts has the interface's address for each subnet's broadcast address, from
+	// which no datagram can leave. Datagrams add the subnets that are new since the start.
 	broadcasts map[netip.Addr]netip.Addr
 
 	// Loop only.
@@ -107,6 +107,7 @@ func (l *Loop) newPacketConn(uc *net.UDPConn, f func(*PacketConn, Packet)) (*Pac
 		pc.peer = unmapped(peer.AddrPort())
 	}
 	if pc.addr.IP.IsUnspecified() {
+		pc.broadcasts = subnetBroadcasts()
 		err = pc.sock.askDestinations(pc.ipv6())
 	}
 	if err == nil {
@@ -254,10 +255,7 @@ func (pc *PacketConn) deliver(d *datagram, failure error) {
 	if d.to.IsValid() {
 		p.To = netip.AddrPortFrom(d.to, pc.local.Port())
 	}
-	if d.to != d.from && d.to.IsValid() && !d.to.IsMulticast() {
-		if pc.broadcasts == nil {
-			pc.broadcasts = make(map[netip.Addr]netip.Addr)
-		}
+	if pc.broadcasts != nil && d.to != d.from && d.to.IsValid() && !d.to.IsMulticast() {
 		pc.broadcasts[d.to] = d.from
 	}
 	var peer net.Addr

@@ -95,6 +95,20 @@ func TestALaterReplyToASubnetsBroadcastLeavesFromTheInterface(t *testing.T) {
 	expectFrom(t, client, "here", own)
 }
 
+func TestABroadcastThatCameBeforeAdoptionCanBeAnswered(t *testing.T) {
+	if !epoll {
+		t.Skip("needs epoll")
+	}
+	uc := onWildcard(t, "udp4")
+	own := netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), uc.LocalAddr().(*net.UDPAddr).AddrPort().Port())
+	client := udpClient(t, own.Addr())
+	must(client.WriteToUDPAddrPort([]byte("anyone?"), netip.AddrPortFrom(netip.MustParseAddr("127.255.255.255"), own.Port())))
+	replied := make(chan error, 1)
+	must(newLoop(t).AdoptPacket(uc, func(pc *reactor.PacketConn, p reactor.Packet) { replied <- errOf(pc.WriteTo([]byte("here"), p.From)) }))
+	ok(t, await(t, replied))
+	expectFrom(t, client, "here", own)
+}
+
 func TestThePortableBackEndSaysThatItCannotChooseASource(t *testing.T) {
 	if epoll {
 		t.Skip("needs the tag reactor_poll")

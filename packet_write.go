@@ -2,7 +2,9 @@ package reactor
 
 import (
 	"cmp"
+	"encoding/binary"
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 )
@@ -42,6 +44,21 @@ func (pc *PacketConn) WriteFrom(p []byte, from netip.Addr, to netip.AddrPort) (i
 }
 
 var limitedBroadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
+
+// subnetBroadcasts returns this host's address for each subnet's broadcast address. The
+// kernel does not give that with a datagram that came before its socket was adopted.
+func subnetBroadcasts() map[netip.Addr]netip.Addr {
+	own := make(map[netip.Addr]netip.Addr)
+	addrs, _ := net.InterfaceAddrs() // Without them, only such a datagram cannot be answered.
+	for _, a := range addrs {
+		if subnet, _ := netip.ParsePrefix(a.String()); subnet.Addr().Is4() && subnet.Bits() < 31 {
+			ip := subnet.Addr().As4()
+			binary.BigEndian.PutUint32(ip[:], binary.BigEndian.Uint32(ip[:])|math.MaxUint32>>subnet.Bits())
+			own[netip.AddrFrom4(ip)] = subnet.Addr()
+		}
+	}
+	return own
+}
 
 func (pc *PacketConn) write(op string, d datagram) (int, error) {
 	to := unmapped(cmp.Or(d.peer, pc.peer))
