@@ -20,6 +20,7 @@ func (c *Conn) Close() error { return c.CloseWithError(nil) }
 // CloseWithError is Close, and OnClose gets cause. If the close then fails,
 // OnClose gets an error that wraps both.
 func (c *Conn) CloseWithError(cause error) error {
+	cause = vetted(cause)
 	c.mu.Lock()
 	defer c.unlock()
 	if c.closing() {

@@ -3,6 +3,8 @@
 package reactor_test
 
 import (
+	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -416,4 +418,37 @@ func TestAnErrorsTextMayUseItsConnection(t *testing.T) {
 		c.Abort(errBoom)
 	})
 	wantErrText(t, s.closeErr(), fmt.Sprint("bad request from ", c.RemoteAddr(), "; then ", errBoom))
+}
+
+func TestTheTextOfAHandshakesErrorMayUseItsConnection(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	p, c := s.connect()
+	refuse := func(*tls.ClientHelloInfo) (*tls.Config, error) { return nil, errorAbout{c} }
+	ok(t, c.StartTLS(&tls.Config{GetConfigForClient: refuse}, reactor.TLSServer))
+	tls.Client(p.Conn, clientTLS()).Handshake()
+	p.Close()
+	wantErrText(t, s.closeErr(), fmt.Sprint("bad request from ", c.RemoteAddr()))
+}
+
+func TestANilPointerForAnErrorIsAPanicOfThatConnectionAlone(t *testing.T) {
+	var bad *net.OpError
+	for name, onData := range map[string]func(*reactor.Conn, *reactor.Buffer) error{
+		"returned":       func(*reactor.Conn, *reactor.Buffer) error { return bad },
+		"Abort":          func(c *reactor.Conn, _ *reactor.Buffer) error { c.Abort(bad); return nil },
+		"CloseWithError": func(c *reactor.Conn, _ *reactor.Buffer) error { return c.CloseWithError(bad) },
+		"Go": func(c *reactor.Conn, _ *reactor.Buffer) error {
+			return c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error { return bad })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := serveOn(t, newReactor(t, onLog(func() {})), "tcp", reactor.Handler{OnData: onData})
+			p, _ := s.connect()
+			p.send("x")
+			p.closeWrite()
+			err := s.closeErr()
+			if _, panicked := errors.AsType[*reactor.PanicError](err); !panicked {
+				t.Errorf("OnClose got %v, want a panic", err)
+			}
+		})
+	}
 }

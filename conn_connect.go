@@ -25,7 +25,7 @@ func (c *Conn) finishConnecting() {
 	if err != nil {
 		remote = net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.remote.String()))
 	}
-	if local == nil || err == errRefused {
+	if local == nil || err == errRefused || err != nil && !c.transport.isOpen() {
 		c.abortWith(&net.OpError{Op: "dial", Net: c.remote.Network(), Addr: remote, Err: err})
 		return
 	}

@@ -7,6 +7,7 @@ import "net"
 // Abort drops the queued output and resets the connection, even one that is
 // closing. OnClose gets cause, or net.ErrClosed if there is no other.
 func (c *Conn) Abort(cause error) {
+	cause = vetted(cause)
 	c.mu.Lock()
 	defer c.unlock()
 	c.abortWith(cause)

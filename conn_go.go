@@ -98,7 +98,7 @@ var errGoexit = errors.New("reactor: runtime.Goexit in Go work")
 func (j *goJob) run(w *worker) {
 	err := errGoexit
 	defer func() { j.finish(&w.scratch, err) }()
-	if panicked := j.c.ch.loop.cfg.contain(j.c.peer, func() { err = j.work(j.ctx, j.request, &w.scratch) }); panicked != nil {
+	if panicked := j.c.ch.loop.cfg.contain(j.c.peer, func() { err = vetted(j.work(j.ctx, j.request, &w.scratch)) }); panicked != nil {
 		err = panicked
 	}
 }

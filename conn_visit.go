@@ -156,7 +156,7 @@ func (c *Conn) call(f func() error) {
 	var err error
 	l.enterCallback(c.remote)
 	c.mu.Unlock()
-	panicked := l.cfg.contain(c.peer, func() { err = f() })
+	panicked := l.cfg.contain(c.peer, func() { err = vetted(f()) })
 	c.mu.Lock()
 	l.leaveCallback()
 	switch {

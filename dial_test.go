@@ -327,3 +327,14 @@ func TestADialDeliversWhatCameBeforeAResetThatItsLoopSawLate(t *testing.T) {
 	wantErr(t, s.closeErr(), syscall.ECONNRESET)
 	equal(t, []string{got.String(), c.LocalAddr().String(), c.RemoteAddr().String()}, []string{"421 busy\n", from, ln.Addr().String()})
 }
+
+func TestATLSDialWhoseResetIsSeenLateNamesItsAddress(t *testing.T) {
+	ln, l, s := listen(t, "tcp"), newLoop(t), newSpy(t, reactor.Handler{})
+	release := hold(t, l)
+	must(l.Dial("tcp", ln.Addr().String(), s.setup, reactor.WithTLS(clientTLS())))
+	accept(t, ln).reset()
+	release()
+	err := s.closeErr()
+	wantErr(t, err, syscall.ECONNRESET)
+	wantErrText(t, err, "dial tcp "+ln.Addr().String())
+}

@@ -71,5 +71,22 @@ func opError(op string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("reactor: %s: %w", op, err)
+	return &failedOp{op, err}
+}
+
+// A failedOp is an error and the call that it came from. Unlike fmt.Errorf, making one
+// does not call err's Error method, which may be a user's code and want a lock.
+type failedOp struct {
+	op  string
+	err error
+}
+
+func (e *failedOp) Error() string { return fmt.Sprintf("reactor: %s: %v", e.op, e.err) }
+func (e *failedOp) Unwrap() error { return e.err }
+
+// vetted returns a user's error, having unwrapped it once. One that panics then, as a
+// nil pointer does, panics in the user's own call and not later on the loop.
+func vetted(err error) error {
+	_ = errors.Is(err, errNoFunc)
+	return err
 }
