@@ -9,6 +9,7 @@ import (
 // route say, on another goroutine. then is a callback of c, and gets work's error.
 // Reading pauses, whatever [WithMaxInFlight] says, until then has returned, so the
 // next frame sees its effects. The thens of several calls run in the order of the calls.
+// Like any pause, this stops the read timeout: give work a deadline of its own.
 //
 // then does not run once c is closing. At Shutdown or Drain, the Close that a nil
 // OnShutdown stands for waits for it. ctx is as for [Conn.Go]. So is a panic in

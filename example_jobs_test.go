@@ -35,7 +35,8 @@ func join(addr net.Addr) terminal {
 
 func (c terminal) line() string { return must(c.in.ReadString('\n')) }
 
-// join is a client that connects and waits for the welcome.
+// Subscribers are welcomed, and then get each message. join is a client that waits
+// for the welcome.
 func ExampleGroup() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())
@@ -198,7 +199,7 @@ func ExampleWithProxyProtocol() {
 	// Output: hello, 192.0.2.1:5000
 }
 
-// A login. Strangers get little time and memory, and a user gets more.
+// A login. Strangers get short timeouts and limits, and a user gets longer ones.
 func ExampleConn_Await() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())
@@ -213,6 +214,8 @@ func ExampleConn_Await() {
 			}
 			token, found := string(line), "" // line expires when this callback returns.
 			return c.Await(func(ctx context.Context) (err error) {
+				ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // The read timeout stands still meanwhile.
+				defer cancel()
 				found, err = lookUp(ctx, token)
 				return err
 			}, func(err error) error {
@@ -221,10 +224,10 @@ func ExampleConn_Await() {
 					return err
 				}
 				user = found
-				return c.SetOptions(reactor.WithReadTimeout(time.Hour), reactor.WithInputLimit(1<<20))
+				return c.SetOptions(reactor.WithReadTimeout(time.Hour), reactor.WithCloseTimeout(time.Minute), reactor.WithInputLimit(1<<20))
 			})
 		})}
-	}, reactor.WithReadTimeout(10*time.Second), reactor.WithInputLimit(256)))
+	}, reactor.WithReadTimeout(10*time.Second), reactor.WithCloseTimeout(time.Second), reactor.WithInputLimit(256)))
 
 	fmt.Print(talk(a.Addr(), "a token\nhello\n"))
 	// Output: ada said "hello"

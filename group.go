@@ -18,7 +18,11 @@ import (
 //
 // A member's failure is not the publisher's error. One that lags past its
 // [WithOutputLimit] is aborted alone, so none ever misses a message in silence.
-// Members usually call [Conn.ThrottleBy] with no sinks.
+// A member whose writing has ended, by Close say, is skipped: so stop the
+// publishers before a Shutdown that is to deliver all their messages.
+//
+// A Group never slows its publishers. Members usually call [Conn.ThrottleBy] with
+// no sinks.
 type Group struct {
 	// publishing is held while a message is queued for the members, and so makes the
 	// one order. Its holder may take mu, or a Conn's lock.
@@ -46,7 +50,8 @@ type member struct {
 }
 
 // Add makes c a member, in constant time. It does nothing if c is one already, or
-// has closed.
+// has closed. To confirm a subscription, Write a small reply and then Add, in one
+// callback: no message overtakes the reply, which leaves when the callback returns.
 func (g *Group) Add(c *Conn) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -30,10 +30,11 @@ type Handler struct {
 	// OnDrain says that c is no longer congested; see [Conn.Congested].
 	OnDrain func(c *Conn) error
 
-	// OnShutdown says that [Reactor.Shutdown] or [Reactor.Drain] has begun and is waiting for c: say
-	// goodbye, or finish first. If it is nil the connection is closed, which
-	// discards further input; so a proxy must set it, as [Relay] does. It
-	// comes before OnOpen if c is still connecting.
+	// OnShutdown says that [Reactor.Shutdown] or [Reactor.Drain] has begun and is
+	// waiting for c: say goodbye, or finish first. If it is nil the connection is
+	// closed, which discards further input; so a proxy must set it, as [Relay] does.
+	// It comes before OnOpen if c is still connecting. Connections hear it one by
+	// one, while others are still getting input.
 	OnShutdown func(c *Conn) error
 
 	// OnClose comes exactly once and last, also where OnOpen never came. A nil err

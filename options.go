@@ -88,6 +88,10 @@ func WithBusyPoll(d time.Duration) Option {
 // limit, those that keep the most alive are aborted with [ErrMemoryLimit] until it
 // is met. It is overshot by at most a quarter, or by one Write. A connection that
 // holds nothing is never touched. The default, 0, is no limit.
+//
+// A shared message counts once towards the limit, but each connection that waits for
+// it keeps all of it alive. So at the limit, a message that is larger than what any
+// other connection holds can abort a whole group.
 func WithMemoryLimit(bytes int64) Option {
 	return Option{"WithMemoryLimit", func(cfg *loopConfig) error { return setAtLeast(&cfg.memoryLimit, bytes, 0) }}
 }

@@ -43,7 +43,8 @@ func WithOpenTimeout(d time.Duration) SocketOption {
 }
 
 // WithCloseTimeout aborts a closing connection whose peer has acknowledged no
-// output for d. The default is 30s.
+// output for d. It is then the only timeout, and a peer that keeps sending can use
+// all of it. The default is 30s.
 func WithCloseTimeout(d time.Duration) SocketOption {
 	return SocketOption{"WithCloseTimeout", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.closeTimeout, d, 0) }}
 }
@@ -60,6 +61,9 @@ func WithWatermarks(low, high int) SocketOption {
 
 // WithInputLimit aborts a connection with [ErrInputLimit] if OnData returns,
 // with reading not paused, leaving more than n bytes. The default is 16 MiB.
+//
+// It is no limit on a frame that arrives whole: check that in the [SplitFunc]. And a
+// paused connection can hold one read, of 64 KiB, whatever n is.
 func WithInputLimit(n int) SocketOption {
 	return SocketOption{"WithInputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.inputLimit, n, 1) }}
 }
