@@ -18,7 +18,14 @@ import (
 
 const sendTimestamps = unix.SOF_TIMESTAMPING_TX_SOFTWARE | unix.SOF_TIMESTAMPING_SOFTWARE
 
+func needTimestamps(t *testing.T) {
+	if os.Getenv(emulator) != "" {
+		t.Skip("qemu does not pass SO_TIMESTAMPING on")
+	}
+}
+
 func TestTimestampsOnTCPAreNoError(t *testing.T) {
+	needTimestamps(t)
 	eachTransport(t, func(t *testing.T, connect connectFunc) {
 		s, p, c := connect(echoHandler)
 		setOption(t, c, unix.SOL_SOCKET, unix.SO_TIMESTAMPING, sendTimestamps)
@@ -43,6 +50,9 @@ func TestAPacketSocketsErrorQueueCostsNoCPUAndNoDatagram(t *testing.T) {
 		"timestamps": {unix.SOL_SOCKET, unix.SO_TIMESTAMPING, sendTimestamps},
 	} {
 		t.Run(name, func(t *testing.T) {
+			if o[1] == unix.SO_TIMESTAMPING {
+				needTimestamps(t)
+			}
 			pc := must(newReactor(t, new(logBuffer).option()).ListenPacket("udp", loopback, echoPacket))
 			setOption(t, pc, o[0], o[1], o[2])
 			p, gone := dial(t, pc.LocalAddr()), dial(t, pc.LocalAddr())
@@ -109,10 +119,15 @@ func TestAcceptedAndDetachedSocketsHaveTheListenersOptions(t *testing.T) {
 func init() {
 	// In a network namespace of its own, the kernel has only one port to dial from.
 	children["dialler with one port"] = func() {
+		const ports = "/proc/sys/net/ipv4/ip_local_port_range"
+		if now, _ := os.ReadFile(ports); string(now) != "32768\t60999\n" { // Under gVisor, the file is the whole sandbox's.
+			fmt.Printf("skip: %q is not the range of a new namespace\n", now)
+			return
+		}
 		lo := must(unix.NewIfreq("lo"))
 		lo.SetUint16(unix.IFF_UP)
 		if err := cmp.Or(unix.IoctlIfreq(must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)), unix.SIOCSIFFLAGS, lo),
-			os.WriteFile("/proc/sys/net/ipv4/ip_local_port_range", []byte("40000 40000"), 0)); err != nil {
+			os.WriteFile(ports, []byte("40000 40000"), 0)); err != nil {
 			fmt.Println("skip:", err)
 			return
 		}

@@ -40,7 +40,7 @@ type soak struct {
 func (s *soak) visit(ctx context.Context, topic int, rng *rand.Rand) error {
 	c, err := s.dial(fmt.Sprint(topic))
 	if err != nil {
-		return err
+		return fmt.Errorf("subscribing: %w", err)
 	}
 	raw := c.NetConn().(interface{ NetConn() net.Conn }).NetConn().(*net.TCPConn)
 	defer raw.Close()
@@ -60,7 +60,7 @@ func (s *soak) visit(ctx context.Context, topic int, rng *rand.Rand) error {
 			s.dropped.Add(1) // It lagged or missed a heartbeat, and an error says so.
 			return nil
 		} else if err != nil {
-			return err
+			return fmt.Errorf("after message %d: %w", last, err)
 		}
 		n, _ := strconv.Atoi(strings.TrimSpace(string(message[:16])))
 		if last >= 0 && n != last+1 {
