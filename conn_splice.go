@@ -14,7 +14,8 @@ type spliceTarget struct {
 // spliceTo has the next input bypass OnData, if dst is fit for that. It takes mu.
 func (c *Conn) spliceTo(dst *Conn) {
 	dst.mu.Lock()
-	fit, size := dst.takesDirect(), min(max(dst.cfg.highMark, readSize), pipeSize)
+	fit := dst.takesDirect() && dst.sock().takesSplices()
+	size := min(max(dst.cfg.highMark, readSize), pipeSize)
 	dst.mu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()

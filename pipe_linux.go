@@ -19,6 +19,13 @@ type pipe struct {
 // pipeSize is the most that Linux lets anyone ask for, by default.
 const pipeSize = 1 << 20
 
+// takesSplices reports whether a pipe may be emptied into s. gVisor, which is known
+// by not saying what is unacknowledged, sends wrong bytes after a splice's first 64 KiB.
+func (s socket) takesSplices() bool {
+	_, known := s.unacked()
+	return known
+}
+
 // fill moves up to n bytes from s. It gives neither bytes nor an error if s has
 // none to give in this way, or if there can be no pipe.
 func (p *pipe) fill(s socket, n int, exposed bool) (int, error) {
