@@ -394,8 +394,9 @@ func TestARelayLosesNothingWhenSplicingGoesBadly(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
+			l := newLink(t, 2, [2]string{"tcp", "tcp"}) // The portable poller needs a pipe of its own.
 			spoil(t)
-			checkRelayPassesEverything(t, newLink(t, 2, [2]string{"tcp", "tcp"}))
+			checkRelayPassesEverything(t, l)
 		})
 	}
 }

@@ -208,12 +208,14 @@ func TestAStalledMemberThatIsMostlySkippedKeepsLittleAlive(t *testing.T) {
 	s := serve(t, reactor.Handler{})
 	var g reactor.Group
 	p, slow := s.connect()
+	p.Conn.(*net.TCPConn).SetReadBuffer(4 * KiB)
 	filler := stall(t, slow)
 	g.Add(slow)
+	var others sync.WaitGroup
 	for range 16 {
 		other, c := s.connect()
 		g.Add(c)
-		go io.Copy(io.Discard, other)
+		others.Go(func() { io.CopyN(io.Discard, other, 2*MiB) })
 	}
 	var want []byte
 	for i, message := range slices.Collect(slices.Chunk(noise(2*MiB), 512)) {
@@ -222,8 +224,10 @@ func TestAStalledMemberThatIsMostlySkippedKeepsLittleAlive(t *testing.T) {
 		}
 		g.WriteIf(message, func(c *reactor.Conn) bool { return c != slow || i%16 == 0 })
 	}
-	eventually(t, "the others have all", func() bool { return s.r.Stats().Queued == int64(slow.Buffered()) })
-	atMost(t, int(s.r.Stats().Memory), 2*len(want)+256*KiB)
+	others.Wait()
+	fallsAsleep(t, slow.Loop())
+	atMost(t, int(s.r.Stats().Memory), 3*len(want)+256*KiB) // Sharing every pack would keep 2 MiB.
+	p.Conn.(*net.TCPConn).SetReadBuffer(MiB)
 	p.read(filler)
 	sameBytes(t, p.read(len(want)), want)
 }

@@ -17,7 +17,11 @@ import (
 func TestMemoryCountsWhatIsHeldWithNoLimit(t *testing.T) {
 	eachTransport(t, func(t *testing.T, connect connectFunc) {
 		s, p, c := connect(reactor.Handler{OnData: reactor.Frames(reactor.Lines, echoLine)})
-		memory := func() int64 { fallsAsleep(t, c.Loop()); return s.r.Stats().Memory }
+		memory := func() int64 {
+			onLoop(t, c.Loop(), func() {}) // A loop that has lost its core in a callback also seems to sleep.
+			fallsAsleep(t, c.Loop())
+			return s.r.Stats().Memory
+		}
 		p.ping()
 		equal(t, memory(), 0)
 		must(p.Write(make([]byte, MiB)))

@@ -1,4 +1,4 @@
-//go:build unix
+//go:build unix && !race
 
 package main
 
@@ -10,7 +10,7 @@ import (
 )
 
 // One careless argument to fmt moves execute's scratch space to the heap, and
-// then every command pays for it.
+// then every command pays for it. The race detector can move it too.
 func TestAllocationsPerCommand(t *testing.T) {
 	const depth = 500 // The cost of the exchange itself rounds to nothing.
 	_, _, addr := oneLoop(t)
