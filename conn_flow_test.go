@@ -236,7 +236,9 @@ func TestIdleConnectionsCostTheSameHoweverMany(t *testing.T) {
 		dial(t, a.Addr()).ping()
 		before := heapInUse()
 		clients := startChild(t, "idle clients", a.Addr().String(), strconv.Itoa(n))
-		clients.expect("connected")
+		for i := 500; i <= n; i += 500 {
+			clients.expect(fmt.Sprint(i, " connected"))
+		}
 		cost := (heapInUse() - before) / n
 		r.Close()
 		await(t, r.Done())

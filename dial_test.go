@@ -313,6 +313,23 @@ func TestADialOnTheLoopHasTheAddressesOptionsAndErrorsOfPackageNet(t *testing.T)
 	}
 }
 
+// resetUntilSeen resets p, and waits until its peer's socket, in this process, knows it.
+// Control cannot give that socket while it is connecting, so this searches for it.
+func resetUntilSeen(t *testing.T, p peer) {
+	for fd := range 1 << 16 {
+		own, _ := unix.Getsockname(fd)
+		if own, isIP := own.(*unix.SockaddrInet4); isIP && own.Port == p.RemoteAddr().(*net.TCPAddr).Port {
+			p.reset()
+			eventually(t, "the reset arrives", func() bool {
+				n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, 0)
+				return n > 0
+			})
+			return
+		}
+	}
+	t.Fatalf("no socket has the address %v", p.RemoteAddr())
+}
+
 func TestADialDeliversWhatCameBeforeAResetThatItsLoopSawLate(t *testing.T) {
 	ln, l := listen(t, "tcp"), newLoop(t)
 	var got strings.Builder
@@ -322,7 +339,7 @@ func TestADialDeliversWhatCameBeforeAResetThatItsLoopSawLate(t *testing.T) {
 	p := accept(t, ln)
 	from := p.RemoteAddr().String()
 	p.send("421 busy\n")
-	p.reset()
+	resetUntilSeen(t, p)
 	release()
 	wantErr(t, s.closeErr(), syscall.ECONNRESET)
 	equal(t, []string{got.String(), c.LocalAddr().String(), c.RemoteAddr().String()}, []string{"421 busy\n", from, ln.Addr().String()})
@@ -332,7 +349,7 @@ func TestATLSDialWhoseResetIsSeenLateNamesItsAddress(t *testing.T) {
 	ln, l, s := listen(t, "tcp"), newLoop(t), newSpy(t, reactor.Handler{})
 	release := hold(t, l)
 	must(l.Dial("tcp", ln.Addr().String(), s.setup, reactor.WithTLS(clientTLS())))
-	accept(t, ln).reset()
+	resetUntilSeen(t, accept(t, ln))
 	release()
 	err := s.closeErr()
 	wantErr(t, err, syscall.ECONNRESET)

@@ -49,8 +49,8 @@ var children = map[string]func(){
 				must(nc.Read(make([]byte, 1)))
 			}
 			clients = append(clients, batch...)
+			fmt.Println(len(clients), "connected")
 		}
-		fmt.Println("connected")
 		awaitParent()
 		runtime.KeepAlive(clients)
 	},
@@ -88,6 +88,7 @@ type child struct {
 	t      *testing.T
 	stdin  io.WriteCloser
 	output *bufio.Scanner
+	limit  *time.Timer // It kills a child that has been silent for too long.
 }
 
 func childCommand(role string, args ...string) *exec.Cmd {
@@ -112,7 +113,7 @@ func start(t *testing.T, cmd *exec.Cmd) child {
 		cmd.Wait()
 		limit.Stop()
 	})
-	return child{t, stdin, bufio.NewScanner(stdout)}
+	return child{t, stdin, bufio.NewScanner(stdout), limit}
 }
 
 // expect returns the next line, which must contain text.
@@ -121,6 +122,7 @@ func (c child) expect(text string) string {
 	if !c.output.Scan() || !strings.Contains(c.output.Text(), text) {
 		c.t.Fatalf("the child said %q, want %q", c.output.Text(), text)
 	}
+	c.limit.Reset(patience)
 	return c.output.Text()
 }
 
