@@ -13,6 +13,12 @@ type spliceTarget struct {
 
 // spliceTo has the next input bypass OnData, if dst is fit for that. It takes mu.
 func (c *Conn) spliceTo(dst *Conn) {
+	c.mu.Lock()
+	direct := c.transport.direct()
+	c.mu.Unlock()
+	if !direct { // Asking dst costs a system call.
+		return
+	}
 	dst.mu.Lock()
 	fit := dst.takesDirect() && dst.sock().takesSplices()
 	size := min(max(dst.cfg.highMark, readSize), pipeSize)

@@ -423,3 +423,14 @@ func TestGoChangesNoInterestAndALoneWriterWakesNoLoop(t *testing.T) {
 	})
 	equal(t, []int{calls["send"], calls["wake"]}, []int{40, 0})
 }
+
+func TestARelayFromTLSNeverAsksWhetherItsSinkTakesSplices(t *testing.T) {
+	k := newLink(t, 1, [2]string{"TLS", "tcp"})
+	calls := countCalls(t, func() {
+		for range 64 {
+			must(k.peers[0].Write(noise(64 * KiB)))
+			sameBytes(t, k.peers[1].read(64*KiB), noise(64*KiB))
+		}
+	})
+	equal(t, calls["unacked"], 0)
+}

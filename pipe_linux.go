@@ -19,8 +19,8 @@ type pipe struct {
 // pipeSize is the most that Linux lets anyone ask for, by default.
 const pipeSize = 1 << 20
 
-// takesSplices reports whether a pipe may be emptied into s. gVisor, which is known
-// by not saying what is unacknowledged, sends wrong bytes after a splice's first 64 KiB.
+// takesSplices reports whether a pipe may be emptied into s. gVisor's TCP, which is
+// known by not saying what is unacknowledged, sends wrong bytes after a splice's first 64 KiB.
 func (s socket) takesSplices() bool {
 	_, known := s.unacked()
 	return known
