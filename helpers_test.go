@@ -47,6 +47,10 @@ func TestMain(m *testing.M) {
 	code := m.Run()
 	if code == 0 && !fuzzing() && !settles(before.cover) {
 		fmt.Printf("FAIL: %+v before the tests, %+v after\n", before, countResources())
+		for _, name := range must(filepath.Glob("/dev/fd/*")) {
+			target, _ := os.Readlink(name)
+			fmt.Println(name, target)
+		}
 		code = 1
 	}
 	os.Exit(code)

@@ -142,8 +142,8 @@ func init() {
 
 func TestADialOnTheLoopNeverOpensOnItself(t *testing.T) {
 	cmd := childCommand("dialler with one port")
-	root := func(id int) []syscall.SysProcIDMap { return []syscall.SysProcIDMap{{HostID: id, Size: 1}} }
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNET, UidMappings: root(os.Getuid()), GidMappings: root(os.Getgid())}
+	// It maps no user, since package syscall leaks a pipe when a clone that does so is refused.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNET, AmbientCaps: []uintptr{unix.CAP_NET_ADMIN}}
 	out, err := cmd.Output()
 	if err != nil && cmd.Process == nil || strings.HasPrefix(string(out), "skip:") {
 		t.Skipf("needs a network namespace: %v %s", err, out)
