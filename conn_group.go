@@ -78,9 +78,9 @@ func (c *Conn) leaveGroups() {
 	}
 }
 
-// enqueueBroadcast queues a message that lies in a pack. If it returns true, the
-// caller must wake the loop.
-func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep bool) {
+// enqueueBroadcast queues a message that lies in a pack, and may use up one of the
+// publisher's sends. If it returns true, the caller must wake the loop.
+func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte, sendsLeft *int) (asleep bool) {
 	c.mu.Lock()
 	if c.has(pendingBroadcast) && !m.left && c.writable() && int64(len(message)) <= c.room() && c.out.extends(message) {
 		c.mu.Unlock() // The rest of a burst changes no state.
@@ -91,7 +91,11 @@ func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte) (asleep boo
 		return false
 	}
 	// The member is not to blame for output that its loop has yet to offer the kernel.
-	if int64(len(message)) > c.room() || c.out.exceeds(c.cfg.outputLimit) {
+	switch {
+	case c.out.exceeds(c.cfg.outputLimit):
+		c.makeWay(true)
+	case int64(len(message)) > c.room() && *sendsLeft > 0 && c.hasOutput():
+		*sendsLeft--
 		c.makeWay(true)
 	}
 	block := in.blockFor(&c.ch.loop.account) // Even for a copy, publish must enforce this budget.

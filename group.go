@@ -170,6 +170,10 @@ func (g *Group) holdPlaces(since uint64) (places []heldPlace) {
 	return places
 }
 
+// publisherSends is for how many members one message's publisher sends what is waiting,
+// rather than congest them. In a large group, doing so for all would stop its loop.
+const publisherSends = 8
+
 // publish needs g.publishing.
 func (g *Group) publish(p []byte, members []*member, mayPack bool) {
 	if len(members) == 0 {
@@ -188,9 +192,9 @@ func (g *Group) publish(p []byte, members []*member, mayPack bool) {
 	in.buf = append(in.buf, p...)
 	message := in.buf[len(in.buf)-len(p):]
 
-	asleep := make([]*Loop, 0, 16)
+	asleep, sendsLeft := make([]*Loop, 0, 16), publisherSends
 	for _, m := range members {
-		if m.c.enqueueBroadcast(m, in, message) && !slices.Contains(asleep, m.c.ch.loop) {
+		if m.c.enqueueBroadcast(m, in, message, &sendsLeft) && !slices.Contains(asleep, m.c.ch.loop) {
 			asleep = append(asleep, m.c.ch.loop)
 		}
 	}

@@ -204,6 +204,31 @@ func TestABurstIsOfferedToTheKernelBeforeAMemberIsBlamed(t *testing.T) {
 	}
 }
 
+func TestAPublisherSendsForOnlyAFewMembersOfALargeGroup(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(1)), "tcp", reactor.Handler{}, reactor.WithWatermarks(0, 3*KiB))
+	var g reactor.Group
+	var peers []peer
+	for range 100 {
+		p, c := s.connect()
+		g.Add(c)
+		peers = append(peers, p)
+	}
+	burst, sentTo := noise(4*KiB), 0
+	onLoop(t, s.r.Loops()[0], func() {
+		g.Write(burst[:2*KiB])
+		g.Write(burst[2*KiB:])
+		for c := range s.r.Conns() {
+			if c.Buffered() < len(burst) {
+				sentTo++
+			}
+		}
+	})
+	equal(t, sentTo, 8)
+	for _, p := range peers {
+		sameBytes(t, p.read(len(burst)), burst)
+	}
+}
+
 func TestAStalledMemberThatIsMostlySkippedKeepsLittleAlive(t *testing.T) {
 	s := serve(t, reactor.Handler{})
 	var g reactor.Group
