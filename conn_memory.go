@@ -36,7 +36,9 @@ func (c *Conn) evict() {
 	c.mu.Lock()
 	defer c.settleAndUnlock()
 	before := c.keptAlive()
-	c.send() // Its output may be waiting only for its loop.
+	for range before/sendBudget + 1 { // Its output may be waiting only for its loop.
+		c.send()
+	}
 	if c.keptAlive() > before/2 {
 		c.abortWith(ErrMemoryLimit)
 	}

@@ -112,6 +112,9 @@ func (g *Group) Write(p []byte) (int, error) {
 // WriteIf is Write for the members for which want returns true: all but the
 // sender, say, or those that are not Congested. want runs on the caller's
 // goroutine, before WriteIf returns, with no lock held. A nil want is an error.
+//
+// After a burst that passes the high watermark, even a member whose peer keeps up
+// can be Congested until its loop has sent it.
 func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 	if want == nil {
 		return 0, errNoFunc

@@ -204,6 +204,23 @@ func TestABurstIsOfferedToTheKernelBeforeAMemberIsBlamed(t *testing.T) {
 	}
 }
 
+func TestTheMemoryLimitSparesAMemberWhoseLongBurstTheKernelTakes(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(1), reactor.WithMemoryLimit(2560*KiB)), "tcp", reactor.Handler{}, reactor.WithWatermarks(0, 8*MiB))
+	p, c := s.connect()
+	if setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 4*MiB); option(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF) < 4*MiB {
+		t.Skip("needs a send buffer of 4 MiB")
+	}
+	var g reactor.Group
+	g.Add(c)
+	burst := noise(3 * MiB)
+	onLoop(t, c.Loop(), func() {
+		for message := range slices.Chunk(burst, KiB) {
+			g.Write(message)
+		}
+	})
+	sameBytes(t, p.read(len(burst)), burst)
+}
+
 func TestAPublisherSendsForOnlyAFewMembersOfALargeGroup(t *testing.T) {
 	s := serveOn(t, newReactor(t, reactor.WithLoops(1)), "tcp", reactor.Handler{}, reactor.WithWatermarks(0, 3*KiB))
 	var g reactor.Group
