@@ -99,6 +99,10 @@ func (g *Group) current() (members []*member, joins uint64) {
 // Write queues p for every member, and returns len(p) and nil. It never blocks and
 // never keeps p. Each loop then sends to its own members, with one system call
 // for all that a member has waiting.
+//
+// If the loops fall behind, Write does some of their sending: for a few of the
+// members that p would congest, and for all that are past their output limit. In a
+// large group that takes long, so limit the rate at which you publish.
 func (g *Group) Write(p []byte) (int, error) {
 	if len(p) > 0 {
 		g.publishing.Lock()

@@ -87,7 +87,8 @@ func WithBusyPoll(d time.Duration) Option {
 // connections of a Reactor, or of a Loop on its own, hold together. Past the
 // limit, those that keep the most alive are aborted with [ErrMemoryLimit] until it
 // is met. It is overshot by at most a quarter, or by one Write. A connection that
-// holds nothing is never touched. The default, 0, is no limit.
+// holds nothing is never touched, and one is spared if the kernel will take at
+// least half of what it holds. The default, 0, is no limit.
 //
 // A shared message counts once towards the limit, but each connection that waits for
 // it keeps all of it alive. So at the limit, a message that is larger than what any
