@@ -1,6 +1,15 @@
 package reactor
 
-// This file takes a connection from its socket to OnOpen.
+import (
+	"cmp"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/netip"
+)
+
+// This file takes a connection from its socket to OnOpen: the dial, the PROXY header,
+// setup and the TLS handshake.
 
 // useSocket gives the connection a socket that is connected, to a trusted proxy
 // or to the peer itself.
@@ -92,4 +101,120 @@ func (c *Conn) announceOpen() {
 		return onOpen(c)
 	})
 	c.call(func() error { source.connOpened(); return nil }) // An error from OnOpen has closed c by now.
+}
+
+// useConnectingSocket gives the connection a socket whose connect is under way.
+func (c *Conn) useConnectingSocket(s socket) {
+	c.ch.fd = int32(s)
+	c.pending |= pendingRead // To a peer on this machine, it has succeeded already.
+}
+
+// finishConnecting gives the addresses and errors that package net would.
+func (c *Conn) finishConnecting() {
+	local, remote, err := c.sock().connected()
+	if err == errWouldBlock && !c.hungUp {
+		return
+	}
+	if err == errWouldBlock || err == nil && isSelf(local, remote) {
+		err = errRefused
+	}
+	if err != nil {
+		remote = net.TCPAddrFromAddrPort(netip.MustParseAddrPort(c.remote.String()))
+	}
+	if local == nil || err == errRefused || err != nil && !c.transport.isOpen() {
+		c.abortWith(&net.OpError{Op: "dial", Net: c.remote.Network(), Addr: remote, Err: err})
+		return
+	}
+	c.local, c.remote, c.hungUp = local, remote, false
+	c.beginHandshake(socketConnected)
+	if err != nil {
+		c.failSocket(err) // What the peer sent before its reset is still delivered.
+	}
+}
+
+// isSelf reports whether a socket has connected to itself. That happens when nobody
+// listens on a local port, and the kernel picks it as the source.
+func isSelf(local, remote net.Addr) bool {
+	from, isTCP := local.(*net.TCPAddr)
+	to, _ := remote.(*net.TCPAddr)
+	return isTCP && from.Port == to.Port && from.IP.Equal(to.IP)
+}
+
+// readProxyHeader collects the header in c.in, and leaves there what follows it.
+func (c *Conn) readProxyHeader() {
+	l, input, readErr := c.ch.loop, []byte(nil), errWouldBlock
+	if !c.take(pendingOffer) { // That stands for input which came with Adopt.
+		input, readErr = c.readSocket(l.area.space())
+	}
+	in := l.area.join(c.in, len(input), 0)
+	header, err := parseProxyHeader(in.Bytes())
+	in.Discard(header.size)
+	c.in = l.area.keep(c.in, in, 0)
+	switch {
+	case err != nil:
+		proxy := c.remote
+		c.call(func() error { // The logger is a user's code.
+			l.badHeaders.error(l.cfg, "reactor: closed a trusted proxy's connection", proxy, err)
+			return nil
+		})
+		c.abortWith(err)
+	case header.size > 0:
+		c.local, c.remote = cmp.Or(header.local, c.local), cmp.Or(header.remote, c.remote)
+		c.pending |= pendingSetup
+		c.beginHandshake(headerRead)
+		c.offerAgain()
+	case readErr != nil && readErr != errWouldBlock:
+		c.abortWith(opError("PROXY header", readErr))
+	}
+}
+
+// StartTLS turns an open plain connection into a TLS one. What was written
+// before the call is sent in the clear, and what is written after it is
+// encrypted. Unconsumed input goes to the handshake, never to OnData: called
+// from OnData, StartTLS empties in, so consume the command first. Called off the
+// loop, it should come between PauseRead and ResumeRead, with the go-ahead Write.
+//
+// OnOpen does not come again: the next OnData is of decrypted input. If the
+// handshake fails, or outlasts the open timeout, OnClose gets the error.
+// StartTLS fails while Go work is unfinished.
+func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
+	if err := checkTLS(cfg, role); err != nil {
+		return opError("StartTLS", err)
+	}
+	onLoop := c.ch.loop.InLoop()
+	c.mu.Lock()
+	defer c.unlock()
+	switch {
+	case !c.writable() || c.input != inputOpen:
+		return net.ErrClosed
+	case !c.transport.direct():
+		return errors.New("reactor: StartTLS: already under TLS")
+	case c.stage != established:
+		return errors.New("reactor: StartTLS: not connected yet")
+	case c.inFlight() > 0:
+		return errors.New("reactor: StartTLS: Go work is unfinished")
+	}
+	t := newTLSTransport(&c.ch, cfg, role, c.cfg.host)
+	t.sendFirst(c.out)
+	if onLoop && c.in != nil { // Off the loop, OnData may be using it.
+		t.receiveFirst(c.in)
+	}
+	c.transport = t
+	c.stopSplicing()
+	c.apply(tlsStarted)
+	c.recount()
+	return nil
+}
+
+// TLS returns the state of the TLS session, or false if no handshake has been
+// completed. It works after the connection has closed too.
+func (c *Conn) TLS() (tls.ConnectionState, bool) {
+	c.mu.Lock()
+	t, secure := c.transport.(*tlsTransport)
+	secure = secure && t.isOpen()
+	c.mu.Unlock()
+	if !secure {
+		return tls.ConnectionState{}, false
+	}
+	return t.conn.ConnectionState(), true
 }

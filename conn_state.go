@@ -1,6 +1,10 @@
 package reactor
 
-import "slices"
+import (
+	"errors"
+	"fmt"
+	"slices"
+)
 
 // This file says what can happen next to a connection. It is in three states at
 // once: a stage, an input state and an output state. They change only by a row of
@@ -138,7 +142,7 @@ const (
 )
 
 // A connState is all that decides what a connection does next. Its invariants
-// are in conn_check.go.
+// are in brokenInvariant.
 type connState struct {
 	stage, input, output state
 
@@ -195,3 +199,119 @@ func (s *connState) bothEnded() bool {
 func (s *connState) canSend() bool {
 	return !s.blocked && s.stage >= handshaking && s.stage <= failing
 }
+
+// checked says whether a connection's invariants are checked, after each visit
+// and each call. That is so in builds with -race or the tag reactor_faults.
+const checked = raceEnabled || faultsEnabled
+
+// brokenInvariant returns the first of a connection's invariants that does not
+// hold, or "". They hold whenever mu is free.
+func (c *Conn) brokenInvariant() string {
+	ended, atRest := c.stage >= broken, !c.scheduled && c.stage < broken
+	weight := c.out.weight() + c.transport.wire().weight()
+	switch {
+	case c.sock() == noSocket && c.stage > connecting && c.stage < aborted:
+		return "there is a socket from the handshake until the end"
+	case ended && c.stage != closed && (c.loss != lostUnseen || c.cause() == nil):
+		return "a broken or aborted connection has a cause, and ends in a reset"
+	case ended && weight > 0:
+		return "a broken or aborted connection holds no output"
+	case c.stage >= aborted && c.inputCharged != 0:
+		return "an aborted connection counts for no memory"
+	case c.loss != lostNothing && (c.cause() == nil || c.writable()):
+		return "after a loss there is a cause, and no more is written"
+	case c.stage == failing && (c.output < outputClosing || !c.out.empty()):
+		return "after TLS has failed, only the transport's own bytes are sent"
+	case (c.output == outputEnded || c.output == outputLingering) && !c.out.empty():
+		return "a FIN comes after all the output"
+	case c.input == inputDiscarded && c.output < outputClosing, c.input == inputOpen && c.output >= outputClosing:
+		return "input is discarded exactly from Close on"
+	case c.has(pendingEOF) && c.input == inputOpen:
+		return "OnEOF comes only after the peer has ended"
+	case c.stage != closed && (c.pauses&pausedForWork != 0) != (c.inFlight() >= c.cfg.maxInFlight):
+		return "input is paused for work exactly while the limit is reached"
+	case c.work() != nil && c.work().awaited.len() > 0 && !c.awaiting():
+		return "input is paused while a then is to come"
+	case (c.pauses&pausedForSink != 0) != c.waitsForSink():
+		return "input is paused for a sink exactly while it stands in that sink's queue"
+	case c.Congested() && weight <= int64(c.cfg.lowMark), !c.Congested() && weight > int64(c.cfg.highMark):
+		return "congestion follows the watermarks"
+	case atRest && c.blocked && c.interest&Writable == 0:
+		return "a full socket is watched for room"
+	case atRest && c.stage == established && c.delivering() && c.input == inputOpen && c.interest&Readable == 0:
+		return "a connection that wants input is watched for it"
+	case atRest && c.closing() && c.stage >= established && c.watchdog == nil:
+		return "a closing connection has a watchdog"
+	}
+	return ""
+}
+
+func (c *Conn) checkInvariants() {
+	if rule := c.brokenInvariant(); rule != "" {
+		c.failCheck(rule)
+	}
+}
+
+// checkProgress finds a connection that keeps asking for visits in which nothing
+// happens, which means that needsVisit and visit disagree.
+func (c *Conn) checkProgress() {
+	l := c.ch.loop
+	if work := l.callbacks + l.counters.bytesIn.Load() + l.counters.bytesOut.Load(); work != l.checkedWork || !c.needsVisit() {
+		l.checkedWork, l.emptyVisits = work, 0
+		return
+	}
+	l.emptyVisits++
+	if l.emptyVisits > 100_000 {
+		c.failCheck("a visit that was asked for does something")
+	}
+}
+
+func (c *Conn) failCheck(rule string) {
+	defer c.mu.Unlock()
+	panic(fmt.Sprintf("reactor: a bug has broken the rule that %s: %+v", rule, c.connState))
+}
+
+// maxCauses bounds that error, however many calls of Go fail.
+const maxCauses = 4
+
+func (c *Conn) cause() error {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.err
+}
+
+// ending tells others how the connection stands. One that has failed may still be
+// delivering input. It takes mu.
+func (c *Conn) ending() (closing, failed bool, cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closing(), c.stage == broken, c.cause()
+}
+
+// addCause notes a reason to close, unless there are plenty. The first panic always counts.
+func (c *Conn) addCause(err error) {
+	if c.extras == nil || c.extras.causes < maxCauses || isPanic(err) && !isPanic(c.extras.err) {
+		c.joinCause(err)
+	}
+}
+
+// joinCause puts err behind the earlier causes.
+func (c *Conn) joinCause(err error) {
+	switch first := c.cause(); {
+	case err == nil || errors.Is(first, err):
+		return
+	case first == nil:
+		c.ensureExtras().err = err
+	default:
+		c.extras.err = &laterCause{first, err}
+	}
+	c.extras.causes++
+}
+
+// A laterCause is two errors. Unlike fmt.Errorf, making one does not call their Error
+// methods, which are a user's code and may want the lock.
+type laterCause struct{ first, then error }
+
+func (e *laterCause) Error() string   { return fmt.Sprintf("%v; then %v", e.first, e.then) }
+func (e *laterCause) Unwrap() []error { return []error{e.first, e.then} }
