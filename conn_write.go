@@ -8,6 +8,9 @@ import (
 	"unsafe"
 )
 
+// This file takes output from a Write to the kernel: straight there if it can, and
+// otherwise through the outbox, which Conn.send empties.
+
 const (
 	largeWrite = 16 << 10 // a Write this large is not worth copying to batch it
 	batchLimit = 64 << 10 // nor is a batch worth holding past this
@@ -152,4 +155,146 @@ func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	c.outbox().push(&segment{kind: segmentFile, file: &fileSpan{fd: fd, offset: offset, n: n}, left: func(bool) { closeFD(fd) }})
 	c.enqueued()
 	return nil
+}
+
+// Writev is one Write of all of bufs, end to end: a header and a body, say.
+func (c *Conn) Writev(bufs ...[]byte) (int, error) {
+	c.mu.Lock()
+	defer c.unlock()
+	size, sent, err := c.beginVector(bufs)
+	if err != nil || sent == size {
+		return sent, err
+	}
+	rest := size - sent
+	for _, whole := range bufs {
+		if p := skipSent(whole, &sent); len(p) > 0 {
+			c.outbox().write(p)
+		}
+	}
+	c.out.endWrite(rest)
+	c.enqueued()
+	return size, nil
+}
+
+// WriteShared is Writev that keeps the slices rather than copy them, so they must
+// never be changed again. A slice that waits for many connections is then held, and
+// counted in Stats.Memory, once. Small ones are copied where that costs less.
+func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
+	c.mu.Lock()
+	defer c.unlock()
+	size, sent, err := c.beginVector(bufs)
+	if err != nil || sent == size {
+		return sent, err
+	}
+	rest := size - sent
+	for _, whole := range bufs {
+		switch p := skipSent(whole, &sent); {
+		case len(p) == 0:
+		case len(whole) < smallestShared, !c.blocked && c.out.size()+int64(len(whole)) <= largeWrite:
+			c.outbox().write(p) // The copy is small, or will be gone at once.
+		default:
+			block := c.ch.loop.account.borrow(whole)
+			c.outbox().share(p, block)
+			block.release()
+		}
+	}
+	c.out.endWrite(rest)
+	c.enqueued()
+	return size, nil
+}
+
+// skipSent returns what is left of p, and takes the rest off sent.
+func skipSent(p []byte, sent *int) []byte {
+	n := min(*sent, len(p))
+	*sent -= n
+	return p[n:]
+}
+
+// smallestShared is about what it costs to keep track of a shared slice.
+const smallestShared = 256
+
+// beginVector is the start of a write of bufs. It returns their size, and how much
+// of that has gone straight to the kernel.
+func (c *Conn) beginVector(bufs [][]byte) (size, sent int, err error) {
+	if !c.writable() {
+		return 0, 0, net.ErrClosed
+	}
+	for _, p := range bufs {
+		size += len(p)
+	}
+	if size > 0 && c.makeWay(c.sendsAtOnce(size)) {
+		vec, offered := make([][]byte, 0, maxVector), 0
+		for _, p := range bufs {
+			if len(p) > 0 && len(vec) < maxVector {
+				vec, offered = append(vec, p), offered+len(p)
+			}
+		}
+		sent, err = c.sock().sendVector(vec)
+		c.completeSend(sent, offered, err)
+	}
+	if sent < size && !c.writable() {
+		return 0, 0, c.cause()
+	}
+	return size, sent, nil
+}
+
+// sendBudget is the most that a connection sends before others get a turn.
+const sendBudget = 1 << 20
+
+// hasOutput reports whether send would do something.
+func (c *Conn) hasOutput() bool {
+	return c.canSend() && (c.stage == established && c.out.ready() || c.transport.wire().ready())
+}
+
+// flushed reports whether the kernel has all the output.
+func (c *Conn) flushed() bool {
+	return (c.stage == established || c.stage == failing) && c.out.empty() && c.transport.wire().empty()
+}
+
+// send gives the kernel as much output as it will take.
+func (c *Conn) send() {
+	for budget := sendBudget; budget > 0; {
+		box := c.prepareSend()
+		if box == nil {
+			break
+		}
+		n, offered, err := c.sock().sendFront(box)
+		box.consume(n)
+		c.completeSend(n, offered, err)
+		budget -= n
+	}
+	c.recount()
+}
+
+// prepareSend returns the outbox whose front is to be sent now, or nil.
+func (c *Conn) prepareSend() *outbox {
+	for c.hasOutput() {
+		box, err := c.transport.encode(c.out)
+		if err != nil {
+			c.failTransport(err)
+			continue
+		}
+		box.passMarks()
+		if box.ready() {
+			return box
+		}
+	}
+	return nil
+}
+
+// completeSend notes that the kernel took n of the bytes that it was offered.
+func (c *Conn) completeSend(n, offered int, err error) {
+	if n > 0 {
+		c.bytesOut += int64(n)
+		c.ch.loop.counters.bytesOut.Add(int64(n))
+		c.noteSent()
+	}
+	switch {
+	case err == errWouldBlock || err == nil && n < offered:
+		c.blocked = true
+	case err == errShortFile:
+		c.abortWith(err)
+	case err != nil:
+		c.failSocket(err)
+	}
 }
