@@ -1,0 +1,201 @@
+package reactor
+
+import (
+	"net"
+	"runtime/pprof"
+	"time"
+)
+
+// This file is the work that a loop is handed between polls: tasks, scheduled visits and
+// groups' sends, and how it runs a user's callback.
+
+// RunInLoop calls f now if the caller is the loop, and is QueueInLoop otherwise.
+// After Quit it refuses f either way.
+func (l *Loop) RunInLoop(f func()) error {
+	if f == nil || !l.InLoop() || !l.live() {
+		return l.QueueInLoop(f)
+	}
+	f()
+	return nil
+}
+
+// QueueInLoop has the loop call f, after the tasks queued before it. Either f
+// runs exactly once or, after Quit, the result is net.ErrClosed. The queue has
+// no bound. The loop serves its sockets at least once in 1,024 tasks.
+func (l *Loop) QueueInLoop(f func()) error {
+	if f == nil {
+		return errNoFunc
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.queue(f)
+}
+
+func (l *Loop) queue(f func()) error {
+	if l.state != loopLive {
+		return net.ErrClosed
+	}
+	l.tasks.push(f)
+	l.counters.tasks.Add(1)
+	l.wake()
+	return nil
+}
+
+// Taking several tasks at once leaves the lock to those who queue them.
+const tasksAtOnce = 64
+
+// runTasks runs the tasks that were queued before it began, and returns how many.
+func (l *Loop) runTasks() int {
+	l.mu.Lock()
+	total := min(l.tasks.len(), turnBudget)
+	for left := total; left > 0; left -= tasksAtOnce {
+		tasks := make([]func(), min(left, tasksAtOnce), tasksAtOnce)
+		for i := range tasks {
+			tasks[i] = l.tasks.pop()
+		}
+		l.mu.Unlock()
+		for _, task := range tasks {
+			l.counters.tasks.Add(-1)
+			l.callback(nil, task)
+			l.pace()
+		}
+		l.mu.Lock()
+	}
+	l.mu.Unlock()
+	return total
+}
+
+// workBudget is how long a loop stays with one job, when more of it waits,
+// before it looks at its other jobs.
+const workBudget = int64(2 * time.Millisecond)
+
+// dispatch looks each event up as its time comes, since an earlier callback may
+// have closed its channel or changed the interest.
+func (l *Loop) dispatch(events []event) {
+	for _, ev := range events {
+		var ready Events
+		l.mu.Lock()
+		ch := l.channels.lookup(ev.token)
+		if ch != nil && ch.interest != 0 {
+			ready = ev.ready & (ch.interest | Hangup | Failed)
+		}
+		l.mu.Unlock()
+		if ready != 0 {
+			ch.owner.handle(ready)
+			l.pace()
+		}
+	}
+}
+
+// schedule has the loop visit the owner soon, though no event has come. Its
+// caller may hold any lock but the loop's.
+func (ch *Channel) schedule() {
+	l := ch.loop
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if ch.attached && !ch.scheduled {
+		ch.scheduled = true
+		l.visits.push(ch)
+		l.wake()
+	}
+}
+
+// runVisits makes the visits that were scheduled before it began, and reports
+// whether there were any.
+func (l *Loop) runVisits(deadline int64) (visited bool) {
+	l.mu.Lock()
+	for n := l.visits.len(); n > 0 && l.now < deadline; n-- {
+		ch := l.visits.pop()
+		ch.scheduled, visited = false, true
+		l.mu.Unlock()
+		ch.owner.handle(0)
+		l.pace()
+		l.mu.Lock()
+	}
+	l.mu.Unlock()
+	return visited
+}
+
+// A loop has a queue of its own for connections that only have a broadcast to
+// send, so that other visits need not wait behind thousands of them.
+
+// A sender is such a connection.
+type sender interface {
+	sendBroadcast() // takes its lock
+}
+
+// queueSend does not wake the loop. If it returns true, the caller must.
+func (l *Loop) queueSend(s sender) (asleep bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.sends.push(s)
+	return l.wakeBy != 0
+}
+
+// largeAudience is the fewest members for which it pays to ask who is publishing.
+const largeAudience = 64
+
+// wakeForSends wakes loops for a message to that many members. If the publisher
+// is a loop, more may follow from the same callback, and loops that began now
+// would send twice to each member. So they are woken when the callback returns.
+func wakeForSends(loops []*Loop, members int) {
+	if len(loops) > 0 && members >= largeAudience && anyLoopInCallback() {
+		if publisher := loopOf(goroutineID()); publisher != nil && publisher.inCallback.Load() {
+			publisher.toWake = append(publisher.toWake, loops...)
+			return
+		}
+	}
+	for _, l := range loops {
+		l.mu.Lock()
+		l.wake()
+		l.mu.Unlock()
+	}
+}
+
+func (l *Loop) runSends(deadline int64) {
+	l.mu.Lock()
+	for l.sends.len() > 0 && l.now < deadline {
+		s := l.sends.pop()
+		l.mu.Unlock()
+		s.sendBroadcast()
+		l.pace()
+		l.mu.Lock()
+	}
+	l.mu.Unlock()
+}
+
+// callback runs a user's function outside any visit. peer may be nil.
+func (l *Loop) callback(peer net.Addr, f func()) {
+	l.enterCallback(peer)
+	f()
+	l.leaveCallback()
+}
+
+func (l *Loop) enterCallback(peer net.Addr) {
+	l.callbacks++
+	l.inCallback.Store(true)
+	if l.stalls != nil {
+		l.stalls.enter(peer)
+	}
+}
+
+func (l *Loop) leaveCallback() {
+	l.inCallback.Store(false)
+	if l.stalls != nil {
+		l.stalls.leave()
+	}
+	if len(l.toWake) > 0 {
+		wakeForSends(l.toWake, 0)
+		l.toWake = nil
+	}
+}
+
+// spawn starts a goroutine that Shutdown waits for.
+func (l *Loop) spawn(f func()) {
+	l.helpers.Add(1)
+	go func() {
+		defer l.helpers.Add(-1)
+		pprof.SetGoroutineLabels(l.workerLabels)
+		f()
+	}()
+}
