@@ -1,0 +1,5 @@
+module github.com/reactor/reactor/interop
+
+go 1.26.2
+
+replace github.com/reactor/reactor => ../
