@@ -56,7 +56,7 @@ type connConfig struct {
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int
-	maxInFlight                                         int
+	maxInFlight, unsentLimit                            int
 }
 
 func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts []SocketOption) (*socketConfig, error) {

@@ -60,6 +60,7 @@ type connExtras struct {
 	work     *connWork
 	mark     *sentMark // the latest of WaitSent
 	detached func(net.Conn, []byte)
+	value    any // of SetValue
 }
 
 func (c *Conn) ensureExtras() *connExtras {
@@ -138,6 +139,24 @@ func (c *Conn) RemoteAddr() net.Addr {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.remote
+}
+
+// SetValue stores v with the connection, in place of any earlier value. It is the way
+// back to the user's own state from a *Conn that [Group.Members] or [Reactor.Conns] gave.
+func (c *Conn) SetValue(v any) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ensureExtras().value = v
+}
+
+// Value returns what [Conn.SetValue] last stored, or nil, also after the connection has closed.
+func (c *Conn) Value() any {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.value
 }
 
 // ConnStats describes one connection.
@@ -242,8 +261,8 @@ func (c *Conn) SetHandler(h Handler) {
 
 // SetOptions changes this connection's timeouts, watermarks and limits, as after a
 // login: it takes WithIdleTimeout, WithReadTimeout, WithOpenTimeout,
-// WithCloseTimeout, WithWatermarks, WithInputLimit, WithOutputLimit and
-// WithMaxInFlight. All timeouts then count from this call, though package net, if it
+// WithCloseTimeout, WithWatermarks, WithInputLimit, WithOutputLimit,
+// WithUnsentLimit and WithMaxInFlight. All timeouts then count from this call, though package net, if it
 // is dialling a name or with [WithDialer], gets no longer than it had. After an error
 // nothing has changed.
 func (c *Conn) SetOptions(opts ...SocketOption) error {
@@ -256,9 +275,18 @@ func (c *Conn) SetOptions(opts ...SocketOption) error {
 	if c.stage >= aborted {
 		return net.ErrClosed
 	}
+	before := c.cfg.unsentLimit
 	c.cfg = c.ch.loop.configs.share(&cfg.connConfig)
+	c.limitUnsent(before)
 	c.setPause(pausedForWork, c.inFlight() >= c.cfg.maxInFlight)
 	c.recount()
 	c.restartWatchdog()
 	return nil
+}
+
+// limitUnsent gives the socket the value of WithUnsentLimit, unless it has that already.
+func (c *Conn) limitUnsent(present int) {
+	if c.cfg.unsentLimit != present && !c.cfg.unix && c.sock() != noSocket {
+		c.sock().setUnsentLimit(c.cfg.unsentLimit)
+	}
 }

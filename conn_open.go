@@ -15,6 +15,7 @@ import (
 // or to the peer itself.
 func (c *Conn) useSocket(s socket, toProxy bool) {
 	c.ch.fd = int32(s)
+	c.limitUnsent(0)
 	if toProxy {
 		c.apply(proxyConnected)
 		c.take(pendingSetup) // It is called only for a good header.
@@ -106,6 +107,7 @@ func (c *Conn) announceOpen() {
 // useConnectingSocket gives the connection a socket whose connect is under way.
 func (c *Conn) useConnectingSocket(s socket) {
 	c.ch.fd = int32(s)
+	c.limitUnsent(0)
 	c.pending |= pendingRead // To a peer on this machine, it has succeeded already.
 }
 

@@ -108,7 +108,7 @@ func (g *Group) Write(p []byte) (int, error) {
 		g.publishing.Lock()
 		defer g.publishing.Unlock()
 		members, _ := g.current()
-		g.publish(p, members, true)
+		g.deliver(p, members, true)
 	}
 	return len(p), nil
 }
@@ -136,7 +136,7 @@ func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 
 	g.publishing.Lock()
 	g.skips = g.skips || len(*chosen) < len(asked)
-	g.publish(p, *chosen, 2*len(*chosen) >= len(asked)) // A message for a few would only fill the others' pack.
+	g.deliver(p, *chosen, 2*len(*chosen) >= len(asked)) // A message for a few would only fill the others' pack.
 	newcomers := g.holdPlaces(joins)
 	g.publishing.Unlock()
 	clear(*chosen)
@@ -181,8 +181,22 @@ func (g *Group) holdPlaces(since uint64) (places []heldPlace) {
 // rather than congest them. In a large group, doing so for all would stop its loop.
 const publisherSends = 8
 
-// publish needs g.publishing.
-func (g *Group) publish(p []byte, members []*member, mayPack bool) {
+// publish is Write, or WriteIf if want is not nil. Members that prefer a variant of the
+// message may get what variant returns instead of p. variant may be nil, or return nil.
+func (g *Group) publish(p []byte, variant func() []byte, want func(*Conn) bool) (err error) {
+	if want == nil {
+		_, err = g.Write(p)
+	} else {
+		_, err = g.WriteIf(p, want)
+	}
+	return err
+}
+
+// preferVariant comes before c joins any group. It takes mu.
+func (c *Conn) preferVariant() {}
+
+// deliver needs g.publishing.
+func (g *Group) deliver(p []byte, members []*member, mayPack bool) {
 	if len(members) == 0 {
 		return
 	}

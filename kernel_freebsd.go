@@ -15,3 +15,4 @@ func (s socket) unacked() (n int, known bool) {
 
 func (s socket) finIsAcknowledged() bool { return true }
 func (s socket) discardNotices() bool    { return false }
+func (s socket) setUnsentLimit(int)      {}

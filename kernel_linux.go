@@ -39,3 +39,6 @@ func (s socket) discardNotices() (found bool) {
 	}
 	return found
 }
+
+// setUnsentLimit ignores a failure, which means that the peer has gone or the kernel lacks the option.
+func (s socket) setUnsentLimit(n int) { s.setOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, n) }

@@ -137,6 +137,17 @@ func WithNagle() SocketOption {
 	}}
 }
 
+// WithUnsentLimit makes the kernel refuse output while it holds n bytes that it has
+// not yet sent to the peer. Without it the kernel takes megabytes for a slow peer,
+// which [Conn.Congested] and [Group.AddLatest] cannot see and no Group can share.
+// Bytes that are in flight do not count, so a fast link stays full.
+//
+// This is TCP_NOTSENT_LOWAT. It has no effect on a Unix socket, or on systems other
+// than Linux and macOS. The default, 0, is the system's own setting.
+func WithUnsentLimit(n int) SocketOption {
+	return SocketOption{"WithUnsentLimit", anyTime, func(cfg *socketConfig) error { return setBetween(&cfg.unsentLimit, n, 0, math.MaxInt32) }}
+}
+
 // WithTLS speaks TLS from the first byte: as the client on Dial and Connect,
 // which fill in an empty ServerName from the address, and otherwise as the
 // server. The handler sees plain text, and OnOpen follows the handshake. The

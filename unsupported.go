@@ -50,6 +50,7 @@ func (socket) tcpOptions() int                                { return 0 }
 func (socket) setTCPOptions(int)                              {}
 func (socket) unacked() (int, bool)                           { return 0, false }
 func (socket) finIsAcknowledged() bool                        { return true }
+func (socket) setUnsentLimit(int)                             {}
 func (socket) discardNotices() bool                           { return false }
 
 func startConnecting(netip.AddrPort, func(socket) error) (socket, error) {
