@@ -11,7 +11,6 @@ import (
 	"net"
 	"os"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -107,44 +106,6 @@ func TestCloseTimeoutSparesASlowReader(t *testing.T) {
 	}
 	p.Close()
 	ok(t, s.closeErr())
-}
-
-func TestHandlerSeesEveryByteBeforeEOF(t *testing.T) {
-	for _, paused := range []bool{false, true} {
-		t.Run(fmt.Sprint("paused=", paused), func(t *testing.T) {
-			eachNetwork(t, func(t *testing.T, network string) {
-				var got []byte
-				atEOF, pauses := make(chan []byte, 1), make(chan struct{}, KiB)
-				s := serveOn(t, newReactor(t), network, reactor.Handler{
-					OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
-						piece, _ := in.Next(min(in.Len(), 20*KiB))
-						got = append(got, piece...)
-						if !paused {
-							got = append(got, in.Bytes()...)
-							in.Reset()
-						} else {
-							c.PauseRead()
-							pauses <- struct{}{}
-						}
-						return nil
-					},
-					OnEOF: func(c *reactor.Conn, _ *reactor.Buffer) error {
-						atEOF <- got
-						close(pauses)
-						return c.Close()
-					},
-				})
-				p, c := s.connect()
-				sent := async(func() error { return errors.Join(errOf(p.Write(noise(MiB))), p.Close()) })
-				for range pauses {
-					c.ResumeRead()
-				}
-				sameBytes(t, await(t, atEOF), noise(MiB))
-				ok(t, await(t, sent))
-				ok(t, s.closeErr())
-			})
-		})
-	}
 }
 
 func TestAConnectionLeftAloneUsesNoCPU(t *testing.T) {
@@ -264,18 +225,6 @@ func TestOutputLostToAResetIsAnError(t *testing.T) {
 	wantErr(t, s.closeErr(), unix.ECONNRESET)
 }
 
-func TestInputThatCameBeforeAResetIsDelivered(t *testing.T) {
-	var got string
-	s := serve(t, reactor.Handler{OnData: func(_ *reactor.Conn, in *reactor.Buffer) error { got = in.String(); return nil }})
-	p, c := s.connect()
-	release := hold(t, c.Loop())
-	p.send("last words")
-	p.reset()
-	release()
-	wantErr(t, s.closeErr(), unix.ECONNRESET)
-	equal(t, got, "last words")
-}
-
 func TestAClosedConnCannotTouchItsDescriptorsNextUser(t *testing.T) {
 	s, f := serve(t, echoHandler), noiseFile(t, 8)
 	_, a := s.connect()
@@ -302,17 +251,6 @@ func TestAClosedConnCannotTouchItsDescriptorsNextUser(t *testing.T) {
 	a.Abort(errBoom)
 	p.ping()
 	equal(t, len(s.closed), 0)
-}
-
-func TestControlKeepsTheDescriptorOpen(t *testing.T) {
-	s := serve(t, echoHandler)
-	p, c := s.connect()
-	ok(t, c.Control(func(fd uintptr) {
-		c.Abort(nil)
-		s.closeErr()
-		ok(t, errOf(unix.Getpeername(int(fd))))
-	}))
-	p.expectReset()
 }
 
 func TestDetachHandsOverUnreadInputAfterQueuedOutput(t *testing.T) {
@@ -385,25 +323,6 @@ func TestAUnixPeerThatLeavesOutputUnreadIsAReset(t *testing.T) {
 		p.Close()
 		wantErr(t, s.closeErr(), unix.ECONNRESET)
 	}
-}
-
-func TestInputSurvivesAFailureThatBothAWriteAndThePollerFind(t *testing.T) {
-	var got strings.Builder
-	s := serveOn(t, newReactor(t), "unix", reactor.Handler{OnData: collect(&got)})
-	p, c := s.connect()
-	publisher, _ := serveOn(t, s.r, "unix", reactor.Handler{OnData: func(own *reactor.Conn, in *reactor.Buffer) error {
-		c.Write(noise(16 * KiB))
-		return discard(own, in)
-	}}).connect()
-	c.WriteString("never read")
-	fallsAsleep(t, c.Loop())
-	release := hold(t, c.Loop()) // One poll then finds both.
-	publisher.send("x")
-	p.send("last words")
-	p.Close()
-	release()
-	wantErrType[*os.SyscallError](t, s.closeErr())
-	equal(t, got.String(), "last words")
 }
 
 type errorAbout struct{ c *reactor.Conn }

@@ -8,9 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -118,24 +116,6 @@ func TestAProducerPacedByOnDrain(t *testing.T) {
 	atLeast(t, drains, 2)
 }
 
-func TestLeftoverInputComesAgainOnResume(t *testing.T) {
-	lines := make(chan string, 8)
-	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
-		c.PauseRead()
-		lines <- string(line)
-		return nil
-	})}, reactor.WithInputLimit(1)) // which does not apply while paused
-	p, c := s.connect()
-	p.sendAll([]byte("a\nb\nc\n"))
-	for _, want := range []string{"a", "b", "c"} {
-		equal(t, await(t, lines), want)
-		onLoop(t, c.Loop(), func() {})
-		equal(t, len(lines)+len(s.closed), 0)
-		c.ResumeRead()
-	}
-	ok(t, s.closeErr())
-}
-
 func TestThrottleByPausesASourceOnAnotherLoop(t *testing.T) {
 	var sink atomic.Pointer[reactor.Conn]
 	atEOF := make(chan bool, 1)
@@ -173,40 +153,6 @@ func TestThrottleByNothingKeepsReading(t *testing.T) {
 	c.ThrottleBy()
 	ok(t, await(t, sent))
 	p.expectRest(noise(48 * MiB))
-}
-
-func TestEndlessInputHitsTheInputLimit(t *testing.T) {
-	never := func(*reactor.Conn, []byte) error { t.Error("a frame"); return nil }
-	t.Run("a line, a byte at a time", func(t *testing.T) {
-		offered := make(chan int, 1)
-		frames := reactor.Frames(reactor.Lines, never)
-		s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
-			offered <- in.Len()
-			return frames(c, in)
-		}}, reactor.WithInputLimit(500))
-		p, _ := s.connect()
-		for i := range 501 {
-			p.send("x")
-			equal(t, await(t, offered), i+1)
-		}
-		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
-	})
-	t.Run("a line, at the default limit", func(t *testing.T) {
-		s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, never)})
-		p, _ := s.connect()
-		p.Write(make([]byte, 16*MiB+1))
-		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
-	})
-	t.Run("a prefix of 4 GiB", func(t *testing.T) {
-		s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.LengthPrefixed(math.MaxInt), never)}, reactor.WithInputLimit(KiB))
-		p, _ := s.connect()
-		var before, after runtime.MemStats
-		runtime.ReadMemStats(&before)
-		p.sendAll(bytes.Repeat([]byte{0xff}, 2*KiB))
-		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
-		runtime.ReadMemStats(&after)
-		atMost(t, after.TotalAlloc-before.TotalAlloc, MiB-1)
-	})
 }
 
 func TestMemoryComesBackAfterALargeMessage(t *testing.T) {
@@ -250,21 +196,6 @@ func TestIdleConnectionsCostTheSameHoweverMany(t *testing.T) {
 	}
 }
 
-func TestRaceBuildsPoisonExpiredInput(t *testing.T) {
-	if !reactor.RaceEnabled {
-		t.Skip("needs -race")
-	}
-	var kept []byte
-	s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
-		kept = in.Bytes()
-		return echo(c, in)
-	}})
-	p, c := s.connect()
-	p.ping()
-	onLoop(t, c.Loop(), func() { kept = bytes.Clone(kept) })
-	equal(t, kept, bytes.Repeat([]byte{0xDD}, len(kept)))
-}
-
 func produce(c *reactor.Conn) error {
 	for !c.Congested() {
 		if _, err := c.Write(noise(8 * KiB)); err != nil {
@@ -300,17 +231,6 @@ func TestAProducerThatAlwaysCongestsStillHearsItsPeer(t *testing.T) {
 	p.send("OP\n")
 	ok(t, p.closeWrite())
 	wantErrText(t, s.closeErr(), "STOP")
-}
-
-func TestTheInputLimitHoldsAfterAWriteHasFailed(t *testing.T) {
-	s := serveOn(t, newReactor(t), "unix", reactor.Handler{OnData: keepOpen}, reactor.WithInputLimit(KiB))
-	p, c := s.connect()
-	release := hold(t, c.Loop())
-	ok(t, p.Conn.(*net.UnixConn).CloseRead())
-	ok(t, errOf(p.Write(noise(2*KiB))))
-	c.Write(noise(64 * KiB))
-	release()
-	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
 }
 
 func TestOutputOfFewBytesButManyPiecesCongests(t *testing.T) {
@@ -420,39 +340,6 @@ func TestADrainDisturbsNoSourceThatHasNothingToDo(t *testing.T) {
 	}
 	fallsAsleep(t, sink.Loop())
 	equal(t, offers.Load(), idle)
-}
-
-func TestRoomThatOnDataAsksForIsKept(t *testing.T) {
-	const size = 2 * MiB
-	for name, grows := range map[string]func(offers int) bool{
-		"each time": func(int) bool { return true },
-		"once":      func(offers int) bool { return offers == 0 },
-	} {
-		t.Run(name, func(t *testing.T) {
-			held, offers := make(chan int, 1), 0
-			s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
-				if grows(offers) {
-					in.Grow(size - in.Len())
-				}
-				offers++
-				if held <- in.Len(); in.Len() == size && !bytes.Equal(in.Bytes(), noise(size)) {
-					return errBoom
-				}
-				return nil
-			}, OnEOF: func(c *reactor.Conn, _ *reactor.Buffer) error { return c.Close() }})
-			p, _ := s.connect()
-			frame := noise(size)
-			atMost(t, allocated(func() {
-				for sent := 4 * KiB; sent <= size; sent += 4 * KiB {
-					p.Write(frame[sent-4*KiB : sent])
-					for <-held < sent {
-					}
-				}
-			}), size*5/2) // Under the race detector, growing a slice allocates twice.
-			p.Close()
-			ok(t, s.closeErr())
-		})
-	}
 }
 
 // This reports the process's CPU time for 50 MiB from one source among many.

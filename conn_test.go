@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
 )
 
 // narrator reports each callback, and answers lines.
@@ -144,4 +145,15 @@ func TestSetOptionsTakesEffectOnPausesAndTimeoutsAtOnce(t *testing.T) {
 	close(gate)
 	ok(t, errOf(io.CopyN(io.Discard, p, MiB)))
 	p.expect("ping")
+}
+
+func TestControlKeepsTheDescriptorOpen(t *testing.T) {
+	s := serve(t, echoHandler)
+	p, c := s.connect()
+	ok(t, c.Control(func(fd uintptr) {
+		c.Abort(nil)
+		s.closeErr()
+		ok(t, errOf(unix.Getpeername(int(fd))))
+	}))
+	p.expectReset()
 }

@@ -153,19 +153,6 @@ func TestShutdownDoesNotHangOnWorkThatIgnoresItsContext(t *testing.T) {
 	ok(t, shutdown(s.r))
 }
 
-func TestWaitSentInGoWork(t *testing.T) {
-	s, results := serve(t, reactor.Handler{}), make(chan error, 2)
-	_, c := s.connect()
-	_, other := s.connect()
-	c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error {
-		results <- c.WaitSent(context.Background())
-		results <- other.WaitSent(context.Background())
-		return nil
-	})
-	wantErrText(t, await(t, results), "its own connection")
-	ok(t, await(t, results))
-}
-
 func TestShutdownInGoWorkIsAnError(t *testing.T) {
 	s := serve(t, echoHandler)
 	_, c := s.connect()

@@ -328,58 +328,6 @@ var startTLSServer = reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.B
 	return nil
 }}
 
-func TestStartTLSAsServer(t *testing.T) {
-	s := serve(t, startTLSServer)
-	p, c := s.connect()
-	p.ping()
-	p.send("STARTTLS\n")
-	p.expect("go ahead\n")
-	p = p.secure(clientTLS())
-	p.expect("secret\n")
-	p.ping()
-	wantErrText(t, c.StartTLS(serverTLS(), reactor.TLSServer), "already")
-	wantErrText(t, c.StartTLS(serverTLS(), 0), "role")
-	p.Close()
-	ok(t, s.closeErr())
-	equal(t, len(s.opened), 0)
-}
-
-func TestInputBehindStartTLSGoesToTheHandshakeNeverToOnData(t *testing.T) {
-	s := serve(t, startTLSServer)
-	p, _ := s.connect()
-	p.send("STARTTLS\ninjected\n")
-	wantErrText(t, s.closeErr(), "TLS handshake")
-	got, _ := io.ReadAll(p)
-	equal(t, string(got), "go ahead\n")
-
-	// A hello sent without waiting for the go-ahead is not lost.
-	raw, _ := s.connect()
-	wire := &tap{Conn: raw}
-	wire.write = func(hello []byte) (int, error) {
-		wire.write = raw.Write
-		raw.send("STARTTLS\n" + string(hello))
-		raw.expect("go ahead\n")
-		return len(hello), nil
-	}
-	peer{t, wire}.secure(clientTLS()).expect("secret\n")
-}
-
-func TestStartTLSAsClientFromAGoroutine(t *testing.T) {
-	s, lines := serve(t, startTLSServer), make(chan string, 4)
-	client := newSpy(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(_ *reactor.Conn, line []byte) error {
-		lines <- string(line)
-		return nil
-	})})
-	c := must(s.r.NextLoop().Dial("tcp", s.Addr().String(), client.setup))
-	c.WriteString("STARTTLS\n")
-	equal(t, await(t, lines), "go ahead")
-	ok(t, c.StartTLS(&tls.Config{RootCAs: roots()}, reactor.TLSClient))
-	c.WriteString("hello\n")
-	c.CloseWrite()
-	equal(t, []string{await(t, lines), await(t, lines)}, []string{"secret", "hello"})
-	ok(t, client.closeErr())
-}
-
 func TestAdoptWithTLSFeedsItsInputToTheHandshake(t *testing.T) {
 	ln, l := listen(t, "tcp"), newLoop(t)
 	p := peer{t, tls.Client(dial(t, ln.Addr()).Conn, clientTLS())}

@@ -1,0 +1,198 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"os"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+func TestLeftoverInputComesAgainOnResume(t *testing.T) {
+	lines := make(chan string, 8)
+	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+		c.PauseRead()
+		lines <- string(line)
+		return nil
+	})}, reactor.WithInputLimit(1)) // which does not apply while paused
+	p, c := s.connect()
+	p.sendAll([]byte("a\nb\nc\n"))
+	for _, want := range []string{"a", "b", "c"} {
+		equal(t, await(t, lines), want)
+		onLoop(t, c.Loop(), func() {})
+		equal(t, len(lines)+len(s.closed), 0)
+		c.ResumeRead()
+	}
+	ok(t, s.closeErr())
+}
+
+func TestEndlessInputHitsTheInputLimit(t *testing.T) {
+	never := func(*reactor.Conn, []byte) error { t.Error("a frame"); return nil }
+	t.Run("a line, a byte at a time", func(t *testing.T) {
+		offered := make(chan int, 1)
+		frames := reactor.Frames(reactor.Lines, never)
+		s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+			offered <- in.Len()
+			return frames(c, in)
+		}}, reactor.WithInputLimit(500))
+		p, _ := s.connect()
+		for i := range 501 {
+			p.send("x")
+			equal(t, await(t, offered), i+1)
+		}
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+	})
+	t.Run("a line, at the default limit", func(t *testing.T) {
+		s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, never)})
+		p, _ := s.connect()
+		p.Write(make([]byte, 16*MiB+1))
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+	})
+	t.Run("a prefix of 4 GiB", func(t *testing.T) {
+		s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.LengthPrefixed(math.MaxInt), never)}, reactor.WithInputLimit(KiB))
+		p, _ := s.connect()
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		p.sendAll(bytes.Repeat([]byte{0xff}, 2*KiB))
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+		runtime.ReadMemStats(&after)
+		atMost(t, after.TotalAlloc-before.TotalAlloc, MiB-1)
+	})
+}
+
+func TestTheInputLimitHoldsAfterAWriteHasFailed(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{OnData: keepOpen}, reactor.WithInputLimit(KiB))
+	p, c := s.connect()
+	release := hold(t, c.Loop())
+	ok(t, p.Conn.(*net.UnixConn).CloseRead())
+	ok(t, errOf(p.Write(noise(2*KiB))))
+	c.Write(noise(64 * KiB))
+	release()
+	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+}
+
+func TestRoomThatOnDataAsksForIsKept(t *testing.T) {
+	const size = 2 * MiB
+	for name, grows := range map[string]func(offers int) bool{
+		"each time": func(int) bool { return true },
+		"once":      func(offers int) bool { return offers == 0 },
+	} {
+		t.Run(name, func(t *testing.T) {
+			held, offers := make(chan int, 1), 0
+			s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+				if grows(offers) {
+					in.Grow(size - in.Len())
+				}
+				offers++
+				if held <- in.Len(); in.Len() == size && !bytes.Equal(in.Bytes(), noise(size)) {
+					return errBoom
+				}
+				return nil
+			}, OnEOF: func(c *reactor.Conn, _ *reactor.Buffer) error { return c.Close() }})
+			p, _ := s.connect()
+			frame := noise(size)
+			atMost(t, allocated(func() {
+				for sent := 4 * KiB; sent <= size; sent += 4 * KiB {
+					p.Write(frame[sent-4*KiB : sent])
+					for <-held < sent {
+					}
+				}
+			}), size*5/2) // Under the race detector, growing a slice allocates twice.
+			p.Close()
+			ok(t, s.closeErr())
+		})
+	}
+}
+
+func TestRaceBuildsPoisonExpiredInput(t *testing.T) {
+	if !reactor.RaceEnabled {
+		t.Skip("needs -race")
+	}
+	var kept []byte
+	s := serve(t, reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		kept = in.Bytes()
+		return echo(c, in)
+	}})
+	p, c := s.connect()
+	p.ping()
+	onLoop(t, c.Loop(), func() { kept = bytes.Clone(kept) })
+	equal(t, kept, bytes.Repeat([]byte{0xDD}, len(kept)))
+}
+
+func TestHandlerSeesEveryByteBeforeEOF(t *testing.T) {
+	for _, paused := range []bool{false, true} {
+		t.Run(fmt.Sprint("paused=", paused), func(t *testing.T) {
+			eachNetwork(t, func(t *testing.T, network string) {
+				var got []byte
+				atEOF, pauses := make(chan []byte, 1), make(chan struct{}, KiB)
+				s := serveOn(t, newReactor(t), network, reactor.Handler{
+					OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+						piece, _ := in.Next(min(in.Len(), 20*KiB))
+						got = append(got, piece...)
+						if !paused {
+							got = append(got, in.Bytes()...)
+							in.Reset()
+						} else {
+							c.PauseRead()
+							pauses <- struct{}{}
+						}
+						return nil
+					},
+					OnEOF: func(c *reactor.Conn, _ *reactor.Buffer) error {
+						atEOF <- got
+						close(pauses)
+						return c.Close()
+					},
+				})
+				p, c := s.connect()
+				sent := async(func() error { return errors.Join(errOf(p.Write(noise(MiB))), p.Close()) })
+				for range pauses {
+					c.ResumeRead()
+				}
+				sameBytes(t, await(t, atEOF), noise(MiB))
+				ok(t, await(t, sent))
+				ok(t, s.closeErr())
+			})
+		})
+	}
+}
+
+func TestInputThatCameBeforeAResetIsDelivered(t *testing.T) {
+	var got string
+	s := serve(t, reactor.Handler{OnData: func(_ *reactor.Conn, in *reactor.Buffer) error { got = in.String(); return nil }})
+	p, c := s.connect()
+	release := hold(t, c.Loop())
+	p.send("last words")
+	p.reset()
+	release()
+	wantErr(t, s.closeErr(), unix.ECONNRESET)
+	equal(t, got, "last words")
+}
+
+func TestInputSurvivesAFailureThatBothAWriteAndThePollerFind(t *testing.T) {
+	var got strings.Builder
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{OnData: collect(&got)})
+	p, c := s.connect()
+	publisher, _ := serveOn(t, s.r, "unix", reactor.Handler{OnData: func(own *reactor.Conn, in *reactor.Buffer) error {
+		c.Write(noise(16 * KiB))
+		return discard(own, in)
+	}}).connect()
+	c.WriteString("never read")
+	fallsAsleep(t, c.Loop())
+	release := hold(t, c.Loop()) // One poll then finds both.
+	publisher.send("x")
+	p.send("last words")
+	p.Close()
+	release()
+	wantErrType[*os.SyscallError](t, s.closeErr())
+	equal(t, got.String(), "last words")
+}
