@@ -8,6 +8,9 @@ import (
 	"time"
 )
 
+// This file declares Conn, makes one, and has the methods that describe or configure it.
+// Each other conn_*.go file is one job of a connection.
+
 // A Conn is a TCP or Unix stream connection, served by one loop. Its methods are
 // safe from any goroutine, and only WaitSent and a BlockingWriter block. A Conn is
 // never reused: after it closes, methods return net.ErrClosed or do nothing.
@@ -50,22 +53,25 @@ type Conn struct {
 func (c *Conn) sock() socket { return socket(c.ch.fd) }
 
 // connExtras is what most connections never need, kept apart so that they do not
-// pay for it.
+// pay for it. Only the file that declares a part's type touches that type's fields.
 type connExtras struct {
-	err      error // for OnClose
-	causes   int   // how many errors it joins
-	controls int   // calls of Control under way
+	causes   causeList
 	timers   timerGroup
+	controls int // calls of Control under way
 	flow     *flowControl
 	work     *connWork
-	mark     *sentMark // the latest of WaitSent
-	detached func(net.Conn, []byte)
-	value    any // of SetValue
+	splicer  *splicer
+	mark     *sentMark              // the latest of WaitSent
+	detached func(net.Conn, []byte) // the argument of Detach
+	value    any                    // the argument of SetValue
 }
 
 func (c *Conn) ensureExtras() *connExtras {
 	if c.extras == nil {
-		c.extras = &connExtras{timers: timerGroup{stopped: c.stage == closed}}
+		c.extras = new(connExtras)
+		if c.stage == closed {
+			c.extras.timers.stop(c.ch.loop)
+		}
 	}
 	return c.extras
 }
@@ -118,7 +124,7 @@ func (c *Conn) listed() bool {
 	return c.stage != awaitingHeader && c.stage != closed
 }
 
-// peer is for logs. It takes mu.
+// peer names the connection in logs. It takes mu.
 func (c *Conn) peer() any { return c.RemoteAddr() }
 
 // Loop returns the loop that runs the connection's callbacks.
@@ -278,7 +284,7 @@ func (c *Conn) SetOptions(opts ...SocketOption) error {
 	before := c.cfg.unsentLimit
 	c.cfg = c.ch.loop.configs.share(&cfg.connConfig)
 	c.limitUnsent(before)
-	c.setPause(pausedForWork, c.inFlight() >= c.cfg.maxInFlight)
+	c.applyInFlightLimit()
 	c.recount()
 	c.restartWatchdog()
 	return nil

@@ -1,11 +1,10 @@
 package reactor
 
-import (
-	"net"
-)
+import "net"
 
-// This file is how a connection ends: gracefully, by Detach, with a loss, or because
-// Drain or Shutdown asks it to. Every way leads to Conn.finish.
+// This file is how a connection ends. The graceful way comes first, from Close to
+// Conn.finish. Abort and failures, Detach, and Drain or Shutdown follow, and each of those
+// leads to Conn.finish too.
 
 // Close ends the connection without losing output, and returns at once. From
 // now on input is discarded. What was written is sent, with the replies that Go
@@ -71,6 +70,7 @@ func (c *Conn) canSendFIN() bool {
 
 func (c *Conn) canAdvanceClosing() bool { return c.bothEnded() || c.canSendFIN() }
 
+// advanceClosing is the step of a visit that sends the FIN, once the kernel has all the output.
 func (c *Conn) advanceClosing() {
 	if c.bothEnded() {
 		c.close(nil)
@@ -88,147 +88,6 @@ func (c *Conn) advanceClosing() {
 		}
 	}
 	c.apply(finSent)
-}
-
-// Detach takes the connection off its loop, and returns at once. Reading stops
-// and queued output is sent, within the close timeout. Then OnClose gets nil,
-// and f is called on a goroutine of its own with a blocking connection, which f
-// must close, and the input that OnData had not consumed. If the connection fails
-// first, OnClose gets the error and f is not called.
-//
-// nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options or, under
-// TLS, a *tls.Conn that goes on with the session, and unread is then plain text.
-// Either can be adopted again. A plain one has the socket's own addresses, so if they
-// came from a PROXY header, ask c for them.
-func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
-	if f == nil {
-		return errNoFunc
-	}
-	c.mu.Lock()
-	defer c.unlock()
-	if !c.writable() {
-		return net.ErrClosed
-	}
-	c.apply(detachCalled)
-	c.ensureExtras().detached = f
-	return nil
-}
-
-// takeForDetach returns the call of the user's function, or nil after a failure.
-func (c *Conn) takeForDetach() func() {
-	nc, err := c.sock().netConn()
-	if err != nil {
-		c.abortWith(err)
-		return nil
-	}
-	f, nc, unread := c.extras.detached, c.transport.detach(nc), []byte(nil)
-	if c.in != nil {
-		unread = c.in.Bytes()
-	}
-	return func() { f(nc, unread) }
-}
-
-// shutdown and abort are how the loop ends a connection. They take mu.
-
-func (c *Conn) shutdown() {
-	c.mu.Lock()
-	defer c.unlock()
-	c.askToFinish()
-}
-
-func (c *Conn) abort(cause error) { c.Abort(cause) }
-
-func (c *Conn) askToFinish() {
-	if !c.stopping {
-		c.stopping = true
-		c.pending |= pendingShutdown
-	}
-}
-
-func (c *Conn) owesShutdown() bool {
-	hasHandler := c.stage != awaitingHeader && !c.has(pendingSetup)
-	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closing() &&
-		(c.handler.OnShutdown != nil || !c.awaiting())
-}
-
-func (c *Conn) announceShutdown() {
-	if !c.owesShutdown() {
-		return
-	}
-	c.take(pendingShutdown)
-	if c.handler.OnShutdown == nil {
-		c.close(nil)
-	}
-	c.notify(c.handler.OnShutdown)
-}
-
-// Abort drops the queued output and resets the connection, even one that is
-// closing. OnClose gets cause, or net.ErrClosed if there is no other.
-func (c *Conn) Abort(cause error) {
-	cause = vetted(cause)
-	c.mu.Lock()
-	defer c.unlock()
-	c.abortWith(cause)
-}
-
-// abortWith is Abort. Once a connection is aborted, only a panic is still news.
-func (c *Conn) abortWith(cause error) {
-	if c.apply(abortCalled) || c.stage == aborted && isPanic(cause) {
-		c.dropOutput(lostUnseen, cause)
-		c.transport.wire().clear()
-		c.recount()
-		c.chargeInput()
-	}
-}
-
-// failSocket ends a connection whose socket has failed. As with package net,
-// input that arrived first is still delivered.
-func (c *Conn) failSocket(err error) {
-	switch {
-	case c.stage == broken: // A second error must not cut short the input.
-	case c.transport.hasEnded() && (c.input == inputEnded || c.input == inputFinished):
-		// All that is lost is close_notify, to a peer that has said its own and gone.
-		c.transport.wire().clear()
-		c.apply(finReceived)
-	case c.apply(socketFailed):
-		c.dropOutput(lostUnseen, err)
-		c.transport.wire().clear()
-	case c.stage == failing:
-		c.abortWith(nil) // A peer that has had an alert may well hang up.
-	default:
-		c.abortWith(err)
-	}
-	c.recount()
-}
-
-// failTransport ends a connection whose stream cannot go on. An alert that tells
-// the peer why is delivered as the output of Close would be.
-func (c *Conn) failTransport(err error) {
-	if c.transport.hasAlerted() && c.stage <= established {
-		c.giveUpTLS(lostOpenly, err)
-	} else {
-		c.abortWith(err)
-	}
-}
-
-func (c *Conn) giveUpTLS(how loss, cause error) {
-	c.apply(tlsGivenUp)
-	c.apply(closeCalled)
-	c.dropOutput(how, cause)
-	c.recount()
-}
-
-// dropOutput gives up on all that the transport has not taken, and on the work
-// that would add to it.
-func (c *Conn) dropOutput(how loss, cause error) {
-	if cause == nil && c.cause() == nil {
-		cause = net.ErrClosed
-	}
-	c.joinCause(cause)
-	c.loss = max(c.loss, how)
-	c.out.clear()
-	c.transport.stop()
-	c.cancelWork()
 }
 
 // finished reports whether there is nothing left to wait for. A graceful close
@@ -298,10 +157,151 @@ func (c *Conn) release() {
 	if x := c.extras; x != nil {
 		x.detached = nil
 		x.timers.stop(c.ch.loop)
-		c.cancelWork()
-		if x.work != nil {
-			x.work.awaited = fifo[*awaitJob]{}
-		}
+		c.releaseWork()
 		c.leaveFlowControl()
+		c.stopSplicing()
 	}
+}
+
+// Abort drops the queued output and resets the connection, even one that is
+// closing. OnClose gets cause, or net.ErrClosed if there is no other.
+func (c *Conn) Abort(cause error) {
+	cause = vetted(cause)
+	c.mu.Lock()
+	defer c.unlock()
+	c.abortWith(cause)
+}
+
+// abort is how a loop that is ending resets a connection. It takes mu.
+func (c *Conn) abort(cause error) { c.Abort(cause) }
+
+// abortWith is Abort. Once a connection is aborted, only a panic is still news.
+func (c *Conn) abortWith(cause error) {
+	if c.apply(abortCalled) || c.stage == aborted && isPanic(cause) {
+		c.dropOutput(lostUnseen, cause)
+		c.transport.wire().clear()
+		c.recount()
+		c.chargeInput()
+	}
+}
+
+// failSocket ends a connection whose socket has failed. As with package net,
+// input that arrived first is still delivered.
+func (c *Conn) failSocket(err error) {
+	switch {
+	case c.stage == broken: // A second error must not cut short the input.
+	case c.transport.hasEnded() && (c.input == inputEnded || c.input == inputFinished):
+		// All that is lost is close_notify, to a peer that has said its own and gone.
+		c.transport.wire().clear()
+		c.apply(finReceived)
+	case c.apply(socketFailed):
+		c.dropOutput(lostUnseen, err)
+		c.transport.wire().clear()
+	case c.stage == failing:
+		c.abortWith(nil) // A peer that has had an alert may well hang up.
+	default:
+		c.abortWith(err)
+	}
+	c.recount()
+}
+
+// failTransport ends a connection whose stream cannot go on. An alert that tells
+// the peer why is delivered as the output of Close would be.
+func (c *Conn) failTransport(err error) {
+	if c.transport.hasAlerted() && c.stage <= established {
+		c.giveUpTLS(lostOpenly, err)
+	} else {
+		c.abortWith(err)
+	}
+}
+
+// giveUpTLS drops the queued output, and closes once the transport's own bytes have been sent.
+func (c *Conn) giveUpTLS(how loss, cause error) {
+	c.apply(tlsGivenUp)
+	c.apply(closeCalled)
+	c.dropOutput(how, cause)
+	c.recount()
+}
+
+// dropOutput gives up on all that the transport has not taken, and on the work
+// that would add to it.
+func (c *Conn) dropOutput(how loss, cause error) {
+	if cause == nil && c.cause() == nil {
+		cause = net.ErrClosed
+	}
+	c.joinCause(cause)
+	c.loss = max(c.loss, how)
+	c.out.clear()
+	c.transport.stop()
+	c.cancelWork()
+}
+
+// Detach takes the connection off its loop, and returns at once. Reading stops
+// and queued output is sent, within the close timeout. Then OnClose gets nil,
+// and f is called on a goroutine of its own with a blocking connection, which f
+// must close, and the input that OnData had not consumed. If the connection fails
+// first, OnClose gets the error and f is not called.
+//
+// nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options or, under
+// TLS, a *tls.Conn that goes on with the session, and unread is then plain text.
+// Either can be adopted again. A plain one has the socket's own addresses, so if they
+// came from a PROXY header, ask c for them.
+func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
+	if f == nil {
+		return errNoFunc
+	}
+	c.mu.Lock()
+	defer c.unlock()
+	if !c.writable() {
+		return net.ErrClosed
+	}
+	c.apply(detachCalled)
+	c.ensureExtras().detached = f
+	return nil
+}
+
+// takeForDetach returns the call of the user's function, or nil after a failure.
+func (c *Conn) takeForDetach() func() {
+	nc, err := c.sock().netConn()
+	if err != nil {
+		c.abortWith(err)
+		return nil
+	}
+	f, nc, unread := c.extras.detached, c.transport.detach(nc), []byte(nil)
+	if c.in != nil {
+		unread = c.in.Bytes()
+	}
+	return func() { f(nc, unread) }
+}
+
+// shutdown is how the loop asks a connection to finish, at Drain or Shutdown. It takes mu.
+func (c *Conn) shutdown() {
+	c.mu.Lock()
+	defer c.unlock()
+	c.askToFinish()
+}
+
+func (c *Conn) askToFinish() {
+	if !c.stopping {
+		c.stopping = true
+		c.pending |= pendingShutdown
+	}
+}
+
+// owesShutdown reports whether OnShutdown, or the Close that a nil one stands for, is due.
+func (c *Conn) owesShutdown() bool {
+	hasHandler := c.stage != awaitingHeader && !c.has(pendingSetup)
+	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closing() &&
+		(c.handler.OnShutdown != nil || !c.awaiting())
+}
+
+func (c *Conn) announceShutdown() {
+	if !c.owesShutdown() {
+		return
+	}
+	c.take(pendingShutdown)
+	if c.handler.OnShutdown == nil {
+		c.close(nil)
+	}
+	c.notify(c.handler.OnShutdown)
 }

@@ -5,14 +5,17 @@ import (
 	"slices"
 )
 
-// flowControl belongs to a connection that has been congested, or has been
+// This file is back-pressure. A connection whose queued output passes the high watermark
+// is congested, and the connections that it throttles are not read until it has drained.
+// To them it is a sink, in whose sinkQueue they wait for their turn.
+
+// A flowControl belongs to a connection that has been congested, or has been
 // named in a call of ThrottleBy.
 type flowControl struct {
 	queue        *sinkQueue // of those that wait for this connection; nil until it is needed
 	sinks        []sink     // that this one waits for
 	input, drain waiter     // its own places in those queues
-	splice       spliceTarget
-	greedy       bool // Its last read was a large one.
+	greedy       bool       // Its last read was a large one.
 }
 
 // A sink is one connection's view of another that throttles it.
@@ -39,6 +42,7 @@ func (c *Conn) ensureFlow() *flowControl {
 	return c.extras.flow
 }
 
+// ownQueue returns the queue in which others wait for c.
 func (c *Conn) ownQueue() *sinkQueue {
 	f := c.ensureFlow()
 	if f.queue == nil {
@@ -132,6 +136,7 @@ func (c *Conn) recount() {
 	}
 }
 
+// announceDrain calls OnDrain if its turn in the connection's own queue has come.
 func (c *Conn) announceDrain() {
 	if f := c.flow(); f != nil && (!c.has(pendingOpen) || c.closing()) {
 		if turn := f.drain.takeTurn(); turn != nil {
@@ -141,7 +146,8 @@ func (c *Conn) announceDrain() {
 	}
 }
 
-// takeInputTurn ends the pause for a sink if this connection's turn has come.
+// takeInputTurn ends the pause for a sink if this connection's turn has come. The caller
+// must then wake the next in the queue that it returns.
 func (c *Conn) takeInputTurn() (turn *sinkQueue) {
 	if c.pauses&pausedForSink == 0 {
 		return nil
@@ -171,6 +177,7 @@ func (c *Conn) admitInput() bool {
 	return true
 }
 
+// noteReadSize remembers whether the source sends in bulk, and so must wait behind others.
 func (c *Conn) noteReadSize(n int) {
 	if f := c.flow(); f != nil {
 		f.greedy = n >= largeWrite
@@ -182,12 +189,12 @@ func (c *Conn) stopWaitingForSink() {
 	c.setPause(pausedForSink, false)
 }
 
-// leaveFlowControl unties a closed connection.
+// leaveFlowControl takes a closed connection out of every queue.
 func (c *Conn) leaveFlowControl() {
 	if f := c.flow(); f != nil {
 		c.stopWaitingForSink()
 		f.drain.leave()
-		f.sinks, f.splice = nil, spliceTarget{}
+		f.sinks = nil
 	}
 }
 

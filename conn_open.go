@@ -9,7 +9,7 @@ import (
 )
 
 // This file takes a connection from its socket to OnOpen: the dial, the PROXY header,
-// setup and the TLS handshake.
+// setup and the TLS handshake. StartTLS takes an open connection back to the handshake.
 
 // useSocket gives the connection a socket that is connected, to a trusted proxy
 // or to the peer itself.
@@ -22,6 +22,13 @@ func (c *Conn) useSocket(s socket, toProxy bool) {
 	} else {
 		c.beginHandshake(socketConnected)
 	}
+}
+
+// useConnectingSocket gives the connection a socket whose connect is under way.
+func (c *Conn) useConnectingSocket(s socket) {
+	c.ch.fd = int32(s)
+	c.limitUnsent(0)
+	c.pending |= pendingRead // To a peer on this machine, it has succeeded already.
 }
 
 func (c *Conn) beginHandshake(after change) {
@@ -38,6 +45,8 @@ func (c *Conn) canAdvanceOpening() bool {
 		c.stage == handshaking && c.transportHasInput()
 }
 
+// advanceOpening is the step of a visit that takes the connection as far towards OnOpen as it
+// can go without waiting.
 func (c *Conn) advanceOpening() {
 	if c.stage == awaitingHeader {
 		c.readProxyHeader()
@@ -54,6 +63,34 @@ func (c *Conn) advanceOpening() {
 	}
 }
 
+// readProxyHeader collects the header in c.in, and leaves there what follows it.
+func (c *Conn) readProxyHeader() {
+	l, input, readErr := c.ch.loop, []byte(nil), errWouldBlock
+	if !c.take(pendingOffer) { // That stands for input which came with Adopt.
+		input, readErr = c.readSocket(l.area.space())
+	}
+	in := l.area.join(c.in, len(input), 0)
+	header, err := parseProxyHeader(in.Bytes())
+	in.Discard(header.size)
+	c.in = l.area.keep(c.in, in, 0)
+	switch {
+	case err != nil:
+		proxy := c.remote
+		c.call(func() error { // The logger is a user's code.
+			l.badHeaders.error(l.cfg, "reactor: closed a trusted proxy's connection", proxy, err)
+			return nil
+		})
+		c.abortWith(err)
+	case header.size > 0:
+		c.local, c.remote = cmp.Or(header.local, c.local), cmp.Or(header.remote, c.remote)
+		c.pending |= pendingSetup
+		c.beginHandshake(headerRead)
+		c.offerAgain()
+	case readErr != nil && readErr != errWouldBlock:
+		c.abortWith(opError("PROXY header", readErr))
+	}
+}
+
 func (c *Conn) runSetup() {
 	if c.take(pendingSetup) {
 		var h Handler
@@ -64,51 +101,6 @@ func (c *Conn) runSetup() {
 			c.handler = h
 		}
 	}
-}
-
-// shakeHands passes input to the transport's handshake, and asks how that is going.
-func (c *Conn) shakeHands() {
-	var input []byte
-	var readErr error
-	if c.in != nil { // What the handler did not consume belongs to the handshake.
-		input = c.in.Bytes()
-		c.in = nil
-	} else if c.transport.status() == transportNeedsInput {
-		input, readErr = c.readSocket(c.transport.readSpace(&c.ch.loop.area))
-	}
-	switch done, err := c.transport.handshake(input, readErr, c.local, c.remote); {
-	case err != nil:
-		c.failTransport(err)
-	case done:
-		c.apply(transportOpened)
-		c.hungUp = false // A failure that the handshake did not reach is reported again.
-	}
-	c.recountWire()
-}
-
-func (c *Conn) announceOpen() {
-	c.take(pendingOpen)
-	onOpen := c.handler.OnOpen
-	source, watches := c.cfg.source.(openWatcher)
-	if !watches {
-		c.notify(onOpen)
-		return
-	}
-	c.call(func() error {
-		source.connOpening()
-		if onOpen == nil {
-			return nil
-		}
-		return onOpen(c)
-	})
-	c.call(func() error { source.connOpened(); return nil }) // An error from OnOpen has closed c by now.
-}
-
-// useConnectingSocket gives the connection a socket whose connect is under way.
-func (c *Conn) useConnectingSocket(s socket) {
-	c.ch.fd = int32(s)
-	c.limitUnsent(0)
-	c.pending |= pendingRead // To a peer on this machine, it has succeeded already.
 }
 
 // finishConnecting gives the addresses and errors that package net would.
@@ -142,32 +134,43 @@ func isSelf(local, remote net.Addr) bool {
 	return isTCP && from.Port == to.Port && from.IP.Equal(to.IP)
 }
 
-// readProxyHeader collects the header in c.in, and leaves there what follows it.
-func (c *Conn) readProxyHeader() {
-	l, input, readErr := c.ch.loop, []byte(nil), errWouldBlock
-	if !c.take(pendingOffer) { // That stands for input which came with Adopt.
-		input, readErr = c.readSocket(l.area.space())
+// shakeHands passes input to the transport's handshake, and asks how that is going.
+func (c *Conn) shakeHands() {
+	var input []byte
+	var readErr error
+	if c.in != nil { // What the handler did not consume belongs to the handshake.
+		input = c.in.Bytes()
+		c.in = nil
+	} else if c.transport.status() == transportNeedsInput {
+		input, readErr = c.readSocket(c.transport.readSpace(&c.ch.loop.area))
 	}
-	in := l.area.join(c.in, len(input), 0)
-	header, err := parseProxyHeader(in.Bytes())
-	in.Discard(header.size)
-	c.in = l.area.keep(c.in, in, 0)
-	switch {
+	switch done, err := c.transport.handshake(input, readErr, c.local, c.remote); {
 	case err != nil:
-		proxy := c.remote
-		c.call(func() error { // The logger is a user's code.
-			l.badHeaders.error(l.cfg, "reactor: closed a trusted proxy's connection", proxy, err)
-			return nil
-		})
-		c.abortWith(err)
-	case header.size > 0:
-		c.local, c.remote = cmp.Or(header.local, c.local), cmp.Or(header.remote, c.remote)
-		c.pending |= pendingSetup
-		c.beginHandshake(headerRead)
-		c.offerAgain()
-	case readErr != nil && readErr != errWouldBlock:
-		c.abortWith(opError("PROXY header", readErr))
+		c.failTransport(err)
+	case done:
+		c.apply(transportOpened)
+		c.hungUp = false // A failure that the handshake did not reach is reported again.
 	}
+	c.recountWire()
+}
+
+// announceOpen calls OnOpen, and tells the connection's source if that wants to know.
+func (c *Conn) announceOpen() {
+	c.take(pendingOpen)
+	onOpen := c.handler.OnOpen
+	source, watches := c.cfg.source.(openWatcher)
+	if !watches {
+		c.notify(onOpen)
+		return
+	}
+	c.call(func() error {
+		source.connOpening()
+		if onOpen == nil {
+			return nil
+		}
+		return onOpen(c)
+	})
+	c.call(func() error { source.connOpened(); return nil }) // An error from OnOpen has closed c by now.
 }
 
 // StartTLS turns an open plain connection into a TLS one. What was written

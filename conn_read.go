@@ -1,8 +1,6 @@
 package reactor
 
-import (
-	"io"
-)
+import "io"
 
 // This file takes input from the socket to OnData, and holds it back during a pause.
 

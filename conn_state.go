@@ -6,9 +6,11 @@ import (
 	"slices"
 )
 
-// This file says what can happen next to a connection. It is in three states at
-// once: a stage, an input state and an output state. They change only by a row of
-// the table of transitions.
+// This file says what can happen next to a connection: its states, the causes that it
+// collects for OnClose, and the invariants that hold between them.
+
+// A connection is in three states at once: a stage, an input state and an output state.
+// They change only by a row of the table of transitions.
 type state uint8
 
 // The stage is how far the socket has come. The order matters.
@@ -114,7 +116,7 @@ type pause uint8
 const (
 	pausedByUser   pause = 1 << iota // PauseRead was called.
 	pausedForWork                    // As many calls of Go are unfinished as are allowed.
-	pausedForAwait                   // The then of an Await has yet to return.
+	pausedForAwait                   // The then callback of an Await has yet to return.
 	pausedForSink                    // Input is waiting in the queue of a congested connection.
 )
 
@@ -165,7 +167,7 @@ func (s *connState) take(p pending) bool {
 	return was
 }
 
-// The rest are questions, which change nothing.
+// The remaining methods of connState are questions, which change nothing.
 
 func (s *connState) has(p pending) bool { return s.pending&p != 0 }
 
@@ -200,6 +202,51 @@ func (s *connState) canSend() bool {
 	return !s.blocked && s.stage >= handshaking && s.stage <= failing
 }
 
+// A causeList is why a connection ended, joined into the one error that OnClose gets.
+type causeList struct {
+	err   error
+	count int // how many errors err joins
+}
+
+// maxCauses bounds the size of a causeList, however many calls of Go fail.
+const maxCauses = 4
+
+// cause returns the error that OnClose would get now.
+func (c *Conn) cause() error {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.causes.err
+}
+
+// addCause notes a reason to close, unless the list is full. The first panic always counts.
+func (c *Conn) addCause(err error) {
+	if c.extras == nil || c.extras.causes.count < maxCauses || isPanic(err) && !isPanic(c.cause()) {
+		c.joinCause(err)
+	}
+}
+
+// joinCause puts err behind the earlier causes, even if the list is full.
+func (c *Conn) joinCause(err error) {
+	first := c.cause()
+	if err == nil || errors.Is(first, err) {
+		return
+	}
+	if first != nil {
+		err = &laterCause{first, err}
+	}
+	list := &c.ensureExtras().causes
+	list.err = err
+	list.count++
+}
+
+// A laterCause is two errors. Unlike fmt.Errorf, making one does not call their Error
+// methods, which are a user's code and may want the lock.
+type laterCause struct{ first, then error }
+
+func (e *laterCause) Error() string   { return fmt.Sprintf("%v; then %v", e.first, e.then) }
+func (e *laterCause) Unwrap() []error { return []error{e.first, e.then} }
+
 // checked says whether a connection's invariants are checked, after each visit
 // and each call. That is so in builds with -race or the tag reactor_faults.
 const checked = raceEnabled || faultsEnabled
@@ -230,8 +277,8 @@ func (c *Conn) brokenInvariant() string {
 		return "OnEOF comes only after the peer has ended"
 	case c.stage != closed && (c.pauses&pausedForWork != 0) != (c.inFlight() >= c.cfg.maxInFlight):
 		return "input is paused for work exactly while the limit is reached"
-	case c.work() != nil && c.work().awaited.len() > 0 && !c.awaiting():
-		return "input is paused while a then is to come"
+	case c.thensToCome() > 0 && !c.awaiting():
+		return "input is paused while the then callback of an Await is to come"
 	case (c.pauses&pausedForSink != 0) != c.waitsForSink():
 		return "input is paused for a sink exactly while it stands in that sink's queue"
 	case c.Congested() && weight <= int64(c.cfg.lowMark), !c.Congested() && weight > int64(c.cfg.highMark):
@@ -270,48 +317,3 @@ func (c *Conn) failCheck(rule string) {
 	defer c.mu.Unlock()
 	panic(fmt.Sprintf("reactor: a bug has broken the rule that %s: %+v", rule, c.connState))
 }
-
-// maxCauses bounds that error, however many calls of Go fail.
-const maxCauses = 4
-
-func (c *Conn) cause() error {
-	if c.extras == nil {
-		return nil
-	}
-	return c.extras.err
-}
-
-// ending tells others how the connection stands. One that has failed may still be
-// delivering input. It takes mu.
-func (c *Conn) ending() (closing, failed bool, cause error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.closing(), c.stage == broken, c.cause()
-}
-
-// addCause notes a reason to close, unless there are plenty. The first panic always counts.
-func (c *Conn) addCause(err error) {
-	if c.extras == nil || c.extras.causes < maxCauses || isPanic(err) && !isPanic(c.extras.err) {
-		c.joinCause(err)
-	}
-}
-
-// joinCause puts err behind the earlier causes.
-func (c *Conn) joinCause(err error) {
-	switch first := c.cause(); {
-	case err == nil || errors.Is(first, err):
-		return
-	case first == nil:
-		c.ensureExtras().err = err
-	default:
-		c.extras.err = &laterCause{first, err}
-	}
-	c.extras.causes++
-}
-
-// A laterCause is two errors. Unlike fmt.Errorf, making one does not call their Error
-// methods, which are a user's code and may want the lock.
-type laterCause struct{ first, then error }
-
-func (e *laterCause) Error() string   { return fmt.Sprintf("%v; then %v", e.first, e.then) }
-func (e *laterCause) Unwrap() []error { return []error{e.first, e.then} }

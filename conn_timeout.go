@@ -1,10 +1,9 @@
 package reactor
 
-import (
-	"time"
-)
+import "time"
 
-// This file enforces a connection's timeouts, which share one timer.
+// This file enforces a connection's timeouts: it sets their one timer, decides whether one
+// has passed, and keeps track of the progress that puts them off.
 
 // A watchdog enforces a connection's timeouts with one timer. Messages only note
 // the time. The timer schedules a visit, which works out whether a timeout has
@@ -12,15 +11,15 @@ import (
 type watchdog struct {
 	timer   Timer
 	firedAt int64 // when the timer ran, until a visit has dealt with that; else 0
-	began   int64 // the phase; while closing, the last progress
+	began   int64 // when the phase began; while closing, when output last made progress
 
 	silence   int64 // the read clock: how long reading has gone on, unpaused, with no input
 	silenceAt int64 // when that was brought up to date
 
 	lastMoved int64 // when a byte was last received or acknowledged
-	lastSent  int64
-	acked     int64 // at the last look
-	waiting   bool  // Some output was unacknowledged at the last look.
+	lastSent  int64 // when the kernel last took output
+	acked     int64 // the bytes that were acknowledged when the kernel was last asked
+	waiting   bool  // Some output was unacknowledged then.
 	quiet     bool  // All is acknowledged, and nothing has moved for lingerQuiet.
 	phase     phase
 }
@@ -36,6 +35,7 @@ const (
 )
 
 const (
+	// lingerQuiet is how long a peer that has all the output must be silent for Close to end.
 	lingerQuiet = 500 * time.Millisecond
 
 	// The kernel has no event for an acknowledgement, so a connection asks: up to
@@ -127,6 +127,7 @@ func (c *Conn) watchdogFired() {
 	}
 }
 
+// deadline returns when a timeout ends. One of zero never does.
 func deadline(since int64, timeout time.Duration) int64 {
 	if timeout == 0 {
 		return never
@@ -148,6 +149,8 @@ func (c *Conn) earliestTimeout() int64 {
 	}
 }
 
+// setWatchdogTimer sets the timer for the earliest timeout, or for the next time to ask the
+// kernel if that comes first.
 func (c *Conn) setWatchdogTimer(now int64) {
 	w, next := c.watchdog, c.earliestTimeout()
 	switch w.phase {
@@ -162,6 +165,7 @@ func (c *Conn) setWatchdogTimer(now int64) {
 	w.timer.Reset(time.Duration(next - clock()))
 }
 
+// checkServing enforces the read and idle timeouts.
 func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
 	c.advanceReadClockTo(now)
@@ -178,6 +182,7 @@ func (c *Conn) checkServing(now int64) {
 	}
 }
 
+// checkClosing enforces the close timeout, and finds out when the peer has all the output.
 func (c *Conn) checkClosing(now int64) {
 	w := c.watchdog
 	progressed, known := c.askKernel()
@@ -206,6 +211,7 @@ func (c *Conn) quietTime() time.Duration {
 	return lingerQuiet
 }
 
+// foundQuiet reports whether a lingering connection may close without its peer's FIN.
 func (w *watchdog) foundQuiet() bool { return w != nil && w.quiet }
 
 // noteHeard follows input. Once TLS has failed, input no longer prolongs the close.
@@ -214,6 +220,18 @@ func (c *Conn) noteHeard() {
 		w.lastMoved = clock()
 		c.advanceReadClockTo(w.lastMoved)
 		w.silence = 0
+	}
+}
+
+// noteSent follows output that the kernel has taken.
+func (c *Conn) noteSent() {
+	if w := c.watchdog; w != nil {
+		w.lastSent = clock()
+		// A Unix socket counts the memory that unread output takes, not its bytes, so
+		// more output would hide the progress that a reader has made.
+		if c.cfg.unix && w.waiting && w.phase == phaseServing {
+			c.noteAcknowledged(w.lastSent)
+		}
 	}
 }
 
@@ -261,15 +279,4 @@ func (c *Conn) askKernel() (progressed, known bool) {
 	progressed = acked > w.acked
 	w.acked, w.waiting = acked, unacked > 0
 	return progressed, known
-}
-
-func (c *Conn) noteSent() {
-	if w := c.watchdog; w != nil {
-		w.lastSent = clock()
-		// A Unix socket counts the memory that unread output takes, not its bytes, so
-		// more output would hide the progress that a reader has made.
-		if c.cfg.unix && w.waiting && w.phase == phaseServing {
-			c.noteAcknowledged(w.lastSent)
-		}
-	}
 }

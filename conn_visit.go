@@ -6,8 +6,9 @@ import (
 )
 
 // This file is a connection's turn on its loop. A method of Conn, on whichever
-// goroutine, only changes the state and calls unlock, which schedules a visit if
-// the state calls for one. So no callback runs inside a user's call.
+// goroutine, changes the state, may send, and calls unlock, which schedules a visit if
+// the state calls for one. Reading, callbacks and closing the socket are left to the
+// loop, so no callback runs inside a user's call.
 
 // handle is how the loop visits. It takes mu.
 func (c *Conn) handle(ready Events) {
@@ -67,7 +68,8 @@ func (c *Conn) visit(ready Events) {
 }
 
 // needsVisit reports whether a visit would do something without a new event.
-// Every step of visit has its line here.
+// Each step of visit that this connection's own state makes due has its line here.
+// OnDrain and a turn at a sink have none: a sinkQueue schedules those visits itself.
 func (c *Conn) needsVisit() bool {
 	if c.stage >= broken {
 		return c.stage != closed

@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 )
 
+// This file lets a goroutine wait until the kernel has taken a connection's output.
+
 // WaitSent blocks until the kernel has taken all that was written so far, the
 // replies that Go owes included. It returns ctx's error if ctx ends first, and
 // the connection's if output was lost.

@@ -7,14 +7,15 @@ import (
 	"net"
 )
 
-// This file runs a connection's slow work, Go and Await, off its loop.
+// This file runs a connection's slow work off its loop. Go reserves a place in the output
+// for the work's reply, and Await pauses input until the work's result has been handled.
 
-// connWork belongs to a connection that has had work done off its loop.
+// A connWork is the slow work of a connection that has called Go or Await.
 type connWork struct {
 	ctx      context.Context // ends when the connection fails or closes
 	cancel   context.CancelFunc
 	inFlight int             // calls of Go that have not finished
-	awaited  fifo[*awaitJob] // calls of Await whose then has not begun
+	awaited  fifo[*awaitJob] // calls of Await whose then callback has not begun
 }
 
 // work returns the connection's connWork, or nil.
@@ -34,22 +35,22 @@ func (c *Conn) ensureWork() *connWork {
 	return x.work
 }
 
+// workContext returns a context that ends when the connection fails or closes.
+func (c *Conn) workContext() context.Context { return c.ensureWork().ctx }
+
+// cancelWork ends the context of all work, whose output is no longer wanted.
 func (c *Conn) cancelWork() {
 	if w := c.work(); w != nil {
 		w.cancel()
 	}
 }
 
-func (c *Conn) inFlight() int {
+// releaseWork lets go of the callbacks that a closed connection will never run.
+func (c *Conn) releaseWork() {
 	if w := c.work(); w != nil {
-		return w.inFlight
+		w.cancel()
+		w.awaited = fifo[*awaitJob]{}
 	}
-	return 0
-}
-
-func (c *Conn) addInFlight(delta int) {
-	c.ensureWork().inFlight += delta
-	c.setPause(pausedForWork, c.inFlight() >= c.cfg.maxInFlight)
 }
 
 // Go runs slow work on another goroutine, with its own copy of request, and
@@ -77,12 +78,27 @@ func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte,
 		c.mu.Unlock()
 		return net.ErrClosed
 	}
-	job.ctx, job.place = c.ensureWork().ctx, c.outbox().reserve()
+	job.ctx, job.place = c.workContext(), c.outbox().reserve()
 	c.addInFlight(+1)
 	c.unlock()
 	c.ch.loop.workers.start(job)
 	return nil
 }
+
+// inFlight returns how many calls of Go have not finished.
+func (c *Conn) inFlight() int {
+	if w := c.work(); w != nil {
+		return w.inFlight
+	}
+	return 0
+}
+
+func (c *Conn) addInFlight(delta int) {
+	c.ensureWork().inFlight += delta
+	c.applyInFlightLimit()
+}
+
+func (c *Conn) applyInFlightLimit() { c.setPause(pausedForWork, c.inFlight() >= c.cfg.maxInFlight) }
 
 // A goJob is one call of Go.
 type goJob struct {
@@ -105,7 +121,8 @@ func (j *goJob) run(w *worker) {
 	}
 }
 
-// finish takes mu. It empties reply, and leaves it the storage if that is free.
+// finish puts the reply in its place, or closes the connection with err. It empties reply,
+// which keeps its storage unless the outbox still needs that. It takes mu.
 func (j *goJob) finish(reply *Buffer, err error) {
 	c := j.c
 	c.mu.Lock()
@@ -147,14 +164,14 @@ func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
 }
 
 // Await runs slow work whose result changes the connection's state, a login or a
-// route say, on another goroutine. then is a callback of c, and gets work's error.
-// Reading pauses, whatever [WithMaxInFlight] says, until then has returned, so the
-// next frame sees its effects. The thens of several calls run in the order of the calls.
+// route say, on another goroutine. The function then is a callback of c, and gets work's
+// error. Reading pauses, whatever [WithMaxInFlight] says, until that callback has returned,
+// so the next frame sees its effects. With several calls, the callbacks run in call order.
 // Like any pause, this stops the read timeout: give work a deadline of its own.
 //
-// then does not run once c is closing. At Shutdown or Drain, the Close that a nil
-// OnShutdown stands for waits for it. ctx is as for [Conn.Go]. So is a panic in
-// work: the connection closes with it, and then is not called. On a connection that
+// The callback does not run once c is closing. At Shutdown or Drain, the Close that a nil
+// OnShutdown stands for waits for the callback. ctx is as for [Conn.Go]. So is a panic in
+// work: the connection closes with it, and the callback does not run. On a connection that
 // is closing or has failed, Await returns net.ErrClosed.
 func (c *Conn) Await(work func(ctx context.Context) error, then func(err error) error) error {
 	if work == nil || then == nil {
@@ -203,11 +220,21 @@ func (j *awaitJob) run(*worker) {
 	failure = c.ch.loop.cfg.contain(c.peer, func() { result = j.work(j.ctx) })
 }
 
+// awaiting reports whether the then callback of some Await has yet to return.
 func (c *Conn) awaiting() bool { return c.pauses&pausedForAwait != 0 }
 
+// thensToCome returns how many then callbacks have not begun.
+func (c *Conn) thensToCome() int {
+	if w := c.work(); w != nil {
+		return w.awaited.len()
+	}
+	return 0
+}
+
+// owesThen reports whether the then callback of the oldest Await can run now.
 func (c *Conn) owesThen() bool {
 	return c.awaiting() && !c.closing() && !c.has(pendingSetup) && !c.owesOpen() &&
-		c.work().awaited.len() > 0 && c.work().awaited.first().done
+		c.thensToCome() > 0 && c.work().awaited.first().done
 }
 
 func (c *Conn) announceThen() {
@@ -218,5 +245,5 @@ func (c *Conn) announceThen() {
 	job := awaited.pop()
 	c.call(func() error { return job.then(job.err) })
 	c.setPause(pausedForAwait, awaited.len() > 0)
-	c.announceShutdown() // It may have waited for this, and must not have to wait for the next frame's.
+	c.announceShutdown() // A shutdown that waited for this Await must not wait for the next frame's too.
 }

@@ -45,7 +45,7 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 				return
 			}
 		}
-		ctx := c.ensureWork().ctx
+		ctx := c.workContext()
 		l.spawn(func() {
 			var err error
 			if panicked := l.cfg.contain(c.peer, func() { err = c.dial(ctx, network, address, cfg) }); panicked != nil {

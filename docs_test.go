@@ -86,6 +86,8 @@ func TestAFileUsesOnlyItsOwnLayerAndThoseBelowIt(t *testing.T) {
 			}
 		}
 	}
+	parts := regexp.MustCompile("(?m)^\\| `(\\w+)` \\| `(\\w+\\.go)` \\|").FindAllStringSubmatch(readAll("docs/design.md"), -1)
+	atLeast(t, len(parts), 1)
 	for _, tags := range [][]string{nil, {"reactor_poll", "reactor_faults"}} {
 		target, fset, info := build.Default, token.NewFileSet(), &types.Info{Uses: make(map[*ast.Ident]types.Object)}
 		target.BuildTags = tags
@@ -96,12 +98,25 @@ func TestAFileUsesOnlyItsOwnLayerAndThoseBelowIt(t *testing.T) {
 			}
 			files = append(files, must(parser.ParseFile(fset, name, nil, 0)))
 		}
-		(&types.Config{Importer: noImports{}, Error: func(error) {}}).Check("reactor", fset, files, info)
+		pkg, _ := (&types.Config{Importer: noImports{}, Error: func(error) {}}).Check("reactor", fset, files, info)
 		atLeast(t, len(info.Uses), 5000)
+		partOf := make(map[types.Object]string) // for each field of a part, the name of its type
+		for _, row := range parts {
+			part := pkg.Scope().Lookup(row[1])
+			if part == nil || fset.Position(part.Pos()).Filename != row[2] {
+				t.Fatalf("%s declares no %s", row[2], row[1])
+			}
+			for field := range part.Type().Underlying().(*types.Struct).Fields() {
+				partOf[field] = part.Name()
+			}
+		}
 		for use, object := range info.Uses {
 			from, to := fset.Position(use.Pos()), fset.Position(object.Pos()).Filename
 			if layers[from.Filename] != anyLayer && layers[to] > layers[from.Filename] {
 				t.Errorf("%v uses %s, of %s", from, use.Name, to)
+			}
+			if part, private := partOf[object]; private && from.Filename != to {
+				t.Errorf("%v touches %s.%s, which only %s may", from, part, use.Name, to)
 			}
 		}
 	}

@@ -7,6 +7,9 @@ import (
 	"time"
 )
 
+// This file joins two connections. Relay's handler copies from one to the other, and a
+// splicer takes over from it for as long as the input comes in bulk.
+
 // Relay returns src's handler for one direction of a proxy, which sets up the other
 // with Relay(dst, src). It may also be given to [Conn.SetHandler], after some input
 // was inspected. The two may be on any loops, and under TLS or not.
@@ -54,9 +57,15 @@ func Relay(src, dst *Conn) Handler {
 // relayGrace is how long a reset waits for the output before it.
 const relayGrace = 500 * time.Millisecond
 
-// The functions here take mu.
+// ending tells one side of a relay how the other stands. A connection that has failed may
+// still be delivering input. It takes mu.
+func (c *Conn) ending() (closing, failed bool, cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closing(), c.stage == broken, c.cause()
+}
 
-// endWithout ends a source whose input dst has refused.
+// endWithout ends a source whose input dst has refused. It takes mu.
 func (c *Conn) endWithout(dst *Conn) {
 	_, failed, cause := dst.ending()
 	if !failed {
@@ -68,6 +77,8 @@ func (c *Conn) endWithout(dst *Conn) {
 	c.AfterFunc(relayGrace, func() { c.resetAfterOutput(cause) })
 }
 
+// resetAfterOutput passes on the failure of the other side: c is reset once its peer has
+// the output, or after relayGrace. It takes mu.
 func (c *Conn) resetAfterOutput(otherSide error) {
 	cause := fmt.Errorf("reactor: relay: the other side ended: %w", cmp.Or(otherSide, net.ErrClosed))
 	c.mu.Lock()
@@ -82,13 +93,16 @@ func (c *Conn) resetAfterOutput(otherSide error) {
 	}
 }
 
-// This file is a relay's fast path. Input goes through the loop's pipe straight to
-// another socket, for as long as it comes in bulk and that socket takes it all.
+// A splicer is a relay's fast path. It moves a source's input through the loop's pipe straight
+// to another socket, for as long as the input comes in bulk and that socket takes it all.
+type splicer struct {
+	dst  *Conn // nil while the relay copies
+	size int   // the most to move at once, all of which dst may have to queue
+}
 
-// A spliceTarget is where a source's next input is to go. The zero value is nowhere.
-type spliceTarget struct {
-	dst  *Conn
-	size int // the most to move at once, all of which dst may have to queue
+// splicing reports whether the next input is to bypass OnData.
+func (c *Conn) splicing() bool {
+	return c.extras != nil && c.extras.splicer != nil && c.extras.splicer.dst != nil
 }
 
 // spliceTo has the next input bypass OnData, if dst is fit for that. It takes mu.
@@ -106,13 +120,17 @@ func (c *Conn) spliceTo(dst *Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if fit && c.transport.direct() && c.delivering() { // A new handler has not been opened yet.
-		c.ensureFlow().splice = spliceTarget{dst, size}
+		x := c.ensureExtras()
+		if x.splicer == nil {
+			x.splicer = new(splicer)
+		}
+		*x.splicer = splicer{dst, size}
 	}
 }
 
 func (c *Conn) stopSplicing() {
-	if f := c.flow(); f != nil {
-		f.splice = spliceTarget{}
+	if c.splicing() {
+		c.extras.splicer.dst = nil
 	}
 }
 
@@ -124,7 +142,7 @@ const smallestSplice = 4 << 10
 func (c *Conn) splice() bool {
 	total := 0
 	for total < sendBudget && c.canSplice() {
-		n := c.spliceOnce(c.flow().splice)
+		n := c.spliceOnce(*c.extras.splicer)
 		total += n
 		if n == 0 {
 			break
@@ -134,11 +152,12 @@ func (c *Conn) splice() bool {
 }
 
 func (c *Conn) canSplice() bool {
-	f := c.flow()
-	return f != nil && f.splice.dst != nil && c.in == nil && c.has(pendingRead) && c.delivering() && !c.sinkIsFull()
+	return c.splicing() && c.in == nil && c.has(pendingRead) && c.delivering() && !c.sinkIsFull()
 }
 
-func (c *Conn) spliceOnce(to spliceTarget) (n int) {
+// spliceOnce fills the pipe from the socket, empties it into the destination, and returns how
+// much it moved.
+func (c *Conn) spliceOnce(to splicer) (n int) {
 	l := c.ch.loop
 	n, err := l.pipe.fill(c.sock(), to.size, c.exposed)
 	if n < smallestSplice {
