@@ -17,7 +17,7 @@ const (
 
 type bar struct {
 	label, rival string
-	lead, target float64 // more is better; a target of 0 is none
+	lead         float64 // more is better
 }
 
 // chart draws reactor's lead in each headline comparison. It brings its own
@@ -26,7 +26,7 @@ func chart(tables []*table) []byte {
 	bars := headlines(tables)
 	low, high := 0.8, 2.0
 	for _, b := range bars {
-		low, high = min(low, b.lead/1.1), max(high, b.lead, b.target)
+		low, high = min(low, b.lead/1.1), max(high, b.lead)
 	}
 	x := func(lead float64) float64 {
 		return plotLeft + (plotRight-plotLeft)*math.Log(lead/low)/math.Log(high/low)
@@ -43,7 +43,7 @@ func chart(tables []*table) []byte {
 	fmt.Fprintf(&svg, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" viewBox="0 0 %[1]d %[2]d" font-family="Helvetica, Arial, sans-serif" font-size="13">`+"\n", chartWidth, bottom+40)
 	fmt.Fprintf(&svg, `<rect x="0.5" y="0.5" width="%d" height="%d" rx="8" fill="#fff" stroke="%s"/>`+"\n", chartWidth-1, bottom+39, grid)
 	text(20, 32, ink, `font-size="17" font-weight="bold"`, "Reactor against the best peer in each workload")
-	text(20, 54, faint, "", "Times the rate, or times less CPU, time or memory. Right of 1× is ahead; a black mark is the target. Log scale.")
+	text(20, 54, faint, "", "Times the rate, or times less CPU, time or memory. Right of 1× is ahead. Log scale.")
 	text(20, chartTop-8, faint, `font-weight="bold"`, "workload and measure")
 	text(plotLeft-20, chartTop-8, faint, `font-weight="bold" text-anchor="end"`, "against")
 	for tick := math.Exp2(math.Ceil(math.Log2(low))); tick <= high; tick *= 2 {
@@ -58,10 +58,7 @@ func chart(tables []*table) []byte {
 		text(20, y+16, ink, "", b.label)
 		text(plotLeft-20, y+16, faint, `text-anchor="end"`, b.rival)
 		rect(x(min(b.lead, 1)), y+5, math.Abs(x(b.lead)-x(1)), 14, colour)
-		if b.target > 0 {
-			rect(x(b.target)-1, y+2, 2, 20, ink)
-		}
-		text(x(max(b.lead, b.target, 1))+6, y+16, colour, `font-weight="bold"`, fmt.Sprintf("%.2f×", b.lead))
+		text(x(max(b.lead, 1))+6, y+16, colour, `font-weight="bold"`, fmt.Sprintf("%.2f×", b.lead))
 	}
 	svg.WriteString("</svg>\n")
 	return svg.Bytes()
@@ -69,15 +66,10 @@ func chart(tables []*table) []byte {
 
 func headlines(tables []*table) (bars []bar) {
 	for _, t := range tables {
-		for _, v := range t.verdicts() {
-			if !v.headline || v.subject != "reactor" {
-				continue
+		for _, v := range t.results() {
+			if v.headline && v.rival != nil && v.subject.name == "reactor" {
+				bars = append(bars, bar{t.label + ": " + v.metric.name, v.rival.name, v.metric.lead(v.value)})
 			}
-			b := bar{label: t.label + ": " + v.metric.name, rival: v.rival, lead: v.metric.lead(v.value)}
-			if v.limit > 0 {
-				b.target = v.metric.lead(v.limit)
-			}
-			bars = append(bars, b)
 		}
 	}
 	return bars

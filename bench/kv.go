@@ -30,6 +30,9 @@ func (k kv) run(b *bench, t *table) error {
 	}
 	ours.foreign = true
 	defer ours.stop()
+	if b.starts == 0 {
+		return errOnlyBuilt
+	}
 	theirs, err := b.startRedis()
 	if err != nil {
 		return err

@@ -3,24 +3,26 @@
 // Machines drift, so no figure is compared with one taken long before. Every
 // server runs in a process of its own, with one loop, on one core, with
 // GOMAXPROCS=2 so that a loop blocked in a system call leaves a P free. This
-// process is the load: it runs on another core and visits the servers in turn,
-// 100 ms at a time. A ratio is the median of the rounds' ratios, and the best
-// peer is the one against which it is worst for reactor.
+// process is the load: it runs on another core and visits the servers in turn.
+// One start of a program can be 15% off the next, so each server is started
+// several times. The best peer is the one against which reactor does worst.
 //
 // Run it in its own directory, on Linux with two cores or more:
 //
 //	go run .
-//	go run . -workload echo,single -servers reactor,gnet -rounds 10
-//	go build -o old ./servers/reactor; go run . -extra old=./old
+//	go run . -workload echo,single -servers reactor,gnet
+//	go run . -workload echo -servers reactor -commits HEAD,cc447c0
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
 	"log"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -29,10 +31,14 @@ import (
 
 // A bench is the settings and the programs of one run.
 type bench struct {
-	rounds   int
-	profiles string   // directory for CPU profiles, if any
-	dir      string   // holds what is built
-	servers  []server // those chosen
+	starts   int      // of each server
+	rounds   int      // visits to a server after each start
+	only     []string // the names of the servers that take part, or nil for all
+	commits  []commit
+	profiles string            // directory for CPU profiles, if any
+	dir      string            // holds what is built
+	built    map[string]string // the path of each program that has been built, by name
+	entered  map[string]bool   // the names of the servers that some workload has offered
 	cores    cores
 }
 
@@ -44,48 +50,55 @@ func main() {
 }
 
 func run() (err error) {
-	b := &bench{servers: servers}
+	b := &bench{built: map[string]string{}, entered: map[string]bool{}}
 	chosen := workloads
-	var extras []server
 	flag.Func("workload", "run only these `names`: "+strings.Join(names(workloads), ","), func(s string) (err error) {
 		chosen, err = pick(workloads, s)
 		return err
 	})
-	flag.Func("servers", "run only these `names`: "+strings.Join(names(servers), ","), func(s string) (err error) {
-		b.servers, err = pick(servers, s)
-		return err
-	})
-	flag.Func("extra", "add another build of servers/reactor, as `name=path`; may be repeated", func(s string) error {
-		name, path, _ := strings.Cut(s, "=")
-		if name == "" || path == "" || slices.Contains(names(slices.Concat(servers, extras)), name) {
-			return errors.New("want a new name, = and a path")
-		}
-		extras = append(extras, server{name: name, role: subject, path: path})
+	flag.Func("servers", "run only the servers with these `names`, and those of -commits", func(s string) error {
+		b.only = strings.Split(s, ",")
 		return nil
 	})
-	flag.IntVar(&b.rounds, "rounds", 30, "visits to each server")
-	flag.StringVar(&b.profiles, "cpuprofile", "", "write each server's CPU profile into `directory`")
+	commits := flag.String("commits", "", "compare with reactor as it was at these git `revisions`")
+	flag.IntVar(&b.starts, "starts", 10, "starts of each server; with 0, the programs are only built")
+	flag.IntVar(&b.rounds, "rounds", 3, "visits to each server after each start")
+	flag.DurationVar(&slice, "visit", slice, "length of a visit")
+	flag.StringVar(&b.dir, "keep", "", "keep what is built in `directory`, so that the next run begins sooner")
+	flag.StringVar(&b.profiles, "cpuprofile", "", "write each server's last CPU profile into `directory`")
 	svg := flag.String("svg", "", "draw the chart into `file`")
 	flag.Parse()
-	if b.rounds < 1 || flag.NArg() > 0 {
-		return errors.New("want at least one round, and no arguments but flags")
+	if b.starts < 0 || b.rounds < 1 || slice <= 0 || flag.NArg() > 0 {
+		return errors.New("want at least one round, no negative numbers, and no arguments but flags")
 	}
-	b.servers = slices.Concat(b.servers, extras)
 
 	if b.cores, err = findCores(); err != nil {
 		return err
 	}
-	if b.dir, err = os.MkdirTemp("", "reactor-bench"); err != nil {
+	if b.dir == "" {
+		if b.dir, err = os.MkdirTemp("", "reactor-bench"); err != nil {
+			return err
+		}
+		defer os.RemoveAll(b.dir)
+		go b.cleanUpOnSignal()
+	} else if b.dir, err = filepath.Abs(b.dir); err != nil {
 		return err
 	}
-	defer os.RemoveAll(b.dir)
-	go b.cleanUpOnSignal()
+	if b.commits, err = b.checkOut(*commits); err != nil {
+		return err
+	}
 
-	printHeader(b.rounds)
+	printHeader(b)
 	tables, err := b.runAll(chosen)
 	printSummary(tables)
+	printCommits(tables, b.commits)
 	if *svg != "" {
 		err = errors.Join(err, os.WriteFile(*svg, chart(tables), 0o666))
+	}
+	for _, name := range b.only {
+		if !b.entered[name] {
+			err = errors.Join(err, fmt.Errorf("none of these workloads has a server %q", name))
+		}
 	}
 	return err
 }
@@ -95,8 +108,7 @@ func (b *bench) runAll(chosen []workload) (tables []*table, failed error) {
 	start := time.Now()
 	for i, w := range chosen {
 		log.Printf("[%d/%d, %v] %s", i+1, len(chosen), time.Since(start).Round(time.Second), w.name)
-		t := &table{workload: w}
-		err := errors.Join(pinSelf(b.cores.all), w.run(b, t))
+		t, err := b.measure(w)
 		switch {
 		case errors.Is(err, errSkipped):
 			log.Printf("%s: %v", w.name, err)
@@ -112,7 +124,27 @@ func (b *bench) runAll(chosen []workload) (tables []*table, failed error) {
 	return tables, failed
 }
 
-var errSkipped = errors.New("skipped")
+// measure runs w once for each start.
+func (b *bench) measure(w workload) (*table, error) {
+	t := &table{workload: w}
+	for ; t.start < max(min(b.starts, cmp.Or(w.maxStarts, b.starts)), 1); t.start++ {
+		if err := errors.Join(pinSelf(b.cores.all), w.run(b, t)); err != nil {
+			return nil, err
+		}
+	}
+	return t, nil
+}
+
+var (
+	errSkipped   = errors.New("skipped")
+	errOnlyBuilt = fmt.Errorf("built, and %w", errSkipped)
+)
+
+// chosen reports whether the server of that name takes part.
+func (b *bench) chosen(name string) bool {
+	b.entered[name] = true
+	return b.only == nil || slices.Contains(b.only, name)
+}
 
 func (b *bench) cleanUpOnSignal() {
 	c := make(chan os.Signal, 1)

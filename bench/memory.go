@@ -5,28 +5,24 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/reactor/reactor/bench/internal/load"
 	"github.com/reactor/reactor/bench/internal/serve"
 	"golang.org/x/sys/unix"
-
-	"github.com/reactor/reactor/bench/internal/load"
 )
 
-// alone runs one server at a time, to stay within the limit on descriptors, and anew
-// each round. f must stop it.
+// alone runs one server at a time, to stay within the limit on descriptors. f must stop it.
 func (s scenario) alone(b *bench, t *table, f func(*process, *row) error) error {
-	entrants, err := b.entrants(s)
+	entrants, err := b.entrants(t, s)
 	if err != nil {
 		return err
 	}
-	for range min(b.rounds, 3) {
-		for _, srv := range entrants {
-			p, err := b.launch(t, srv, s, "GODEBUG=disablethp=1") // Huge pages would round to 2 MiB.
-			if err != nil {
-				return err
-			}
-			if err := f(p, t.row(srv.name, srv.role)); err != nil {
-				return fmt.Errorf("%s: %w", srv.name, err)
-			}
+	for _, srv := range entrants {
+		p, err := b.launch(t, srv, s, "GODEBUG=disablethp=1") // Huge pages would round to 2 MiB.
+		if err != nil {
+			return err
+		}
+		if err := f(p, t.row(srv.name, srv.role)); err != nil {
+			return fmt.Errorf("%s: %w", srv.name, err)
 		}
 	}
 	return nil

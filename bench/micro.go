@@ -8,45 +8,82 @@ import (
 	"slices"
 
 	"github.com/reactor/reactor/bench/internal/load"
-
 	"github.com/reactor/reactor/bench/internal/micro"
+	"golang.org/x/sys/unix"
 )
 
-// microAgainst runs the program in micro/ that has the workload's name, for
-// reactor and for rival in turn. It gets one P, so that its times include the
+// A program is a workload that runs micro/NAME once for each side and each start.
+type program struct {
+	rivals   []string // the sides beside reactor
+	env      []string
+	unpinned bool
+}
+
+// microAgainst gives the program one P, so that its times include the
 // collector's work and whatever the runtime's timers put off.
 func microAgainst(rival string, env ...string) func(*bench, *table) error {
-	return func(b *bench, t *table) error {
-		path, err := b.build(t.name, ".", "./micro/"+t.name, "")
-		if err != nil {
+	return program{rivals: []string{rival}, env: append([]string{"GOMAXPROCS=1"}, env...)}.run
+}
+
+func (m program) run(b *bench, t *table) error {
+	if t.start == 0 {
+		if err := m.build(b, t); err != nil {
 			return err
 		}
-		sides := []contestant{{row: t.row("reactor", subject)}, {row: t.row(rival, peer)}}
-		return inTurn(b.rounds, sides, func(c contestant) error {
-			cmd := exec.Command(path, c.name)
-			cmd.Env = slices.Concat(os.Environ(), []string{"GOMAXPROCS=1"}, env)
-			cmd.Stderr = os.Stderr
-			p, err := start(cmd, b.cores.server)
-			if err != nil {
-				return err
-			}
-			defer p.stop()
-			line, err := p.await(`.+`)
-			if err != nil {
-				return err
-			}
-			var v micro.Values
-			err = json.Unmarshal([]byte(line), &v)
-			for _, m := range t.metrics {
-				figure, ok := v[m.name]
-				if !ok {
-					return fmt.Errorf("no %q in %s: %v", m.name, line, err)
-				}
-				c.add(m, figure)
-			}
-			return err
-		})
 	}
+	set := b.cores.server
+	if m.unpinned {
+		set = b.cores.all
+	}
+	for _, side := range rotated(t.entrants, t.start) {
+		cmd := exec.Command(side.path, side.args...)
+		cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), m.env), os.Stderr
+		if err := sample(cmd, set, t.metrics, t.row(side.name, side.role)); err != nil {
+			return fmt.Errorf("%s: %w", side.name, err)
+		}
+	}
+	return nil
+}
+
+func (m program) build(b *bench, t *table) (err error) {
+	side := server{name: "reactor", role: subject, pkg: "./micro/" + t.name, args: []string{"reactor"}}
+	t.entrants = b.earlierBuilds(side)
+	if side.path, err = b.build(t.name, ".", side.pkg, ""); err != nil {
+		return err
+	}
+	for _, name := range append([]string{"reactor"}, m.rivals...) {
+		if b.chosen(name) {
+			side.name, side.args = name, []string{name}
+			t.entrants = append(t.entrants, side)
+		}
+		side.role = peer
+	}
+	return b.ready(t)
+}
+
+// sample runs cmd, and adds the values that it prints to r.
+func sample(cmd *exec.Cmd, set unix.CPUSet, metrics []metric, r *row) error {
+	p, err := start(cmd, set)
+	if err != nil {
+		return err
+	}
+	defer p.stop()
+	line, err := p.await(`^\{.*`) // gnet logs to the same stream.
+	if err != nil {
+		return err
+	}
+	var v micro.Values
+	if err := json.Unmarshal([]byte(line), &v); err != nil {
+		return fmt.Errorf("%q: %w", line, err)
+	}
+	for _, m := range metrics {
+		figure, ok := v[m.name]
+		if !ok {
+			return fmt.Errorf("no %q in %s", m.name, line)
+		}
+		r.add(m, figure)
+	}
+	return nil
 }
 
 // microWithBackend is microAgainst for a client, which finds an echo server on the

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"syscall"
@@ -124,6 +125,16 @@ func (p *process) cpuDuring(f func() error) (time.Duration, error) {
 func (p *process) resident() (float64, error) {
 	kB, err := strconv.ParseFloat(procField(fmt.Sprintf("/proc/%d/smaps_rollup", p.cmd.Process.Pid), `Rss:\s*(\d+)`), 64)
 	return kB * 1024, err
+}
+
+// switches returns how often the threads of p have left a core.
+func (p *process) switches() (n float64) {
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", p.cmd.Process.Pid))
+	for _, path := range threads {
+		runs, _ := strconv.ParseFloat(procField(path, `(\d+)\n`), 64)
+		n += runs
+	}
+	return n
 }
 
 func (p *process) descriptors() (float64, error) {

@@ -4,14 +4,15 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"slices"
 	"strings"
 )
 
-func printHeader(rounds int) {
-	fmt.Printf("%s, %d cores; Linux %s; %s %s; %d rounds.\n\n",
+func printHeader(b *bench) {
+	fmt.Printf("%s, %d cores; Linux %s; %s %s; %d starts, each with %d visits of %v.\n\n",
 		procField("/proc/cpuinfo", `model name\s*: (.*)`), runtime.NumCPU(),
-		procField("/proc/sys/kernel/osrelease", `(.+)`), runtime.Version(), runtime.GOARCH, rounds)
-	fmt.Print("Figures are medians. In brackets is the median over the rounds of reactor's figure divided by that row's.\n\n")
+		procField("/proc/sys/kernel/osrelease", `(.+)`), runtime.Version(), runtime.GOARCH, b.starts, b.rounds, slice)
+	fmt.Print("Figures are medians. In brackets is reactor's figure divided by that row's, with its standard error over the starts.\n\n")
 }
 
 func (t *table) print() {
@@ -20,19 +21,13 @@ func (t *table) print() {
 	for _, m := range t.metrics {
 		head = append(head, m.name+", "+m.unit)
 	}
-	lines := [][]string{head}
-	ours := t.rows[0]
-	for _, r := range t.rows {
-		if r.name == "reactor" {
-			ours = r
-		}
-	}
+	lines, ours := [][]string{head}, t.find("reactor")
 	for _, r := range t.rows {
 		line := []string{r.name}
 		for _, m := range t.metrics {
 			cell := figure(r.median(m))
-			if ours.role == subject && r != ours && !m.aside {
-				cell += fmt.Sprintf(" (%.2f)", median(ours.ratios(r, m)))
+			if ours != nil && r != ours && !m.aside {
+				cell += fmt.Sprintf(" (%v)", ours.over(r, m))
 			}
 			line = append(line, cell)
 		}
@@ -41,52 +36,62 @@ func (t *table) print() {
 	printMarkdown(lines)
 }
 
+// printSummary prints the rows of docs/performance.md.
 func printSummary(tables []*table) {
-	lines := [][]string{{"workload", "measure", "against", "ratio", "quartiles", "target", "result"}}
+	lines := [][]string{{"Workload", "Measure", "Reactor", "Peer", "Its figure", "Ratio"}}
 	for _, t := range tables {
-		for _, v := range t.verdicts() {
-			name := t.name
-			if v.subject != "reactor" {
-				name += " (" + v.subject + ")"
+		for _, v := range t.results() {
+			name, m := "`"+t.name+"`", v.metric
+			if v.subject.name != "reactor" {
+				name += ", " + v.subject.name
 			}
-			value, spread := fmt.Sprintf("%.3f", v.value), fmt.Sprintf("%.2f to %.2f", v.low, v.high)
-			if v.zero {
-				value, spread = figure(v.value)+" "+v.metric.unit, ""
-			} else if v.low == v.high { // one round, or all of them pooled
-				spread = ""
+			line := []string{name, m.name + ", " + m.unit, figure(v.subject.median(m)), "", "", ""}
+			if v.rival != nil {
+				line = append(line[:3], v.rival.name, figure(v.rival.median(m)), v.ratio.String())
 			}
-			goal, result := v.describe()
-			lines = append(lines, []string{name, v.metric.name, v.rival, value, spread, goal, result})
+			lines = append(lines, line)
 		}
 	}
 	if len(lines) > 1 {
-		fmt.Print("### Targets\n\nReactor's figure over the best peer's, unless the target names another.\n\n")
+		fmt.Print("### Summary\n\nThe peer is the best one, unless the comparison names another.\n\n")
 		printMarkdown(lines)
 	}
 }
 
-func (v verdict) describe() (goal, result string) {
-	switch {
-	case v.zero:
-		goal = "none"
-	case v.limit == 0:
-		return "", ""
-	case v.metric.higher && v.strict:
-		goal = fmt.Sprintf("> %.3g", v.limit)
-	case v.metric.higher:
-		goal = fmt.Sprintf("≥ %.3g", v.limit)
-	case v.strict:
-		goal = fmt.Sprintf("< %.3g", v.limit)
-	default:
-		goal = fmt.Sprintf("≤ %.3g", v.limit)
+// printCommits prints reactor's figure over each commit's, for the measures of the summary.
+func printCommits(tables []*table, commits []commit) {
+	lines := [][]string{{"Workload", "Measure"}}
+	for _, c := range commits {
+		lines[0] = append(lines[0], c.name)
 	}
-	if v.against != "" {
-		goal += " of " + v.against
+	for _, t := range tables {
+		ours := t.find("reactor")
+		for _, m := range t.metrics {
+			if ours == nil || !slices.ContainsFunc(t.compare, func(c comparison) bool { return c.metric == m }) {
+				continue
+			}
+			line := []string{"`" + t.name + "`", m.name}
+			for _, c := range commits {
+				cell := ""
+				if old := t.find(c.name); old != nil {
+					cell = ours.over(old, m).String()
+				}
+				line = append(line, cell)
+			}
+			lines = append(lines, line)
+		}
 	}
-	if v.met() {
-		return goal, "met"
+	if len(commits) > 0 && len(lines) > 1 {
+		fmt.Print("### Commits\n\nToday's figure divided by the commit's.\n\n")
+		printMarkdown(lines)
 	}
-	return goal, "**missed**"
+}
+
+func (r ratio) String() string {
+	if r.noise == 0 {
+		return fmt.Sprintf("%.2f", r.value)
+	}
+	return fmt.Sprintf("%.2f ±%.2f", r.value, r.noise)
 }
 
 // figure formats v to three significant digits or more, with commas.

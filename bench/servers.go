@@ -10,7 +10,6 @@ import (
 	"strconv"
 
 	"github.com/reactor/reactor/bench/internal/load"
-
 	"github.com/reactor/reactor/bench/internal/serve"
 )
 
@@ -19,8 +18,9 @@ type role int
 
 const (
 	peer      role = iota // one of those to beat
-	subject               // a build of reactor
+	subject               // today's reactor
 	yardstick             // compared with only by name
+	earlier               // reactor at one of -commits
 )
 
 type server struct {
@@ -67,38 +67,60 @@ var onOneP = []string{"GOMAXPROCS=1"}
 const pushExample = "../examples/push"
 
 // build compiles pkg, of the module in dir, the first time that it is asked to.
-func (b *bench) build(name, dir, pkg, tags string) (string, error) {
-	path := filepath.Join(b.dir, name)
-	if _, err := os.Stat(path); err == nil {
+func (b *bench) build(name, dir, pkg, tags string, flags ...string) (string, error) {
+	if path, ok := b.built[name]; ok {
 		return path, nil
 	}
-	out, err := exec.Command("go", "build", "-C", dir, "-buildvcs=false", "-tags", tags, "-o", path, pkg).CombinedOutput()
-	if err != nil {
+	path := filepath.Join(b.dir, name)
+	args := slices.Concat([]string{"build", "-C", dir, "-buildvcs=false", "-tags", tags, "-o", path}, flags, []string{pkg})
+	if out, err := exec.Command("go", args...).CombinedOutput(); err != nil {
 		return "", fmt.Errorf("building %s: %w\n%s", name, err, out)
 	}
+	b.built[name] = path
 	return path, nil
 }
 
-// entrants builds the chosen servers that take part in s.
-func (b *bench) entrants(s scenario) (entrants []server, err error) {
-	all := slices.DeleteFunc(slices.Clone(b.servers), func(srv server) bool {
-		return srv.role != subject && !slices.Contains(s.against, srv.name) || s.mode == serve.Push
+// entrants returns the servers that take part in s. It builds them at the first start.
+func (b *bench) entrants(t *table, s scenario) ([]server, error) {
+	if t.start > 0 {
+		return t.entrants, nil
+	}
+	all := slices.DeleteFunc(slices.Clone(servers), func(srv server) bool {
+		return srv.role != subject && !slices.Contains(s.against, srv.name)
 	})
+	if slices.Contains(names(s.also), "reactor") { // The scenario brings its own.
+		all = nil
+	}
 	for _, srv := range append(all, s.also...) {
+		if srv.name == "reactor" {
+			t.entrants = append(t.entrants, b.earlierServers(srv, s)...)
+		}
+		if !b.chosen(srv.name) {
+			continue
+		}
+		var err error
 		if srv.path == "" {
 			if srv.path, err = b.build(filepath.Base(srv.pkg)+srv.tags, srv.pkg, ".", srv.tags); err != nil {
 				return nil, err
 			}
-		} else if _, err := exec.LookPath(srv.path); err != nil && srv.foreign {
+		} else if _, err := exec.LookPath(srv.path); err != nil {
 			log.Printf("%s is not installed, and is left out", srv.name)
 			continue
 		}
-		entrants = append(entrants, srv)
+		t.entrants = append(t.entrants, srv)
 	}
-	if len(entrants) == 0 {
-		return nil, fmt.Errorf("%w: none of the chosen servers takes part", errSkipped)
+	return t.entrants, b.ready(t)
+}
+
+// ready returns an error if there is nothing to measure once the entrants are built.
+func (b *bench) ready(t *table) error {
+	switch {
+	case len(t.entrants) == 0:
+		return fmt.Errorf("%w: none of the chosen servers takes part", errSkipped)
+	case b.starts == 0:
+		return errOnlyBuilt
 	}
-	return entrants, nil
+	return nil
 }
 
 // launch starts srv for s, moves this process out of its way, and waits for its address.

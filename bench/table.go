@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"math"
 	"slices"
 )
 
@@ -18,92 +19,118 @@ func (m metric) of(command string) metric {
 	return m
 }
 
-// A target is a comparison that the summary reports.
-type target struct {
+// A comparison is a line of the summary.
+type comparison struct {
 	metric   metric
-	limit    float64 // on reactor's ratio; 0 for none
-	against  string  // a row's name; by default the best peer
-	strict   bool    // the limit itself is a miss
-	zero     bool    // not a ratio: the figure itself must be 0
-	headline bool    // it is in the chart
+	against  string // a row's name; by default the best peer
+	headline bool   // it is in the chart
 }
 
 // A table holds a workload's measurements.
 type table struct {
 	workload
-	rows []*row
+	start    int // counts the starts of the servers, from 0
+	entrants []server
+	rows     []*row
 }
 
-// A row holds one contestant's figures, one a round.
+// A row holds one contestant's figures, by start and then by round.
 type row struct {
-	name   string
-	role   role
-	rounds map[metric][]float64
+	name    string
+	role    role
+	table   *table
+	figures map[metric][][]float64
 }
 
 // row finds the row of that name, or adds it.
 func (t *table) row(name string, role role) *row {
-	for _, r := range t.rows {
-		if r.name == name {
-			return r
-		}
+	r := t.find(name)
+	if r == nil {
+		r = &row{name, role, t, map[metric][][]float64{}}
+		t.rows = append(t.rows, r)
 	}
-	r := &row{name, role, map[metric][]float64{}}
-	t.rows = append(t.rows, r)
 	return r
 }
 
-func (r *row) add(m metric, v float64) { r.rounds[m] = append(r.rounds[m], v) }
-
-func (r *row) median(m metric) float64 { return median(slices.Clone(r.rounds[m])) }
-
-// ratios returns r's figure over other's, round by round.
-func (r *row) ratios(other *row, m metric) []float64 {
-	ratios := slices.Clone(r.rounds[m])
-	for i := range ratios {
-		ratios[i] /= other.rounds[m][i]
+// find returns the row of that name, or nil.
+func (t *table) find(name string) *row {
+	if i := slices.IndexFunc(t.rows, func(r *row) bool { return r.name == name }); i >= 0 {
+		return t.rows[i]
 	}
-	return ratios
+	return nil
 }
 
-// A verdict is how a build of reactor did against a target.
-type verdict struct {
-	target
-	subject   string
-	rival     string  // empty if the target is zero
-	value     float64 // the median ratio, or the figure that should be zero
-	low, high float64 // the quartiles of the ratio
+func (r *row) add(m metric, v float64) {
+	starts := r.figures[m]
+	for len(starts) <= r.table.start {
+		starts = append(starts, nil)
+	}
+	starts[r.table.start] = append(starts[r.table.start], v)
+	r.figures[m] = starts
 }
 
-// verdicts leaves out the targets whose rivals did not run.
-func (t *table) verdicts() (all []verdict) {
-	for _, goal := range t.targets {
+func (r *row) median(m metric) float64 { return median(slices.Concat(r.figures[m]...)) }
+
+// A ratio is one row's figure over another's. Each start gives the median of its
+// rounds' ratios, and value is the geometric mean of those.
+type ratio struct {
+	value float64
+	noise float64 // the standard error of value, or 0 after a single start
+}
+
+func (r *row) over(other *row, m metric) ratio {
+	var logs []float64
+	for start, rounds := range r.figures[m] {
+		ratios := slices.Clone(rounds)
+		for i := range ratios {
+			ratios[i] /= other.figures[m][start][i]
+		}
+		logs = append(logs, math.Log(median(ratios)))
+	}
+	var mean, squares float64
+	n := float64(len(logs))
+	for _, v := range logs {
+		mean += v / n
+	}
+	for _, v := range logs {
+		squares += (v - mean) * (v - mean)
+	}
+	value := math.Exp(mean)
+	return ratio{value, value * math.Sqrt(squares/n/max(n-1, 1))}
+}
+
+// A result is how a build of today's reactor did in a comparison.
+type result struct {
+	comparison
+	ratio
+	subject *row
+	rival   *row // or nil, if none ran
+}
+
+// results leaves out a comparison with a named rival that did not run.
+func (t *table) results() (all []result) {
+	for _, c := range t.compare {
 		for _, r := range t.rows {
-			if r.role != subject {
-				continue
-			}
-			if v, ok := t.judge(r, goal); ok {
-				all = append(all, v)
+			if r.role == subject && (c.against == "" || t.find(c.against) != nil) {
+				all = append(all, t.worst(r, c))
 			}
 		}
 	}
 	return all
 }
 
-func (t *table) judge(r *row, goal target) (worst verdict, ok bool) {
-	if goal.zero {
-		return verdict{target: goal, subject: r.name, value: r.median(goal.metric)}, true
-	}
+// worst compares r with the rival against which it does worst.
+func (t *table) worst(r *row, c comparison) result {
+	worst := result{comparison: c, subject: r}
 	for _, rival := range t.rows {
-		if rival.name == goal.against || goal.against == "" && rival.role == peer {
-			ratios := r.ratios(rival, goal.metric)
-			v := verdict{goal, r.name, rival.name, median(ratios), quantile(ratios, 0.25), quantile(ratios, 0.75)}
-			if !ok || goal.metric.lead(v.value) < goal.metric.lead(worst.value) {
-				worst, ok = v, true
+		if rival.name == c.against || c.against == "" && rival.role == peer {
+			v := result{c, r.over(rival, c.metric), r, rival}
+			if worst.rival == nil || c.metric.lead(v.value) < c.metric.lead(worst.value) {
+				worst = v
 			}
 		}
 	}
-	return worst, ok
+	return worst
 }
 
 // lead turns a ratio so that more is better.
@@ -112,16 +139,6 @@ func (m metric) lead(ratio float64) float64 {
 		return ratio
 	}
 	return 1 / ratio
-}
-
-func (v verdict) met() bool {
-	switch {
-	case v.value == v.limit:
-		return !v.strict
-	case v.metric.higher:
-		return v.value > v.limit
-	}
-	return v.value < v.limit
 }
 
 // median sorts s.

@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/reactor/reactor/bench/internal/load"
@@ -10,14 +11,14 @@ import (
 )
 
 // slice is the length of a visit to a server.
-const slice = 100 * time.Millisecond
+var slice = 100 * time.Millisecond
 
 // A scenario is what servers are told to do, and the load that they get.
 type scenario struct {
 	load.Config
 	mode     string
 	against  []string // who takes part beside reactor
-	also     []server // whatever -servers says
+	also     []server // and those that only this scenario has; one named reactor replaces all the usual ones
 	loops    int      // for reactor, if more than one
 	unpinned bool     // every core for everyone, and each library's own number of loops
 }
@@ -51,12 +52,12 @@ type contestant struct {
 
 // contest starts and connects to every server of s, warms them up, and calls f.
 func (s scenario) contest(b *bench, t *table, f func([]contestant) error) error {
-	entrants, err := b.entrants(s)
+	entrants, err := b.entrants(t, s)
 	if err != nil {
 		return err
 	}
 	var all []contestant
-	for _, srv := range entrants {
+	for _, srv := range rotated(entrants, t.start) {
 		p, err := b.launch(t, srv, s)
 		if err != nil {
 			return err
@@ -79,11 +80,16 @@ func (s scenario) contest(b *bench, t *table, f func([]contestant) error) error 
 
 func forSlice(elapsed time.Duration) bool { return elapsed < slice }
 
+// rotated returns all, beginning with its nth, so that nobody is always first.
+func rotated[T any](all []T, n int) []T {
+	n %= len(all)
+	return slices.Concat(all[n:], all[:n])
+}
+
 // inTurn visits everyone once a round, starting each round one further on.
 func inTurn(rounds int, all []contestant, visit func(contestant) error) error {
 	for round := range rounds {
-		for i := range all {
-			c := all[(round+i)%len(all)]
+		for _, c := range rotated(all, round) {
 			if err := visit(c); err != nil {
 				return fmt.Errorf("%s: %w", c.name, err)
 			}
@@ -100,6 +106,7 @@ func (s scenario) traffic(b *bench, t *table) error {
 func measureTraffic(rounds int, all []contestant) error {
 	r := &load.Result{Latencies: make([]time.Duration, 0, 1<<17)}
 	return inTurn(rounds, all, func(c contestant) error {
+		switched := c.switches()
 		used, err := c.cpuDuring(func() error { return c.load.Run(r, forSlice) })
 		if err != nil {
 			return err
@@ -111,6 +118,7 @@ func measureTraffic(rounds int, all []contestant) error {
 		c.add(cpu, micros(used)/float64(r.Messages))
 		c.add(p99, micros(quantile(r.Latencies, 0.99)))
 		c.add(busy, 100*used.Seconds()/r.Elapsed.Seconds())
+		c.add(switches, (c.switches()-switched)/r.Elapsed.Seconds())
 		c.add(lost, 100*float64(r.Lost)/float64(r.Lost+r.Messages))
 		return nil
 	})
@@ -119,12 +127,12 @@ func measureTraffic(rounds int, all []contestant) error {
 // light is traffic, and then the CPU that the servers use with none.
 func (s scenario) light(b *bench, t *table) error {
 	return s.contest(b, t, func(all []contestant) error {
-		if err := measureTraffic(b.rounds, all); err != nil {
+		if err := measureTraffic(b.rounds, all); err != nil || t.start > 0 {
 			return err
 		}
 		time.Sleep(time.Second)
-		const window = 2 * slice
-		return inTurn(min(b.rounds, 5), all, func(c contestant) error {
+		const window = 200 * time.Millisecond
+		return inTurn(1, all, func(c contestant) error {
 			used, err := c.cpuDuring(func() error { time.Sleep(window); return nil })
 			c.add(idleCPU, micros(used)/window.Seconds())
 			return err

@@ -16,16 +16,16 @@ func pushWorkloads() (all []workload) {
 		all = append(all, workload{
 			name: scheme, label: "Push, " + scheme, about: "examples/push over " + scheme + ", 1,000 subscribers, one message of 256 B at a time",
 			run: hub(1000, 1).traffic, metrics: trafficMetrics,
-			targets: []target{{metric: cpu, limit: 0.75, headline: true}, {metric: cpu, limit: 1.1, against: "bun", headline: true}},
+			compare: []comparison{{metric: cpu, headline: true}, {metric: cpu, against: "bun", headline: true}},
 		}, workload{
 			name: scheme + "-burst", label: "Push, " + scheme + ", bursts", about: "As " + scheme + ", in bursts of 16",
 			run: hub(1000, 16).traffic, metrics: trafficMetrics,
-			targets: []target{{metric: cpu, limit: 0.17, headline: true}, {metric: cpu, limit: 1.1, against: "bun", headline: true}},
+			compare: []comparison{{metric: cpu, headline: true}, {metric: cpu, against: "bun", headline: true}},
 		}, workload{
 			name: scheme + "-idle", label: "Idle subscribers, " + scheme,
 			about: "8,000 idle subscribers over " + scheme + ": growth of resident memory, with no forced collection",
-			run:   hub(8000, 1).subscribers, metrics: []metric{resident},
-			targets: []target{{metric: resident, limit: 1, headline: true}, {metric: resident, against: "bun"}},
+			run:   hub(8000, 1).subscribers, maxStarts: 3, metrics: []metric{resident},
+			compare: []comparison{{metric: resident, headline: true}, {metric: resident, against: "bun"}},
 		})
 	}
 	return all
@@ -41,34 +41,34 @@ var (
 var broadcastWorkloads = []workload{{
 	name: "broadcast", label: "Broadcast", about: "1,000 members, one message of 256 B at a time",
 	run: scenario{Config: oneMessage, mode: serve.Broadcast, against: broadcasters, also: netOnOneP}.traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 0.95, headline: true}},
+	compare: []comparison{{metric: cpu, headline: true}},
 }, {
 	name: "burst", label: "Broadcast, bursts", about: "As broadcast, in bursts of 16 that every server publishes one by one",
 	run: scenario{Config: burst, mode: serve.Broadcast, against: broadcasters, also: netOnOneP}.traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 0.55, headline: true}},
+	compare: []comparison{{metric: cpu, headline: true}},
 }, {
 	name: "burst-loops", about: "As burst, on two loops that share the server's core",
 	run:     scenario{Config: burst, mode: serve.Broadcast, loops: 2, also: []server{variant("one loop", peer, "-loops", "1")}}.traffic,
-	metrics: trafficMetrics, targets: []target{{metric: cpu, limit: 1.1}},
+	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
 }, {
 	name: "stalled", label: "5,000 stalled members",
-	about:   "5,000 members that read nothing, and 8 messages of 64 KiB: growth of resident memory, the connections included",
-	run:     scenario{Config: load.Config{Conns: 5000, Size: 64 << 10, Depth: 8}, mode: serve.Stalled, against: broadcasters}.stalled,
-	metrics: []metric{grown}, targets: []target{{metric: grown, limit: 1, against: "net", headline: true}},
+	about: "5,000 members that read nothing, and 8 messages of 64 KiB: growth of resident memory, the connections included",
+	run:   scenario{Config: load.Config{Conns: 5000, Size: 64 << 10, Depth: 8}, mode: serve.Stalled, against: broadcasters}.stalled, maxStarts: 3,
+	metrics: []metric{grown}, compare: []comparison{{metric: grown, against: "net", headline: true}},
 }, {
 	name: "flood", about: "10,000 members, a publisher that always has 16 messages of 256 B on their way back to itself, and a stranger who asks for an echo",
-	run:     scenario{Config: load.Config{Conns: 10_000, Size: 256, Depth: 16}, mode: serve.Broadcast, against: broadcasters}.flood,
-	metrics: []metric{strangerP99, answers, busy}, targets: []target{{metric: strangerP99}},
+	run: scenario{Config: load.Config{Conns: 10_000, Size: 256, Depth: 16}, mode: serve.Broadcast, against: broadcasters}.flood, maxStarts: 3,
+	metrics: []metric{strangerP99, answers, busy}, compare: []comparison{{metric: strangerP99}},
 }, {
 	name: "audience", about: "As broadcast, with 10,000 members against 1,000",
 	run: scenario{Config: load.Config{Conns: 10_000, Size: 256}, mode: serve.Broadcast,
 		also: []server{{name: "1,000", pkg: "./servers/reactor", conns: 1000}}}.traffic,
-	metrics: trafficMetrics, targets: []target{{metric: cpu}},
+	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
 }, {
 	name: "group", about: "Joining and leaving a Group, and queuing the rest of a burst for a member, with 10,000 members against 1,000",
 	run:     microAgainst("1,000"),
 	metrics: []metric{nanos("join"), nanos("leave"), nanos("queue")},
-	targets: []target{{metric: nanos("join")}, {metric: nanos("leave")}, {metric: nanos("queue")}},
+	compare: []comparison{{metric: nanos("join")}, {metric: nanos("leave")}, {metric: nanos("queue")}},
 }}
 
 // relayed leaves the load's core to the backend while it waits.
@@ -80,41 +80,41 @@ func relayed(cfg load.Config) scenario {
 var backendWorkloads = []workload{{
 	name: "relay", label: "Relay, 512 B", about: "Relay against io.Copy, 256 connections, 512 B each way",
 	run: relayed(load.Config{Conns: 256, Size: 512}).traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 0.85, headline: true}},
+	compare: []comparison{{metric: cpu, headline: true}},
 }, {
 	name: "relay-bulk", label: "Relay, 1 MiB", about: "As relay, with 4 connections and 1 MiB each way",
 	run: relayed(load.Config{Conns: 4, Size: 1 << 20}).traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 1, headline: true}},
+	compare: []comparison{{metric: cpu, headline: true}},
 }, {
 	name: "relay-stream", label: "Relay, one way", about: "As relay-bulk, but each MiB is answered with its checksum alone",
 	run: relayed(load.Config{Conns: 4, Size: 1 << 20, Summed: true}).traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 1, headline: true}},
+	compare: []comparison{{metric: cpu, headline: true}},
 }, {
 	name: "relay-churn", label: "Relay, a connection per message", about: "As relay, with a new connection for every message, 64 at a time",
 	run: relayed(churn).traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 0.9, headline: true}},
+	compare: []comparison{{metric: cpu, headline: true}},
 }, {
 	name: "relay-idle", label: "Idle relays", about: "5,000 idle relays, or for package net as many as the limit on descriptors allows",
-	run: relayed(load.Config{Conns: 5000, Size: 512}).memory, metrics: []metric{resident, descriptors, opened},
-	targets: []target{{metric: resident, headline: true}, {metric: descriptors}},
+	run: relayed(load.Config{Conns: 5000, Size: 512}).memory, maxStarts: 3, metrics: []metric{resident, descriptors, opened},
+	compare: []comparison{{metric: resident, headline: true}, {metric: descriptors}},
 }, {
 	name: "go", label: "Slow work through Go",
 	about: "64 connections, 512 B, each request through Go with empty work; net's handler just blocks, and gnet's starts a goroutine",
 	run:   scenario{Config: workers, mode: serve.Go, against: []string{"net", "gnet", "gnet-opt"}}.traffic, metrics: trafficMetrics,
-	targets: []target{{metric: cpu, limit: 1.15, against: "net", headline: true}, {metric: cpu, limit: 1, against: "gnet"}, {metric: cpu, limit: 1, against: "gnet-opt"}},
+	compare: []comparison{{metric: cpu, against: "net", headline: true}, {metric: cpu, against: "gnet"}, {metric: cpu, against: "gnet-opt"}},
 }, {
 	name: "await", about: "As go, through Await against Go",
 	run:     scenario{Config: workers, mode: serve.Await, also: []server{variant("Go", peer, "-mode", serve.Go)}}.traffic,
-	metrics: trafficMetrics, targets: []target{{metric: cpu, limit: 1.15}},
+	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
 }, {
 	name: "inflight", about: "Finishing one Go, and starting the next, with 100,000 in flight against 1,000",
-	run: microAgainst("1,000"), metrics: []metric{nanos("finish")}, targets: []target{{metric: nanos("finish")}},
+	run: microAgainst("1,000"), metrics: []metric{nanos("finish")}, compare: []comparison{{metric: nanos("finish")}},
 }, {
 	name: "blocking", label: "BlockingWriter", about: "BlockingWriter against a net.Conn, 64 B to a peer that keeps up, from a stack 100 deep",
-	run: microAgainst("net"), metrics: []metric{nanos("write")}, targets: []target{{metric: nanos("write"), limit: 1.5}},
+	run: microAgainst("net"), metrics: []metric{nanos("write")}, compare: []comparison{{metric: nanos("write")}},
 }, {
 	name: "writers", about: "Goroutines that pipeline requests of 32 B on one dialled connection, by plain Writes against batching by hand",
 	run:     microWithBackend("by hand"),
 	metrics: []metric{nanos("CPU, 64 goroutines"), nanos("time, 64 goroutines"), nanos("time, 1 goroutine")},
-	targets: []target{{metric: nanos("CPU, 64 goroutines"), limit: 1.2}, {metric: nanos("time, 64 goroutines"), limit: 1.2}, {metric: nanos("time, 1 goroutine")}},
+	compare: []comparison{{metric: nanos("CPU, 64 goroutines")}, {metric: nanos("time, 64 goroutines")}, {metric: nanos("time, 1 goroutine")}},
 }}
