@@ -30,7 +30,7 @@ func (ln adoptableListener) Accept() (net.Conn, error) {
 
 // Adopt moves a connection to the loop, after which it has no goroutine: one
 // hijacked from net/http, say. nc is a *net.TCPConn, a stream *net.UnixConn, a
-// connection from [Adoptable], a *tls.Conn over one of those from Adoptable whose
+// connection from [Adoptable] or [Pipe], a *tls.Conn over one of the last two whose
 // handshake is done, or one from [Conn.Detach]. Any other is refused, because a
 // wrapper holds bytes or state that its socket lacks.
 //
@@ -63,6 +63,13 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 	if session != nil && (cfg.tls != nil || cfg.proxies != nil) {
 		return nil, errors.New("WithTLS and WithProxyProtocol do not fit a *tls.Conn")
 	}
+	end, _ := plain.(*pipeEnd)
+	if err := end.checkLoop(l); err != nil {
+		return nil, err
+	}
+	if end != nil {
+		cfg.pipe, cfg.unix = end.pipeSide, true
+	}
 	s, err := cfg.takeOver(plain)
 	if err != nil {
 		return nil, err
@@ -72,7 +79,11 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 		remote = &net.TCPAddr{IP: bytes.Clone(tcp.IP), Port: tcp.Port, Zone: tcp.Zone} // Package net's keeps a whole sockaddr alive.
 	}
 	c, err := l.newConn(cfg, l.localAddrs.share(nc.LocalAddr()), remote, func(c *Conn) {
-		plain.Close()
+		if end != nil {
+			end.moveTo(l)
+		} else {
+			plain.Close()
+		}
 		if session != nil {
 			c.transport = adoptTLS(&c.ch, session, c.local, c.remote)
 		}
@@ -125,6 +136,10 @@ func networkOf(v any) string {
 
 // takeOver returns a duplicate of nc's socket, with the options set.
 func (cfg *socketConfig) takeOver(nc net.Conn) (socket, error) {
+	if end, ok := nc.(*pipeEnd); ok {
+		fd, err := dupOf(end)
+		return socket(fd), err
+	}
 	s, err := streamOf(nc)
 	if err != nil {
 		return noSocket, err

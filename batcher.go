@@ -23,7 +23,7 @@ func (b *batcher) waits() bool {
 		b.gathered = min(b.gathered+1, worthwhile)
 		return true
 	}
-	now := uint16(clock() / 1000)
+	now := uint16(realTime.clock() / 1000)
 	b.score++
 	if now-b.lastSend > crowdedGap {
 		b.score = 0

@@ -5,7 +5,7 @@ import "testing"
 func TestWritesWaitForTheLoopOnlyWhileThatPays(t *testing.T) {
 	var b batcher
 	// backToBack makes a Write that follows the last with no gap.
-	backToBack := func() bool { b.lastSend = uint16(clock() / 1000); return b.waits() }
+	backToBack := func() bool { b.lastSend = uint16(realTime.clock() / 1000); return b.waits() }
 	for i := range 1000 {
 		if backToBack() {
 			t.Fatalf("request %d of a lone writer waited", i)

@@ -64,6 +64,9 @@ func (l *Loop) attach(ch *Channel, o owner, r role, fd int, interest Events) err
 	if l.refuses(r) {
 		return net.ErrClosed
 	}
+	if l.alarm != nil && fd != int(noSocket) { // A connection gets its socket later.
+		return errOnlyPipes
+	}
 	*ch = Channel{loop: l, owner: o, role: r, fd: int32(fd)}
 	ch.slot = l.channels.add(ch)
 	if err := ch.update(interest); err != nil {

@@ -53,6 +53,7 @@ type connConfig struct {
 	unthrottled bool       // Until a connection has a flowControl, this says that it is not its own sink.
 	host        string     // as dialled
 	source      connSource // or nil
+	pipe        *pipeSide  // nil unless the socket is an end of a Pipe
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int
@@ -103,7 +104,7 @@ func (cfg *socketConfig) applyAll(by origin, opts []SocketOption) error {
 			return errors.New("zero SocketOption")
 		case opt.fits&by == 0:
 			err = errors.New("does not fit this call")
-		case opt.fits&notUnix != 0 && cfg.unix:
+		case opt.fits&notUnix != 0 && cfg.unix && cfg.pipe == nil:
 			err = errors.New("does not fit a Unix socket")
 		default:
 			err = opt.apply(cfg)

@@ -52,6 +52,9 @@ type Conn struct {
 // it, or the last call of Control if one is under way then.
 func (c *Conn) sock() socket { return socket(c.ch.fd) }
 
+// clock returns the time of the connection's loop. It needs no lock.
+func (c *Conn) clock() int64 { return c.ch.loop.clock() }
+
 // connExtras is what most connections never need, kept apart so that they do not
 // pay for it. Only the file that declares a part's type touches that type's fields.
 type connExtras struct {
@@ -94,7 +97,7 @@ func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Co
 	c := &Conn{
 		connState: connState{stage: connecting, input: inputOpen, output: outputOpen, pending: pendingSetup | pendingOpen},
 		cfg:       l.configs.share(&cfg.connConfig), local: local, remote: remote,
-		setup: cfg.setup, created: clock(), transport: plainTransport{},
+		setup: cfg.setup, created: l.clock(), transport: plainTransport{},
 	}
 	role := roleInbound
 	if cfg.origin&dialled != 0 {
@@ -177,7 +180,7 @@ type ConnStats struct {
 func (c *Conn) Stats() ConnStats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return ConnStats{BytesIn: c.bytesIn, BytesOut: c.bytesOut, Created: epoch.Add(time.Duration(c.created))}
+	return ConnStats{BytesIn: c.bytesIn, BytesOut: c.bytesOut, Created: c.ch.loop.epoch.Add(time.Duration(c.created))}
 }
 
 // Control calls f with the socket's descriptor, to set options or read TCP_INFO.

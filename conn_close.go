@@ -114,6 +114,9 @@ func (c *Conn) finish() {
 		c.ch.SetInterest(0) // Or a duplicate of the descriptor would keep it in the poller's set.
 		c.closeSocket()
 	}
+	if c.cfg.pipe != nil {
+		c.cfg.pipe.release(handOver != nil)
+	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
 	inGroups := c.groups != nil
 	c.release()
@@ -262,7 +265,11 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 
 // takeForDetach returns the call of the user's function, or nil after a failure.
 func (c *Conn) takeForDetach() func() {
-	nc, err := c.sock().netConn()
+	netConn := c.sock().netConn
+	if c.cfg.pipe != nil {
+		netConn = c.cfg.pipe.newEnd
+	}
+	nc, err := netConn()
 	if err != nil {
 		c.abortWith(err)
 		return nil

@@ -112,7 +112,7 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	}
 	c.advanceReadClock()
 	f.sinks = queues
-	c.timeSinksWereFull(clock())
+	c.timeSinksWereFull(c.clock())
 }
 
 // recount follows a change in the queued output. It applies the watermarks.
@@ -130,7 +130,7 @@ func (c *Conn) recount() {
 	}
 	c.congested.Store(!congested)
 	queue, drain := c.ownQueue(), &c.flow().drain
-	queue.toggle()
+	queue.toggle(c.clock())
 	if queue.full() && drain.queue == nil {
 		queue.join(drain, false)
 	}

@@ -95,7 +95,7 @@ func (c *Conn) restartWatchdog() {
 	if c.phase() == phaseUntimed {
 		return
 	}
-	now := clock()
+	now := c.clock()
 	c.watchdog = &watchdog{
 		timer: c.ch.loop.plainTimers.idle(c.watchdogFired), phase: c.phase(),
 		began: now, silenceAt: now, lastMoved: now,
@@ -119,7 +119,7 @@ func (c *Conn) watchdogFired() {
 	c.mu.Lock()
 	defer c.unlock()
 	if w := c.watchdog; w != nil {
-		w.firedAt = clock()
+		w.firedAt = c.clock()
 		// A loop that is behind has not seen every event yet, which is no fault of the peer.
 		if w.firedAt >= c.earliestTimeout() {
 			c.pending |= pendingRead
@@ -162,7 +162,7 @@ func (c *Conn) setWatchdogTimer(now int64) {
 	case phaseClosing:
 		next = min(next, after(now, min(max(3*time.Duration(now-w.began), firstCloseCheck), slowestCloseCheck)))
 	}
-	w.timer.Reset(time.Duration(next - clock()))
+	w.timer.Reset(time.Duration(next - c.clock()))
 }
 
 // checkServing enforces the read and idle timeouts.
@@ -217,7 +217,7 @@ func (w *watchdog) foundQuiet() bool { return w != nil && w.quiet }
 // noteHeard follows input. Once TLS has failed, input no longer prolongs the close.
 func (c *Conn) noteHeard() {
 	if w := c.watchdog; w != nil && c.stage != failing {
-		w.lastMoved = clock()
+		w.lastMoved = c.clock()
 		c.advanceReadClockTo(w.lastMoved)
 		w.silence = 0
 	}
@@ -226,7 +226,7 @@ func (c *Conn) noteHeard() {
 // noteSent follows output that the kernel has taken.
 func (c *Conn) noteSent() {
 	if w := c.watchdog; w != nil {
-		w.lastSent = clock()
+		w.lastSent = c.clock()
 		// A Unix socket counts the memory that unread output takes, not its bytes, so
 		// more output would hide the progress that a reader has made.
 		if c.cfg.unix && w.waiting && w.phase == phaseServing {
@@ -238,7 +238,7 @@ func (c *Conn) noteSent() {
 // advanceReadClock comes before a pause begins or ends, and before the sinks change.
 func (c *Conn) advanceReadClock() {
 	if c.watchdog != nil {
-		c.advanceReadClockTo(clock())
+		c.advanceReadClockTo(c.clock())
 	}
 }
 

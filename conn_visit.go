@@ -97,6 +97,9 @@ func (c *Conn) settleAndUnlock() {
 		c.scheduled = true
 		c.ch.schedule()
 	}
+	if c.cfg.pipe != nil {
+		c.cfg.pipe.used()
+	}
 	if checked {
 		c.checkInvariants()
 	}

@@ -136,7 +136,7 @@ func (k *Connector) dial() (err error) {
 func (k *Connector) connOpening() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.openedAt = cmp.Or(k.openedAt, clock())
+	k.openedAt = cmp.Or(k.openedAt, k.loop.clock())
 }
 
 func (k *Connector) connOpened() {
@@ -150,7 +150,7 @@ func (k *Connector) connClosed() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	first, limit := k.cfg.minBackoff, k.cfg.maxBackoff
-	if k.backoff == 0 || k.openedAt != 0 && clock() >= after(k.openedAt, first) {
+	if k.backoff == 0 || k.openedAt != 0 && k.loop.clock() >= after(k.openedAt, first) {
 		k.backoff = first
 	} else {
 		k.backoff += min(k.backoff, limit-k.backoff)

@@ -37,6 +37,9 @@ func newDialConfig(by origin, network, address string, setup func(*Conn) Handler
 }
 
 func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
+	if l.alarm != nil {
+		return nil, errOnlyPipes
+	}
 	return l.newConn(cfg, textAddr{network, ""}, textAddr{network, address}, func(c *Conn) {
 		if to, ok := literalAddress(network, address); ok && cfg.dialer == nil {
 			// If this fails at once, package net will too, and has the words for it.
@@ -70,14 +73,14 @@ func literalAddress(network, address string) (netip.AddrPort, bool) {
 // dial runs on a goroutine, and takes mu.
 func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketConfig) error {
 	// Package net shares out the time among a name's addresses if it knows the limit.
-	giveUp := deadline(clock(), cfg.openTimeout)
+	giveUp := deadline(c.clock(), cfg.openTimeout)
 	if giveUp != never {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, cfg.openTimeout)
 		defer cancel()
 	}
 	nc, err := resetting(*cmp.Or(cfg.dialer, new(net.Dialer))).DialContext(ctx, network, address)
-	if err != nil && clock() >= giveUp {
+	if err != nil && c.clock() >= giveUp {
 		return ErrOpenTimeout
 	} else if err != nil {
 		return err

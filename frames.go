@@ -73,7 +73,7 @@ func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
 		replaced := c.has(pendingHandler) && c.has(pendingOpen)
 		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
 	}
-	if count%framesBetweenClocks == 0 && c.canOfferAgain() && clock()-c.ch.loop.now > workBudget {
+	if count%framesBetweenClocks == 0 && c.canOfferAgain() && c.clock()-c.ch.loop.now > workBudget {
 		c.offerAgain()
 		return false
 	}

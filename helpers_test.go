@@ -357,8 +357,9 @@ func (s *spy) closeErr() error     { s.t.Helper(); return await(s.t, s.closed) }
 
 type server struct {
 	*spy
-	r *reactor.Reactor
-	*reactor.Acceptor
+	r                 *reactor.Reactor
+	*reactor.Acceptor // nil for pipes
+	opts              []reactor.SocketOption
 }
 
 func serve(t *testing.T, h reactor.Handler, opts ...reactor.SocketOption) *server {
@@ -369,9 +370,18 @@ func serve(t *testing.T, h reactor.Handler, opts ...reactor.SocketOption) *serve
 func serveOn(t *testing.T, r *reactor.Reactor, network string, h reactor.Handler, opts ...reactor.SocketOption) *server {
 	t.Helper()
 	s := newSpy(t, h)
+	if network == "pipe" {
+		return &server{s, r, nil, opts}
+	}
 	a, err := r.Listen(network, freeAddress(t, network), s.setup, opts...)
 	ok(t, err)
-	return &server{s, r, a}
+	return &server{s, r, a, opts}
+}
+
+// servePipes is serve for a test in a bubble of testing/synctest.
+func servePipes(t *testing.T, h reactor.Handler, opts ...reactor.SocketOption) *server {
+	t.Helper()
+	return serveOn(t, newReactor(t, reactor.WithSynctest()), "pipe", h, opts...)
 }
 
 func freeAddress(t *testing.T, network string) string {
@@ -420,7 +430,27 @@ func dial(t *testing.T, addr net.Addr) peer {
 // connect returns both ends of a new connection.
 func (s *server) connect() (peer, *reactor.Conn) {
 	s.t.Helper()
-	return dial(s.t, s.Addr()), s.conn()
+	return s.dial(), s.conn()
+}
+
+// dial returns the peer's end of a new connection, which may not have opened yet.
+func (s *server) dial() peer {
+	s.t.Helper()
+	if s.Acceptor != nil {
+		return dial(s.t, s.Addr())
+	}
+	p, end := pipeEnds(s.t)
+	ok(s.t, errOf(s.r.NextLoop().Adopt(end, s.setup, s.opts...)))
+	return p
+}
+
+func pipeEnds(t *testing.T) (peer, net.Conn) {
+	t.Helper()
+	guard(t)
+	a, b, err := reactor.Pipe()
+	ok(t, err)
+	t.Cleanup(func() { b.Close() })
+	return newPeer(t, a), b
 }
 
 func listen(t *testing.T, network string) net.Listener {

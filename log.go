@@ -32,7 +32,7 @@ type quietLog struct {
 }
 
 func (q *quietLog) error(cfg *loopConfig, msg string, addr fmt.Stringer, err error) {
-	now := clock()
+	now := cfg.clock()
 	if now < q.next {
 		q.skipped++
 		return

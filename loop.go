@@ -21,6 +21,8 @@ import (
 // reactor.role, which is "loop" or "worker".
 type Loop struct {
 	// Fixed.
+	timeSource
+	alarm        alarm // nil without WithSynctest
 	cfg          *loopConfig
 	name         string // in logs and profiles
 	workerLabels context.Context
@@ -98,6 +100,7 @@ func NewLoop(opts ...Option) (*Loop, error) {
 
 func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err error) {
 	l = &Loop{
+		timeSource:   cfg.timeSource,
 		cfg:          cfg,
 		name:         name,
 		workerLabels: labelsFor(name, "worker"),
@@ -109,7 +112,7 @@ func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err er
 	memory.watch(l)
 	refused := make(chan struct{})
 	l.dialsRefused, l.refuseDials = refused, sync.OnceFunc(func() { close(refused) })
-	l.poller, err = newPoller(l.maySleep)
+	l.poller, err = newPoller(l.chooseSleep())
 	if err != nil {
 		return nil, opError("new loop", err)
 	}
@@ -208,7 +211,7 @@ func (l *Loop) hasWork() bool {
 
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
 	t := time.Now()
-	l.now, l.yielder.unclocked = clockAt(t), 0
+	l.now, l.yielder.unclocked = l.clockAt(t), 0
 	if l.slept {
 		l.slept = false
 		l.yielder.noteSleep(l.now)
@@ -226,7 +229,7 @@ func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
 func (l *Loop) endTurn() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.now = clock() // Read under the lock, it is never behind what Stats has reported.
+	l.now = l.clock() // Read under the lock, it is never behind what Stats has reported.
 	l.busy, l.busyFrom = l.busy+l.now-l.busyFrom, 0
 }
 
@@ -235,6 +238,7 @@ func (l *Loop) wake() {
 	if l.wakeBy != 0 {
 		l.wakeBy = 0
 		l.poller.wake()
+		l.alarm.ring()
 	}
 }
 

@@ -46,7 +46,7 @@ func (g *memoryGuard) evictLargest() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for g.exceeded() {
-		if len(g.ranking) == 0 || clock() > g.rankedUntil {
+		if len(g.ranking) == 0 || realTime.clock() > g.rankedUntil {
 			g.rank()
 			if len(g.ranking) == 0 {
 				return
@@ -64,7 +64,7 @@ func (g *memoryGuard) evictLargest() {
 // Looking at every connection is slow, and peers decide how often the limit is
 // passed, so a ranking serves for twenty times as long as it took.
 func (g *memoryGuard) rank() {
-	began, largest := clock(), int64(1)
+	began, largest := realTime.clock(), int64(1)
 	g.ranking = nil
 	for _, l := range g.loops {
 		for _, t := range l.tokens() {
@@ -80,7 +80,7 @@ func (g *memoryGuard) rank() {
 	}
 	g.ranking = slices.DeleteFunc(g.ranking, func(s suspect) bool { return 2*s.held < largest })
 	slices.SortFunc(g.ranking, func(a, b suspect) int { return cmp.Compare(a.held, b.held) })
-	g.rankedUntil = began + 20*(clock()-began)
+	g.rankedUntil = began + 20*(realTime.clock()-began)
 }
 
 // holder returns nil if the suspect has gone, or cannot hold memory.

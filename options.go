@@ -16,6 +16,7 @@ type Option struct {
 }
 
 type loopConfig struct {
+	timeSource
 	alone         bool // for NewLoop
 	loops         int
 	timerCapacity int
@@ -29,6 +30,7 @@ type loopConfig struct {
 
 func newLoopConfig(alone bool, opts []Option) (*loopConfig, error) {
 	cfg := &loopConfig{
+		timeSource:    realTime,
 		alone:         alone,
 		loops:         runtime.GOMAXPROCS(0),
 		timerCapacity: 256,

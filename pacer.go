@@ -46,7 +46,7 @@ func (l *Loop) pace() {
 		y.unclocked--
 		return
 	}
-	now := clock()
+	now := l.clock()
 	if now-l.now < quickPieces {
 		y.unclocked = piecesAtOnce - 1
 	}
@@ -59,7 +59,7 @@ func (l *Loop) pace() {
 		l.poller.yield()
 		y.parkedSince = now
 	}
-	l.now = clock()
+	l.now = l.clock()
 	y.noteYield(now, l.now)
 }
 

@@ -32,14 +32,14 @@ type waiter struct {
 func (q *sinkQueue) full() bool { return q.changes.Load()%2 == 1 }
 
 // toggle says that the sink has filled, or recovered.
-func (q *sinkQueue) toggle() {
+func (q *sinkQueue) toggle(now int64) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.changes.Add(1)
 	if q.full() {
-		q.fullSince = clock()
+		q.fullSince = now
 	} else {
-		q.fullBefore += clock() - q.fullSince
+		q.fullBefore += now - q.fullSince
 		q.wakeFirst()
 	}
 }

@@ -99,6 +99,26 @@ func (s socket) prepareStream() error {
 	return sysDo("fcntl", func() error { return unix.SetNonblock(int(s), true) })
 }
 
+// newSocketPair returns two connected Unix stream sockets, and the files that own them.
+func newSocketPair() (files [2]*os.File, sockets [2]socket, err error) {
+	syscall.ForkLock.RLock() // macOS has no SOCK_CLOEXEC.
+	defer syscall.ForkLock.RUnlock()
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	if err != nil {
+		return files, sockets, os.NewSyscallError("socketpair", err)
+	}
+	for i, fd := range fds {
+		unix.CloseOnExec(fd)
+		files[i], sockets[i] = os.NewFile(uintptr(fd), "pipe"), socket(fd)
+		unix.SetNonblock(fd, true) // Doing this after NewFile keeps it out of Go's poller.
+	}
+	return files, sockets, nil
+}
+
+func (s socket) closeRead() error {
+	return sysDo("shutdown", func() error { return unix.Shutdown(int(s), unix.SHUT_RD) })
+}
+
 func (s socket) closeWrite() error {
 	raceRelease()
 	err := sysDo("shutdown", func() error { return unix.Shutdown(int(s), unix.SHUT_WR) })

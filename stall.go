@@ -25,13 +25,14 @@ type stallWatch struct {
 func newStallWatch(cfg *loopConfig, name string, goroutine uint64) *stallWatch {
 	w := &stallWatch{cfg: cfg, name: name, goroutine: goroutine}
 	w.timer = time.AfterFunc(never, w.check)
+	w.timer.Stop()
 	return w
 }
 
 func (w *stallWatch) enter(peer net.Addr) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.since, w.peer = clock(), peer
+	w.since, w.peer = w.cfg.clock(), peer
 	if !w.armed {
 		w.armed = true
 		w.timer.Reset(w.cfg.stallWarning)
@@ -46,7 +47,7 @@ func (w *stallWatch) leave() {
 
 func (w *stallWatch) check() {
 	w.mu.Lock()
-	peer, stalled := w.peer, time.Duration(clock()-w.since)
+	peer, stalled := w.peer, time.Duration(w.cfg.clock()-w.since)
 	inCallback := w.since != 0
 	w.armed = inCallback && stalled < w.cfg.stallWarning
 	if w.armed {

@@ -75,7 +75,7 @@ func (s *Stats) add(l *Loop) {
 	s.Timers += int64(l.wheel.count)
 	s.Busy += time.Duration(l.busy)
 	if l.busyFrom != 0 {
-		s.Busy += time.Duration(clock() - l.busyFrom)
+		s.Busy += time.Duration(l.clock() - l.busyFrom)
 	}
 	l.mu.Unlock()
 	c := &l.counters

@@ -128,9 +128,9 @@ func (p *pool) mayWait() error {
 // awaitHelpers waits for the goroutines of closed connections to notice. It
 // polls because it has to give up: a user's function may never return.
 func (p *pool) awaitHelpers(limit time.Duration) {
-	giveUp := after(clock(), limit)
+	giveUp := after(p.all[0].clock(), limit)
 	for _, l := range p.all {
-		for l.helpers.Load() > 0 && clock() < giveUp {
+		for l.helpers.Load() > 0 && l.clock() < giveUp {
 			time.Sleep(time.Millisecond)
 		}
 	}

@@ -66,7 +66,7 @@ func (traits *timerTraits) idle(f func()) Timer { return Timer{timerEntry{job: t
 // It has no effect once the timer's loop has quit or its connection has closed.
 func (t *Timer) Reset(d time.Duration) bool {
 	e := &t.entry
-	l, g, now := e.job.loop, e.job.group, clock()
+	l, g, now := e.job.loop, e.job.group, e.job.loop.clock()
 	l.mu.Lock()
 	pending := e.slot != nil
 	if l.state == loopLive && (g == nil || !g.stopped) {
@@ -123,7 +123,7 @@ func (l *Loop) runTimers() {
 			break
 		}
 		if e.job.every {
-			l.wheel.repeat(e, int64(max(e.job.period, 1)), clock())
+			l.wheel.repeat(e, int64(max(e.job.period, 1)), l.clock())
 		} else {
 			e.job.group.untrack(e)
 		}

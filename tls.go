@@ -120,8 +120,8 @@ func (t *tlsTransport) decrypt(text, input []byte, readErr error) (n int) {
 	t.state = transportHasWork
 	for reads, began := 0, int64(0); n < len(text); reads++ {
 		if reads == 2 { // An ordinary message is over before this, and needs no clock.
-			began = clock()
-		} else if reads > 2 && clock()-began > workBudget/2 {
+			began = realTime.clock()
+		} else if reads > 2 && realTime.clock()-began > workBudget/2 {
 			break
 		}
 		written := t.ciphertext.size()

@@ -27,7 +27,7 @@ var certificate = sync.OnceValue(func() tls.Certificate {
 	template := &x509.Certificate{
 		DNSNames:    []string{"localhost"},
 		IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
-		NotAfter:    time.Now().Add(24 * time.Hour),
+		NotAfter:    time.Date(2100, 1, 1, 0, 0, 0, 0, time.UTC), // The first caller may have a bubble's time.
 	}
 	der := must(x509.CreateCertificate(crand.Reader, template, template, key.Public(), key))
 	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: must(x509.ParseCertificate(der))}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"os"
 	"time"
 )
 
@@ -38,6 +39,7 @@ func (socket) accept(bool) (socket, net.Addr, error)          { return noSocket,
 func (socket) prepareStream() error                           { return errors.ErrUnsupported }
 func (socket) waiting() (int, bool)                           { return 0, false }
 func (socket) closeQuickly()                                  {}
+func (socket) closeRead() error                               { return errors.ErrUnsupported }
 func (socket) closeWrite() error                              { return errors.ErrUnsupported }
 func (socket) failure() error                                 { return errors.ErrUnsupported }
 func (socket) setBacklog(int) error                           { return errors.ErrUnsupported }
@@ -52,6 +54,10 @@ func (socket) unacked() (int, bool)                           { return 0, false 
 func (socket) finIsAcknowledged() bool                        { return true }
 func (socket) setUnsentLimit(int)                             {}
 func (socket) discardNotices() bool                           { return false }
+
+func newSocketPair() (files [2]*os.File, sockets [2]socket, err error) {
+	return files, sockets, errors.ErrUnsupported
+}
 
 func startConnecting(netip.AddrPort, func(socket) error) (socket, error) {
 	return noSocket, errors.ErrUnsupported
