@@ -1,19 +1,27 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
+	"math"
 	"strings"
 	"sync"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/gobwas/ws"
 	"github.com/reactor/reactor"
 )
 
+// smallMessage is a size that is not worth a budget, since a connection costs about as much.
+const smallMessage = 4 << 10
+
 // A hub is the topics that have subscribers on this instance.
 type hub struct {
-	bridge *bridge // nil without Redis
+	bridge  *bridge             // nil without Redis
+	waiting *semaphore.Weighted // bytes of the large messages whose clients wait for a crowded bridge
 
 	mu     sync.Mutex
 	topics map[string]*topic
@@ -24,8 +32,8 @@ type topic struct {
 	hub     *hub
 	name    string
 	members reactor.Group
-	ready   <-chan struct{} // closed when Redis has confirmed it or is away; nil without Redis
-	users   int             // subscribers, and upgrades under way; guarded by hub.mu
+	ready   *round // tells Redis of the topic; nil if there is nothing to wait for
+	users   int    // subscribers, and upgrades under way; guarded by hub.mu
 }
 
 // acquire returns a topic, which is remembered until the matching release.
@@ -62,9 +70,13 @@ func (h *hub) count() int {
 
 // publish blocks only with Redis. A message then reaches even this instance's own
 // subscribers through Redis, so that all instances have one order.
-func (h *hub) publish(ctx context.Context, name string, op ws.OpCode, message []byte) error {
+func (h *hub) publish(name string, op ws.OpCode, message []byte) error {
 	if h.bridge != nil {
-		return h.bridge.publish(ctx, newOutgoing(name, op, message))
+		done := make(chan error, 1)
+		if err := h.bridge.post(name, op, message, func(err error) { done <- err }); err != nil {
+			return err
+		}
+		return <-done
 	}
 	h.deliver(name, op, message)
 	return nil
@@ -86,12 +98,44 @@ func (t *topic) received(c *reactor.Conn, op ws.OpCode, message []byte) error {
 		t.members.Write(frame(op, message))
 		return nil
 	}
-	m := newOutgoing(t.name, op, message)
-	if t.hub.bridge.tryPost(m) {
-		return nil
+	return t.forward(c, op, message)
+}
+
+var errRedisBehind = errors.New("too much is waiting for Redis")
+
+// forward passes a client's message to Redis. A client whose message may be lost is
+// disconnected, since the protocol has no other way to tell it.
+func (t *topic) forward(c *reactor.Conn, op ws.OpCode, message []byte) error {
+	h := t.hub
+	crowded, charge := h.bridge.queue.crowded(), int64(0)
+	if crowded && len(message) > smallMessage {
+		if charge = int64(len(message)); !h.waiting.TryAcquire(charge) {
+			t.turnAway(c, errRedisBehind)
+			return nil
+		}
 	}
-	// Waiting slows a client that outruns Redis, and keeps its messages in order.
-	return c.Await(func(ctx context.Context) error { return t.hub.bridge.post(ctx, m) }, func(err error) error { return err })
+	finished := make(chan struct{})
+	done := func(err error) {
+		if err != nil {
+			t.turnAway(c, errRedisAway)
+		}
+		h.waiting.Release(charge)
+		close(finished)
+	}
+	if err := h.bridge.post(t.name, op, message, done); err != nil {
+		done(err)
+	} else if crowded {
+		// Reading pauses meanwhile, so each client adds only one message to a crowded queue.
+		c.Await(func(context.Context) error { <-finished; return nil }, func(error) error { return nil })
+	}
+	return nil
+}
+
+func (t *topic) turnAway(c *reactor.Conn, why error) {
+	const tryAgainLater = 1013
+	t.members.Remove(c)
+	c.Write(frame(ws.OpClose, ws.NewCloseFrameBody(tryAgainLater, why.Error())))
+	c.CloseWithError(why)
 }
 
 func (t *topic) left(c *reactor.Conn, err error) {
@@ -103,15 +147,15 @@ func (t *topic) left(c *reactor.Conn, err error) {
 }
 
 // connect starts the hub's bridge, and waits for its first attempt to reach Redis.
-func (h *hub) connect(address string) (stop func(), err error) {
+// Clients that wait for Redis may hold half as much again as memoryLimit, unless that is 0.
+func (h *hub) connect(address string, memoryLimit int64) (stop func(), err error) {
 	if h.bridge, err = newBridge(address, h.deliver); err != nil {
 		return nil, err
 	}
+	h.waiting = semaphore.NewWeighted(cmp.Or(memoryLimit/2, math.MaxInt64))
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	tried := h.bridge.sync()
 	running.Go(func() { h.bridge.run(ctx) })
-	running.Go(func() { h.bridge.send(ctx) })
-	<-tried
-	return func() { cancel(); h.bridge.client.Close(); running.Wait() }, nil
+	<-h.bridge.tried
+	return func() { cancel(); running.Wait() }, nil
 }

@@ -40,10 +40,11 @@ SIGTERM. They then get what is queued for them, and close code 1001.
   GET  /healthz          gives 200, or 503 while Redis is away
   GET  /                 is a page to try it with
 
-While Redis is away, nothing is delivered, even on this instance. /publish gives
-503, and what WebSocket clients send is dropped. Subscribers stay connected, are
-not told, and are not sent later what other instances published meanwhile. A
-message that was on its way as Redis went may arrive though /publish gave 503.
+A 204 from /publish means that this instance's subscribers have the message queued.
+While Redis is away, /publish gives 503, and a WebSocket client that sends is
+disconnected. The other subscribers stay connected, are not told, and are not sent
+later what other instances published meanwhile. A message that was on its way as
+Redis went may arrive though /publish gave 503.
 
 `
 
@@ -106,7 +107,9 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	s := &server{loops: loops, upgrader: newUpgrader(loops), hub: &hub{topics: map[string]*topic{}}, bodies: semaphore.NewWeighted(maxBodies), token: set.token}
 	web := &http.Server{
 		Handler: s.routes(), MaxHeaderBytes: 16 << 10,
-		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute,
+		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: requestTimeout, WriteTimeout: requestTimeout,
+		// Uploads that wait for their turn must not use up the window that they share with others.
+		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 60, MaxReceiveBufferPerStream: 64 << 10, MaxReceiveBufferPerConnection: 60 * 64 << 10},
 	}
 	defer web.Close()
 	serve, scheme := web.Serve, "http"
@@ -119,7 +122,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		serve, scheme = func(ln net.Listener) error { return web.ServeTLS(ln, "", "") }, "https"
 	}
 	if set.redis != "" {
-		stop, err := s.hub.connect(set.redis)
+		stop, err := s.hub.connect(set.redis, set.memory<<20)
 		if err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}
@@ -172,5 +175,8 @@ func (s *server) stop(web *http.Server) {
 	}
 	if err := s.loops.Shutdown(ctx); err != nil {
 		slog.Warn("reset the subscribers that were not reading", "err", err)
+	}
+	if s.hub.bridge != nil {
+		s.hub.bridge.flush(ctx) // Other instances still want what clients sent meanwhile.
 	}
 }

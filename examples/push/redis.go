@@ -1,16 +1,21 @@
 package main
 
+// This file is the bridge's subscription: the way in from Redis.
+
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"maps"
+	"net"
+	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 	"unicode/utf8"
-
-	"golang.org/x/sync/semaphore"
 
 	"github.com/gobwas/ws"
 	"github.com/redis/go-redis/v9"
@@ -20,24 +25,43 @@ import (
 // A bridge shares topics with other instances through Redis pub/sub. A topic's
 // channel is its name behind channelPrefix, and a message is its opcode, one byte,
 // and then its payload.
+//
+// Redis answers a ping only after the messages that it already had for the same
+// connection. So a pong proves that every message published before the ping has
+// been delivered, and a late pong proves nothing as long as messages keep coming.
 type bridge struct {
-	client   *redis.Client
+	options  redis.Options
 	deliver  func(topic string, op ws.OpCode, message []byte)
-	up       atomic.Bool   // Redis answers, and knows of our topics.
-	nudge    chan struct{} // There are changes.
-	outgoing chan *outgoing
-	room     *semaphore.Weighted // for outgoing, which therefore never blocks
+	queue    *queue
+	up       atomic.Bool   // Both the subscription and publishing work.
+	tried    chan struct{} // closed when the first attempt to connect has a result
+	nudge    chan struct{} // Somebody waits for the next round.
+	firstTry sync.Once
 
 	mu      sync.Mutex
 	wanted  map[string]bool // channels
-	changed map[string]bool // since Redis was last told
-	told    chan struct{}   // closed when it next has been, or is found to be away
+	changed map[string]bool // channels wanted or given up since the last round began
+	next    *round          // nil while there is no subscription
+}
+
+// A round tells Redis of the changes to our channels, and then waits for a pong.
+type round struct {
+	done chan struct{}
+	err  error // set before done is closed
+}
+
+func newRound() *round { return &round{done: make(chan struct{})} }
+
+func (r *round) finish(err error) {
+	r.err = err
+	close(r.done)
 }
 
 const (
 	channelPrefix = "push:"
-	redisTimeout  = 2 * time.Second
+	redisSilence  = 2 * time.Second        // A connection that is silent for this long has failed.
 	redisCheck    = 250 * time.Millisecond // between pings, and between attempts to connect
+	maxChannels   = 128                    // in one command, so that even a slow link answers in time
 )
 
 var errRedisAway = errors.New("redis is away")
@@ -49,49 +73,59 @@ func newBridge(address string, deliver func(string, ws.OpCode, []byte)) (*bridge
 	if !strings.Contains(address, "://") {
 		address = "redis://" + address
 	}
-	opts, err := redis.ParseURL(address)
+	options, err := redis.ParseURL(address)
 	if err != nil {
 		return nil, err
 	}
-	opts.MaxRetries = -1 // A PUBLISH that is tried again may be delivered twice.
-	opts.DialerRetries, opts.DialTimeout, opts.ReadTimeout, opts.WriteTimeout = 1, redisTimeout, redisTimeout, redisTimeout
+	options.MaxRetries = -1 // A PUBLISH that is tried again may be delivered twice.
+	options.Protocol = 2    // Under RESP3, go-redis may move a subscription to another server unasked.
+	options.DialerRetries, options.DialTimeout = 1, redisSilence
+	// go-redis's own timeouts cover a whole reply or pipeline, however large that is.
+	options.ReadTimeout, options.WriteTimeout, options.ContextTimeoutEnabled = -1, -1, true
 	return &bridge{
-		client: redis.NewClient(opts), deliver: deliver, nudge: make(chan struct{}, 1),
-		outgoing: make(chan *outgoing, maxOutgoing/1024), room: semaphore.NewWeighted(maxOutgoing),
-		wanted: map[string]bool{}, changed: map[string]bool{}, told: make(chan struct{}),
+		options: *options, deliver: deliver, queue: newQueue(), tried: make(chan struct{}), nudge: make(chan struct{}, 1),
+		wanted: map[string]bool{}, changed: map[string]bool{},
 	}, nil
 }
 
-// want subscribes to a topic or unsubscribes, without blocking. It returns what sync does.
-func (b *bridge) want(topic string, wanted bool) <-chan struct{} {
+// want subscribes to a topic or unsubscribes, without blocking. It returns the round
+// that will tell Redis, or nil if the next subscription will begin by doing so.
+func (b *bridge) want(topic string, wanted bool) *round {
 	b.mu.Lock()
-	if b.changed[channelPrefix+topic] = true; wanted {
+	if wanted {
 		b.wanted[channelPrefix+topic] = true
 	} else {
 		delete(b.wanted, channelPrefix+topic)
 	}
+	if b.next != nil {
+		b.changed[channelPrefix+topic] = true
+	}
 	b.mu.Unlock()
-	return b.sync()
+	return b.nextRound()
 }
 
-// sync returns a channel that is closed when Redis has our subscriptions as they are
-// now, and we have all that it had for us. It is also closed if Redis is away.
-func (b *bridge) sync() <-chan struct{} {
+// nextRound asks for a round that has not begun yet. It returns nil if there is no subscription.
+func (b *bridge) nextRound() *round {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	notify(b.nudge)
+	return b.next
+}
+
+// notify wakes the reader of a channel that has a capacity of one.
+func notify(wake chan<- struct{}) {
 	select {
-	case b.nudge <- struct{}{}:
+	case wake <- struct{}{}:
 	default:
 	}
-	return b.told
 }
 
-// takeChanges returns what Redis has to be told: on a new connection, everything.
-func (b *bridge) takeChanges(everything bool) (add, drop []string, told chan struct{}) {
+// beginRound returns what Redis has to be told: on a new connection, everything.
+func (b *bridge) beginRound() (r *round, add, drop []string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if everything {
-		b.changed = b.wanted
+	if b.next == nil {
+		b.next, b.changed = newRound(), maps.Clone(b.wanted)
 	}
 	for channel := range b.changed {
 		if b.wanted[channel] {
@@ -100,21 +134,44 @@ func (b *bridge) takeChanges(everything bool) (add, drop []string, told chan str
 			drop = append(drop, channel)
 		}
 	}
-	told, b.told, b.changed = b.told, make(chan struct{}), map[string]bool{}
-	return add, drop, told
+	r, b.next, b.changed = b.next, newRound(), map[string]bool{}
+	return r, add, drop
+}
+
+// endRounds fails those who wait for a subscription that has ended.
+func (b *bridge) endRounds(err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.next != nil {
+		b.next.finish(err)
+		b.next = nil
+	}
+}
+
+// setState notes that Redis works, if err is nil, or that it is away.
+func (b *bridge) setState(err error) {
+	first := false
+	b.firstTry.Do(func() { first = true })
+	switch wasUp := b.up.Swap(err == nil); {
+	case err == nil && !wasUp:
+		slog.Info("connected to Redis")
+	case err != nil && (wasUp || first):
+		slog.Error("Redis is away; nothing can be published until it is back", "err", err)
+	}
+	if first {
+		close(b.tried)
+	}
 }
 
 // run keeps a subscription open until ctx ends.
 func (b *bridge) run(ctx context.Context) {
-	for first := true; ; first = false {
+	for ctx.Err() == nil {
 		err := b.subscribe(ctx)
-		if ctx.Err() != nil {
-			return
+		if ctx.Err() == nil {
+			b.setState(err)
 		}
-		if first && !b.up.Load() {
-			slog.Error("cannot reach Redis; no message is delivered until that works", "err", err)
-		}
-		b.lose(err)
+		b.endRounds(err)
+		b.queue.failAll(err)
 		select {
 		case <-time.After(redisCheck):
 		case <-ctx.Done():
@@ -122,73 +179,52 @@ func (b *bridge) run(ctx context.Context) {
 	}
 }
 
-// subscribe serves one connection to Redis, until that fails.
+// subscribe serves one connection to Redis, until that fails. Publishing goes on only
+// meanwhile, so no message is ever confirmed by the pong of a later connection.
 func (b *bridge) subscribe(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
-	sub, pongs := b.client.Subscribe(ctx), make(chan struct{}, 1)
-	var receiver sync.WaitGroup
-	defer receiver.Wait()
-	defer sub.Close()
+	var running sync.WaitGroup
+	defer running.Wait()
 	defer fail(nil)
-	receiver.Go(func() { fail(b.receive(ctx, sub, pongs)) })
 
-	for first := true; ctx.Err() == nil; first = false {
-		add, drop, told := b.takeChanges(first)
-		err := tell(ctx, sub, add, drop, pongs)
-		if err == nil && !b.up.Load() { // Publishing has connections of its own, which must work too.
-			if err = b.client.Publish(ctx, channelPrefix, "").Err(); err == nil {
-				b.up.Store(true)
-				slog.Info("connected to Redis")
-			}
+	options := b.options
+	options.Dialer = dialOnce(ctx, &b.options)
+	client := redis.NewClient(&options)
+	defer client.Close()
+	s := subscription{client.Subscribe(ctx), make(chan struct{}, 1)}
+	defer s.Close()
+	running.Go(func() { fail(b.receive(ctx, s)) })
+	if err := s.roundTrip(ctx); err != nil { // New subscribers do not wait for a Redis that has yet to answer.
+		return err
+	}
+
+	for first := true; ; first = false {
+		r, add, drop := b.beginRound()
+		if r.finish(s.tell(ctx, add, drop)); r.err != nil {
+			return r.err
 		}
-		if close(told); err != nil {
-			return err
+		if first {
+			running.Go(func() { b.send(ctx) })
 		}
 		select {
 		case <-b.nudge:
 		case <-time.After(redisCheck):
 		case <-ctx.Done():
+			return context.Cause(ctx)
 		}
 	}
-	return context.Cause(ctx)
 }
 
-// tell follows the changes with a ping, whose answer shows that they have been made.
-func tell(ctx context.Context, sub *redis.PubSub, add, drop []string, pongs <-chan struct{}) (err error) {
-	if len(add) > 0 {
-		err = sub.Subscribe(ctx, add...)
-	}
-	if len(drop) > 0 && err == nil {
-		err = sub.Unsubscribe(ctx, drop...)
-	}
-	if err == nil {
-		err = sub.Ping(ctx)
-	}
-	if err != nil {
-		return err
-	}
-	select {
-	case <-pongs:
-		return nil
-	case <-time.After(redisTimeout):
-		return errors.New("no answer to a ping")
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}
-
-func (b *bridge) receive(ctx context.Context, sub *redis.PubSub, pongs chan<- struct{}) error {
+// receive delivers messages and passes on pongs, until the connection fails.
+func (b *bridge) receive(ctx context.Context, s subscription) error {
 	for {
-		news, err := sub.Receive(ctx)
+		news, err := s.Receive(ctx)
 		if err != nil {
 			return err
 		}
 		switch news := news.(type) {
 		case *redis.Pong:
-			select {
-			case pongs <- struct{}{}:
-			default:
-			}
+			notify(s.pongs)
 		case *redis.Message:
 			// Anyone can publish to Redis, and a bad message would fail every subscriber.
 			if p := []byte(news.Payload); len(p) > 0 && len(p) <= 1+maxMessage {
@@ -198,4 +234,90 @@ func (b *bridge) receive(ctx context.Context, sub *redis.PubSub, pongs chan<- st
 			}
 		}
 	}
+}
+
+// A subscription is one connection to Redis, with at most one ping unanswered.
+type subscription struct {
+	*redis.PubSub
+	pongs chan struct{}
+}
+
+// tell returns when Redis has made the changes.
+func (s subscription) tell(ctx context.Context, add, drop []string) error {
+	if len(add)+len(drop) == 0 {
+		return s.roundTrip(ctx)
+	}
+	if err := s.change(ctx, s.Subscribe, add); err != nil {
+		return err
+	}
+	return s.change(ctx, s.Unsubscribe, drop)
+}
+
+func (s subscription) change(ctx context.Context, command func(context.Context, ...string) error, channels []string) error {
+	for some := range slices.Chunk(channels, maxChannels) {
+		if err := command(ctx, some...); err != nil {
+			return err
+		}
+		if err := s.roundTrip(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// roundTrip has no timeout, since any number of messages may be ahead of the pong.
+func (s subscription) roundTrip(ctx context.Context) error {
+	if err := s.Ping(ctx); err != nil {
+		return err
+	}
+	select {
+	case <-s.pongs:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// dialOnce returns a dialer for one connection, which is closed when life ends. Left
+// to itself, go-redis replaces a subscription's connection, and hides what was missed.
+func dialOnce(life context.Context, options *redis.Options) func(context.Context, string, string) (net.Conn, error) {
+	var first sync.Once
+	failure := errors.New("the subscription was cut")
+	return func(ctx context.Context, network, address string) (watched net.Conn, _ error) {
+		first.Do(func() {
+			nc, err := redis.NewDialer(options)(ctx, network, address)
+			if err != nil {
+				failure = err
+				return
+			}
+			context.AfterFunc(life, func() { nc.Close() })
+			watched = watchedConn{nc}
+		})
+		if watched == nil {
+			return nil, failure
+		}
+		return watched, nil
+	}
+}
+
+// A watchedConn fails when a Read has had no byte for redisSilence. The time that is
+// spent on delivering messages, between Reads, does not count.
+type watchedConn struct{ net.Conn }
+
+func (c watchedConn) Read(p []byte) (n int, err error) {
+	// One long wait could also run out because this process, and not Redis, had stalled.
+	for range redisSilence / redisCheck {
+		c.SetReadDeadline(time.Now().Add(redisCheck))
+		if n, err = c.Conn.Read(p); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return n, err
+		} else if n > 0 {
+			return n, nil
+		}
+	}
+	return 0, fmt.Errorf("silent for %v: %w", redisSilence, err)
+}
+
+func (c watchedConn) Write(p []byte) (int, error) {
+	c.SetWriteDeadline(time.Now().Add(redisSilence)) // Commands are small, and each waits for the last one's answer.
+	return c.Conn.Write(p)
 }

@@ -4,109 +4,175 @@ package main
 
 import (
 	"context"
-	"log/slog"
+	"sync"
+	"time"
 
 	"github.com/gobwas/ws"
 	"github.com/redis/go-redis/v9"
 )
 
-// maxOutgoing bounds the bytes that are on their way through Redis and back. Redis
-// cuts off a subscriber that is 32 MiB behind, and all its topics with it.
-const maxOutgoing = 8 << 20
+const (
+	// maxInFlight bounds the bytes that are on their way through Redis and back. By
+	// default, Redis cuts off a subscriber that stays 8 MiB behind.
+	maxInFlight = 4 << 20
+
+	maxBatch = 256 << 10 // bytes after which a pipeline takes no further message
+	overhead = 1 << 10   // what a message costs beside its payload, in bytes
+	framing  = 32        // what RESP adds to a PUBLISH, in bytes
+
+	// slowestLink is in bytes a second. Redis says nothing until it has a whole message,
+	// so on the publishing connection only a rate can tell slowness from silence.
+	slowestLink = 16 << 10
+)
 
 // An outgoing is a message that waits for Redis.
 type outgoing struct {
 	channel string
 	payload []byte
-	result  chan error
+	done    func(error) // gets nil once this instance's subscribers have the message queued
 }
 
-func newOutgoing(topic string, op ws.OpCode, message []byte) *outgoing {
-	return &outgoing{channelPrefix + topic, append([]byte{byte(op)}, message...), make(chan error, 1)}
+func weight(payload []byte) int { return len(payload) + overhead }
+
+// A queue holds messages in order. Its users bound it, by waiting while it is crowded.
+type queue struct {
+	wake chan struct{} // There may be a batch to take.
+
+	mu       sync.Mutex
+	waiting  []outgoing
+	held     int // the weight of all the messages that are not done
+	inFlight int // the weight of those that have been taken
 }
 
-func (m *outgoing) weight() int64 { return int64(len(m.payload)) + 1024 }
+func newQueue() *queue { return &queue{wake: make(chan struct{}, 1)} }
 
-// tryPost queues m if there is room.
-func (b *bridge) tryPost(m *outgoing) bool {
-	if !b.room.TryAcquire(m.weight()) {
-		return false
+func (q *queue) add(m outgoing) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.waiting, q.held = append(q.waiting, m), q.held+weight(m.payload)
+	notify(q.wake)
+}
+
+func (q *queue) crowded() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.held >= maxInFlight
+}
+
+// take returns the next batch and its weight, for a later call of finish. It returns
+// nothing while too much is in flight.
+func (q *queue) take() (batch []outgoing, size int) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(q.waiting) > 0 && size < maxBatch && q.inFlight < maxInFlight {
+		batch, size = append(batch, q.waiting[0]), size+weight(q.waiting[0].payload)
+		q.waiting[0], q.waiting = outgoing{}, q.waiting[1:]
 	}
-	b.outgoing <- m
-	return true
+	q.inFlight += size
+	return batch, size
 }
 
-// post waits for room, and queues m.
-func (b *bridge) post(ctx context.Context, m *outgoing) error {
-	err := b.room.Acquire(ctx, m.weight())
-	if err == nil {
-		b.outgoing <- m
+func (q *queue) finish(batch []outgoing, size int, err error) {
+	q.mu.Lock()
+	q.held, q.inFlight = q.held-size, q.inFlight-size
+	q.mu.Unlock()
+	notify(q.wake)
+	for _, m := range batch {
+		m.done(err)
 	}
-	return err
 }
 
-// publish returns when this instance's subscribers have m queued.
-func (b *bridge) publish(ctx context.Context, m *outgoing) error {
+// failAll fails the messages that have not been taken.
+func (q *queue) failAll(err error) {
+	q.mu.Lock()
+	all := q.waiting
+	q.waiting = nil
+	for _, m := range all {
+		q.held -= weight(m.payload)
+	}
+	q.mu.Unlock()
+	for _, m := range all {
+		m.done(err)
+	}
+}
+
+// post queues a copy of message without blocking. Unless it returns an error, done
+// is called once, on another goroutine.
+func (b *bridge) post(topic string, op ws.OpCode, message []byte, done func(error)) error {
 	if !b.up.Load() {
 		return errRedisAway
 	}
-	if err := b.post(ctx, m); err != nil {
-		return err
-	}
-	return <-m.result
-}
-
-// flush waits for the messages that are queued.
-func (b *bridge) flush(ctx context.Context) {
-	if b.room.Acquire(ctx, maxOutgoing) == nil {
-		b.room.Release(maxOutgoing)
-	}
-}
-
-// send publishes what is queued, in order and in batches, until ctx ends.
-func (b *bridge) send(ctx context.Context) {
-	for {
-		var batch []*outgoing
-		select {
-		case m := <-b.outgoing:
-			for batch = append(batch, m); len(b.outgoing) > 0; {
-				batch = append(batch, <-b.outgoing)
-			}
-		case <-ctx.Done():
-			return
-		}
-		err := b.sendBatch(ctx, batch)
-		for _, m := range batch {
-			m.result <- err
-			b.room.Release(m.weight())
-		}
-	}
-}
-
-func (b *bridge) sendBatch(ctx context.Context, batch []*outgoing) error {
-	if !b.up.Load() {
-		return errRedisAway
-	}
-	_, err := b.client.Pipelined(ctx, func(p redis.Pipeliner) error {
-		for _, m := range batch {
-			p.Publish(ctx, m.channel, m.payload)
-		}
-		return nil
-	})
-	if err != nil {
-		b.lose(err)
-		return err
-	}
-	select {
-	case <-b.sync(): // They have come back, so publishers cannot outrun our own subscription.
-	case <-ctx.Done():
-	}
+	b.queue.add(outgoing{channelPrefix + topic, append([]byte{byte(op)}, message...), done})
 	return nil
 }
 
-// lose notes that Redis is away, until subscribe finds otherwise.
-func (b *bridge) lose(err error) {
-	if b.up.Swap(false) {
-		slog.Error("Redis is away; no message is delivered until it is back", "err", err)
+// flush waits for the messages that are queued, by sending one to no topic behind them.
+func (b *bridge) flush(ctx context.Context) {
+	done := make(chan struct{})
+	if b.post("", ws.OpBinary, nil, func(error) { close(done) }) == nil {
+		select {
+		case <-done:
+		case <-ctx.Done():
+		}
 	}
+}
+
+// send publishes what is queued, in order, until ctx and the subscription end. A failure
+// of its own connection leaves the subscription alone.
+func (b *bridge) send(ctx context.Context) {
+	options := b.options
+	client := redis.NewClient(&options)
+	context.AfterFunc(ctx, func() { client.Close() }) // Cancelling alone does not interrupt go-redis.
+	check := time.NewTicker(redisCheck)
+	defer check.Stop()
+	for {
+		batch, size := b.queue.take()
+		if len(batch) == 0 && b.up.Load() {
+			select {
+			case <-b.queue.wake:
+				continue
+			case <-check.C:
+			case <-ctx.Done():
+			}
+		}
+		err := b.pipeline(ctx, client, batch)
+		if ctx.Err() != nil {
+			b.queue.finish(batch, size, context.Cause(ctx))
+			return
+		}
+		if b.setState(err); err != nil {
+			b.queue.finish(batch, size, err)
+			b.queue.failAll(err)
+			select {
+			case <-check.C:
+			case <-ctx.Done():
+			}
+		} else if len(batch) > 0 {
+			r := b.nextRound() // It is not nil, since the subscription waits for send to return.
+			go func() { <-r.done; b.queue.finish(batch, size, r.err) }()
+		}
+	}
+}
+
+// pipeline returns when Redis has published the batch. An empty batch is a check, which
+// also keeps Redis from closing the connection as idle. Under TLS, go-redis would not
+// notice that until a message had been lost on it.
+func (b *bridge) pipeline(ctx context.Context, client *redis.Client, batch []outgoing) error {
+	bytes := 0
+	for _, m := range batch {
+		bytes += len(m.channel) + len(m.payload) + framing
+	}
+	ctx, cancel := context.WithTimeout(ctx, redisSilence+time.Duration(bytes)*time.Second/slowestLink)
+	defer cancel()
+	p := client.Pipeline()
+	for _, m := range batch {
+		p.Publish(ctx, m.channel, m.payload)
+	}
+	if !b.up.Load() {
+		p.Publish(ctx, channelPrefix, "") // An ACL might allow a ping and not this.
+	} else if len(batch) == 0 {
+		p.Ping(ctx)
+	}
+	_, err := p.Exec(ctx)
+	return err
 }

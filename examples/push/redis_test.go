@@ -9,10 +9,12 @@ import (
 	"net/http"
 	"os/exec"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/gobwas/ws"
 
@@ -21,9 +23,10 @@ import (
 )
 
 // startRedis runs a real server on a port of loopback.
-func startRedis(t *testing.T, addr string) (signal func(syscall.Signal), kill func()) {
+func startRedis(t *testing.T, addr string, flags ...string) (signal func(syscall.Signal), kill func()) {
 	_, port, _ := net.SplitHostPort(addr)
 	cmd := exec.Command(program(t, "redis-server"), "--bind", "127.0.0.1", "--port", port, "--dir", t.TempDir(), "--save", "")
+	cmd.Args = append(cmd.Args, flags...)
 	equal(t, cmd.Start(), nil)
 	kill = sync.OnceFunc(func() { cmd.Process.Kill(); cmd.Wait() })
 	t.Cleanup(kill)
@@ -31,9 +34,7 @@ func startRedis(t *testing.T, addr string) (signal func(syscall.Signal), kill fu
 }
 
 func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
-	free := must(net.Listen("tcp", "127.0.0.1:0"))
-	addr := free.Addr().String()
-	free.Close()
+	addr := freeAddress()
 	one := spawn(t, "-redis", addr)
 	healthIs := func(status int, all ...*instance) {
 		t.Helper()
@@ -102,10 +103,9 @@ func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
 }
 
 func withRedis(t *testing.T) *instance {
-	free := must(net.Listen("tcp", "127.0.0.1:0"))
-	free.Close()
-	startRedis(t, free.Addr().String())
-	s := spawn(t, "-redis", free.Addr().String())
+	addr := freeAddress()
+	startRedis(t, addr)
+	s := spawn(t, "-redis", addr)
 	becomes(t, func() int { return s.status("GET", "/healthz", "") }, http.StatusOK)
 	return s
 }
@@ -136,4 +136,145 @@ func TestBusyClientsCannotMakeRedisCutTheInstanceOff(t *testing.T) {
 		quiet.expect(gorilla.TextMessage, fmt.Sprint(i))
 	}
 	senders.Wait()
+}
+
+func TestABacklogFromRedisIsNoOutage(t *testing.T) {
+	eachRedis(t, nil, func(t *testing.T, l *link) {
+		const burst = 8000
+		s := l.spawn(t)
+		sender, listener, quiet := s.subscribe("busy"), s.subscribe("busy"), s.subscribe("quiet")
+		l.rate.Store(100 << 10) // The burst then takes longer than redisSilence.
+		var frames strings.Builder
+		for i := range burst {
+			frames.WriteString(masked(ws.OpBinary, true, string([]byte{byte(i)})))
+		}
+		must(io.WriteString(sender.NetConn(), frames.String()))
+		s.publish("quiet", "meanwhile")
+		quiet.expect(gorilla.TextMessage, "meanwhile")
+		for i := range burst {
+			listener.expect(gorilla.BinaryMessage, string([]byte{byte(i)}))
+		}
+		equal(t, len(l.dialled()), 2)
+	})
+}
+
+func TestSlowDeliveryIsNoOutage(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr)
+	b := must(newBridge(addr, func(string, ws.OpCode, []byte) { time.Sleep(redisSilence * 3 / 2) }))
+	b.want("t", true)
+	go b.run(t.Context())
+	becomes(t, b.up.Load, true)
+	done := make(chan error)
+	equal(t, b.post("t", ws.OpText, nil, func(err error) { done <- err }), nil)
+	equal(t, <-done, nil)
+}
+
+func TestAMessageMayTakeLongerThanTheSilenceThatIsAllowed(t *testing.T) {
+	eachRedis(t, nil, func(t *testing.T, l *link) {
+		s, large := l.spawn(t), strings.Repeat("x", maxMessage)
+		c := s.subscribe("t")
+		l.rate.Store(maxMessage * 2 / 5) // 2.5 s each way
+		s.publish("t", large)
+		c.expect(gorilla.TextMessage, large)
+		equal(t, len(l.dialled()), 2)
+	})
+}
+
+func TestPublishConfirmsOnlyWhatIsDelivered(t *testing.T) {
+	eachRedis(t, nil, func(t *testing.T, l *link) {
+		s := l.spawn(t)
+		c, sent := s.subscribe("t"), 0
+		for _, fault := range []struct {
+			name string
+			do   func(subscription, publishing *wire)
+		}{
+			{"the subscription is cut", func(subscription, _ *wire) { subscription.cut() }},
+			{"the subscription is silent", func(subscription, _ *wire) { subscription.silent.Store(true) }},
+			{"both are silent", func(a, b *wire) { a.silent.Store(true); b.silent.Store(true) }},
+			{"both are cut", func(a, b *wire) { a.cut(); b.cut() }},
+		} {
+			wires := l.dialled()
+			fault.do(wires[len(wires)-2], wires[len(wires)-1])
+			for confirmed := 0; confirmed < 10; sent++ {
+				if status := s.status("POST", "/publish?topic=t", fmt.Sprint(sent)); status != http.StatusNoContent {
+					equal(t, status, http.StatusServiceUnavailable)
+					time.Sleep(10 * time.Millisecond)
+					continue
+				}
+				confirmed++
+				// A message that was refused may have arrived all the same, but never a later one.
+				for got := -1; got != sent; {
+					_, message, err := c.ReadMessage()
+					if err != nil {
+						t.Fatalf("%s: message %d was confirmed, but got %v", fault.name, sent, err)
+					}
+					got = must(strconv.Atoi(string(message)))
+				}
+			}
+		}
+	})
+}
+
+func TestWhenOnlyPublishingFailsTheSenderIsToldAndTheSubscriptionStays(t *testing.T) {
+	eachRedis(t, nil, func(t *testing.T, l *link) {
+		s := l.spawn(t)
+		other := l.spawn(t)
+		sender, listener := s.subscribe("elsewhere"), s.subscribe("t")
+		l.dialled()[1].silent.Store(true)
+		equal(t, sender.WriteMessage(gorilla.TextMessage, []byte("lost")), nil)
+		sender.expectClose(gorilla.CloseTryAgainLater)
+		other.publish("t", "from the other")
+		listener.expect(gorilla.TextMessage, "from the other")
+		becomes(t, func() int { return s.status("POST", "/publish?topic=t", "again") }, http.StatusNoContent)
+		listener.expect(gorilla.BinaryMessage, "again")
+		equal(t, len(l.dialled()), 5)
+	})
+}
+
+func TestARedisThatClosesIdleClientsLosesNothing(t *testing.T) {
+	eachRedis(t, []string{"--timeout", "1"}, func(t *testing.T, l *link) {
+		s := l.spawn(t)
+		c := s.subscribe("t")
+		s.publish("t", "before")
+		c.expect(gorilla.TextMessage, "before")
+		idle := must(net.Dial("tcp", strings.Split(l.url, "//")[1]))
+		defer idle.Close()
+		idle.SetDeadline(time.Now().Add(patience))
+		io.Copy(io.Discard, idle) // Redis closes this, which has been idle for less long.
+		s.publish("t", "after")
+		c.expect(gorilla.TextMessage, "after")
+		equal(t, len(l.dialled()), 3)
+	})
+}
+
+func TestWhatWaitsForASlowRedisIsBounded(t *testing.T) {
+	eachRedis(t, nil, func(t *testing.T, l *link) {
+		const memory, clients = 16, 60 // in MiB, and of a MiB each
+		s, large := l.spawn(t, "-memory", fmt.Sprint(memory)), strings.Repeat("x", maxMessage)
+		polite, frame := s.subscribe("polite"), masked(ws.OpBinary, true, large)
+		l.rate.Store(32 << 10)
+		var senders []subscriber
+		for i := range clients {
+			c := s.subscribe("busy" + fmt.Sprint(i))
+			senders = append(senders, c)
+		}
+		for _, c := range senders {
+			must(io.WriteString(c.NetConn(), frame))
+			becomes(t, func() int64 { return s.figures().Reactor.Memory }, 0)
+		}
+		senders[clients-1].expectClose(gorilla.CloseTryAgainLater)
+		equal(t, polite.WriteMessage(gorilla.TextMessage, []byte("small")), nil)
+		l.rate.Store(0)
+		polite.expect(gorilla.TextMessage, "small")
+		kept := 0
+		for _, c := range senders[:clients-1] {
+			if _, got, err := c.ReadMessage(); string(got) == large {
+				kept++
+			} else if !gorilla.IsCloseError(err, gorilla.CloseTryAgainLater) {
+				t.Fatalf("got %.20q, %v; want the message or close code 1013", got, err)
+			}
+		}
+		equal(t, kept, maxInFlight>>20+memory/2)
+	})
 }

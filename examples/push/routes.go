@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"crypto/subtle"
 	_ "embed"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"mime"
 	"net/http"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"golang.org/x/sync/semaphore"
@@ -19,7 +21,11 @@ import (
 
 const (
 	maxTopic  = 256      // bytes
-	maxBodies = 64 << 20 // bytes of requests to publish that are read at once
+	maxBodies = 64 << 20 // bytes of large requests to publish that are held at once
+	smallBody = 64 << 10 // bytes of a request that are read before it counts as large
+
+	requestTimeout = time.Minute
+	uploadSilence  = 5 * time.Second // after which a large request loses its share of maxBodies
 )
 
 //go:embed index.html
@@ -62,9 +68,9 @@ func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	t := s.hub.acquire(name)
-	if t.ready != nil && s.hub.bridge.up.Load() {
+	if t.ready != nil {
 		select {
-		case <-t.ready:
+		case <-t.ready.done:
 		case <-r.Context().Done(): // The upgrade will fail.
 		}
 	}
@@ -92,12 +98,9 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 	if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind == "text/plain" {
 		op = ws.OpText
 	}
-	size := int64(min(uint64(r.ContentLength), maxMessage)) // An unknown length is -1.
-	if s.bodies.Acquire(r.Context(), size) != nil {
-		return // The client has gone.
-	}
-	defer s.bodies.Release(size)
-	message, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxMessage))
+	body := &upload{ctx: r.Context(), body: http.MaxBytesReader(w, r.Body, maxMessage), control: http.NewResponseController(w), bodies: s.bodies}
+	defer body.release()
+	message, err := io.ReadAll(body)
 	switch _, tooLarge := errors.AsType[*http.MaxBytesError](err); {
 	case tooLarge:
 		http.Error(w, fmt.Sprintf("a message may have %d bytes at the most", maxMessage), http.StatusRequestEntityTooLarge)
@@ -105,10 +108,43 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "the body was cut short", http.StatusBadRequest)
 	case op == ws.OpText && !utf8.Valid(message):
 		http.Error(w, "text/plain must be UTF-8", http.StatusBadRequest)
-	case s.hub.publish(r.Context(), name, op, message) != nil:
+	case s.hub.publish(name, op, message) != nil:
 		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
 	default:
 		w.WriteHeader(http.StatusNoContent)
+	}
+}
+
+// An upload is the body of a request to publish. It takes a share of the server's budget
+// only once it has proved large, so uploads that send nothing hold up nobody.
+type upload struct {
+	ctx     context.Context
+	body    io.Reader
+	control *http.ResponseController
+	bodies  *semaphore.Weighted
+
+	size     int       // bytes read so far
+	deadline time.Time // zero until it has its share
+}
+
+func (u *upload) Read(p []byte) (int, error) {
+	if u.size > smallBody {
+		if u.deadline.IsZero() {
+			if err := u.bodies.Acquire(u.ctx, maxMessage); err != nil {
+				return 0, err
+			}
+			u.deadline = time.Now().Add(requestTimeout)
+		}
+		u.control.SetReadDeadline(time.Now().Add(min(uploadSilence, time.Until(u.deadline))))
+	}
+	n, err := u.body.Read(p)
+	u.size += n
+	return n, err
+}
+
+func (u *upload) release() {
+	if !u.deadline.IsZero() {
+		u.bodies.Release(maxMessage)
 	}
 }
 

@@ -3,7 +3,9 @@
 package main
 
 import (
+	"bufio"
 	"fmt"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -130,4 +132,43 @@ func TestASubscriberThatLagsIsDroppedAlone(t *testing.T) {
 		s.publish("a", "still here")
 		reader.expect(gorilla.TextMessage, "still here")
 	}
+}
+
+func TestUploadsThatStallHoldUpNoOtherPublisher(t *testing.T) {
+	const many = maxBodies/maxMessage + 8
+	for name, begun := range map[string]string{
+		"chunked":    "Transfer-Encoding: chunked\r\n\r\n",
+		"announced":  fmt.Sprintf("Content-Length: %d\r\n\r\n", maxMessage),
+		"part given": fmt.Sprintf("Content-Length: %d\r\n\r\n%s", maxMessage, strings.Repeat("x", smallBody+1)),
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := start(t)
+			s.client.Timeout = requestTimeout / 2
+			c := s.subscribe("a")
+			for range many {
+				nc := must(net.Dial("tcp", s.addr))
+				defer nc.Close()
+				fmt.Fprint(nc, "POST /publish?topic=a HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\n", begun)
+				equal(t, must(http.ReadResponse(bufio.NewReader(nc), nil)).StatusCode, http.StatusContinue)
+			}
+			for _, message := range []string{"small", strings.Repeat("x", maxMessage)} {
+				s.publish("a", message)
+				c.expect(gorilla.TextMessage, message)
+			}
+		})
+	}
+}
+
+func TestMoreLargeUploadsThanFitTakeTurns(t *testing.T) {
+	eachScheme(t, func(t *testing.T, flags []string) {
+		const many = 2 * maxBodies / maxMessage
+		s, large, statuses := start(t, flags...), strings.Repeat("x", maxMessage), make(chan int)
+		s.publish("a", "HTTP/2 shares this connection")
+		for range many {
+			go func() { statuses <- s.status("POST", "/publish?topic=a", large) }()
+		}
+		for range many {
+			equal(t, <-statuses, http.StatusNoContent)
+		}
+	})
 }
