@@ -10,6 +10,7 @@ type account struct {
 	budget  *budget // fixed
 	queued  atomic.Int64
 	memory  atomic.Int64
+	inLogs  atomic.Int64 // how much of memory the feeds of groups keep alive
 	claimed atomic.Int64 // from the budget; a little more than memory
 }
 
@@ -46,6 +47,12 @@ func (a *account) charge(n int64) {
 	}
 }
 
+// chargeLog is charge for memory that belongs to a feed.
+func (a *account) chargeLog(n int64) {
+	a.inLogs.Add(n)
+	a.charge(n)
+}
+
 // enforce follows anything that may have added memory. The caller must hold no
 // Conn's lock.
 func (b *budget) enforce() {
@@ -59,9 +66,23 @@ func (b *budget) exceeded() bool {
 	if b.claimed.Load() <= b.limit {
 		return false
 	}
-	var held int64
-	for _, a := range b.accounts {
-		held += a.memory.Load()
+	all, _ := b.held()
+	return all > b.limit
+}
+
+// logsAreTooLarge reports whether publishers must empty their feeds. It comes after enforce,
+// which frees no memory of theirs.
+func (b *budget) logsAreTooLarge() bool {
+	if b.claimed.Load() <= b.limit/4 {
+		return false
 	}
-	return held > b.limit
+	all, inLogs := b.held()
+	return all > b.limit && inLogs > b.limit/8 || inLogs > b.limit/4
+}
+
+func (b *budget) held() (all, inLogs int64) {
+	for _, a := range b.accounts {
+		all, inLogs = all+a.memory.Load(), inLogs+a.inLogs.Load()
+	}
+	return all, inLogs
 }

@@ -47,13 +47,14 @@ type socketConfig struct {
 
 // A connConfig is the part of that which a connection keeps.
 type connConfig struct {
-	origin      origin
-	unix        bool
-	secure      bool       // It speaks TLS from the first byte.
-	unthrottled bool       // Until a connection has a flowControl, this says that it is not its own sink.
-	host        string     // as dialled
-	source      connSource // or nil
-	pipe        *pipeSide  // nil unless the socket is an end of a Pipe
+	origin         origin
+	unix           bool
+	secure         bool       // It speaks TLS from the first byte.
+	unthrottled    bool       // Until a connection has a flowControl, this says that it is not its own sink.
+	prefersVariant bool       // Its groups give it the variant of a message that has one.
+	host           string     // as dialled
+	source         connSource // or nil
+	pipe           *pipeSide  // nil unless the socket is an end of a Pipe
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int

@@ -36,6 +36,7 @@ func (c *Conn) CloseWithError(cause error) error {
 func (c *Conn) CloseWrite() error {
 	c.mu.Lock()
 	defer c.unlock()
+	c.catchUp()
 	if !c.writable() {
 		return net.ErrClosed
 	}
@@ -49,6 +50,7 @@ func (c *Conn) close(cause error) {
 		return
 	}
 	c.addCause(cause)
+	c.catchUp()
 	if c.closing() && (c.output != outputDetaching || cause == nil) {
 		return
 	}
@@ -118,13 +120,9 @@ func (c *Conn) finish() {
 		c.cfg.pipe.release(handOver != nil)
 	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
-	inGroups := c.groups != nil
 	c.release()
 	c.unlock()
 
-	if inGroups {
-		c.leaveGroups()
-	}
 	l.counters.countClose(err)
 	if source != nil {
 		source.connClosed()
@@ -152,6 +150,7 @@ func (c *Conn) closeSocket() {
 // release lets go of all that a closed connection holds or is held by.
 func (c *Conn) release() {
 	c.in, c.setup, c.handler = nil, nil, Handler{}
+	c.leaveGroups()
 	c.stopWatchdog()
 	c.transport.stop()
 	c.transport.wire().clear()
@@ -255,6 +254,7 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	}
 	c.mu.Lock()
 	defer c.unlock()
+	c.catchUp()
 	if !c.writable() {
 		return net.ErrClosed
 	}

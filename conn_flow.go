@@ -59,11 +59,14 @@ func (c *Conn) sinks() []sink {
 }
 
 // Buffered returns how many bytes of output wait for the kernel to take them,
-// those of SendFile included.
+// those of SendFile and of its groups included.
 func (c *Conn) Buffered() int {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	return int(min(c.out.size()+c.transport.wire().size(), math.MaxInt))
+	defer c.unlock()
+	if c.blocked {
+		c.catchUp() // A group's newest message may replace older ones.
+	}
+	return int(min(c.out.size()+c.transport.wire().size()+c.unreadSize(), math.MaxInt))
 }
 
 // Congested reports whether queued output has passed the high watermark and not
@@ -123,6 +126,8 @@ func (c *Conn) recount() {
 	if c.out != nil && c.out.empty() {
 		c.out.recycle()
 		c.out = nil
+	} else if c.out != nil {
+		c.out.copySparse(c.toleratedWaste())
 	}
 	weight, congested := c.out.weight()+wire.weight(), c.Congested()
 	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {

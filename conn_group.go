@@ -1,11 +1,14 @@
 package reactor
 
 import (
-	"maps"
+	"cmp"
+	"iter"
 	"slices"
 )
 
-// This file is a connection's side of its groups. Its functions take mu.
+// This file is a connection's side of its groups. A message waits in a feed until the
+// connection catches up, which moves it to the outbox. The loop sees to that soon. So does
+// any call that adds to the output or ends it, which is how messages keep their places.
 
 // memberships are a connection's places in groups. Most have one at the most.
 type memberships struct {
@@ -13,139 +16,268 @@ type memberships struct {
 	others map[*Group]*member
 }
 
+func connOf(m *member) *Conn { return m.ch.owner.(*Conn) }
+func groupOf(f *feed) *Group { return f.group.(*Group) }
+
+func (ms *memberships) len() int {
+	if ms == nil {
+		return 0
+	}
+	return 1 + len(ms.others)
+}
+
 func (ms *memberships) find(g *Group) *member {
 	if ms == nil {
 		return nil
 	}
-	if ms.first != nil && ms.first.g == g {
+	if groupOf(ms.first.feed) == g {
 		return ms.first
 	}
 	return ms.others[g]
 }
 
-// join reports whether m is a new membership of a connection that has not closed.
-func (c *Conn) join(m *member) bool {
+// preferVariant has c get the variant of each message that has one, in the groups that it
+// joins from now on. It takes mu.
+func (c *Conn) preferVariant() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	cfg := *c.cfg
+	cfg.prefersVariant = true
+	c.cfg = c.ch.loop.configs.share(&cfg)
+}
+
+// join takes mu.
+func (c *Conn) join(g *Group, latest *[]place) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.stage == closed || c.groups.find(g) != nil {
+		return
+	}
+	m := &member{ch: &c.ch, latest: latest}
+	if c.cfg.prefersVariant {
+		m.form = variantForm
+	}
+	g.enrol(m)
 	switch ms := c.groups; {
-	case c.stage == closed || ms.find(m.g) != nil:
-		return false
 	case ms == nil:
 		c.groups = &memberships{first: m}
-	case ms.first == nil:
-		ms.first = m
 	case ms.others == nil:
-		ms.others = map[*Group]*member{m.g: m}
+		ms.others = map[*Group]*member{g: m}
 	default:
-		ms.others[m.g] = m
+		ms.others[g] = m
 	}
-	return true
 }
 
-// leave returns the membership that it has ended, or nil.
-func (c *Conn) leave(g *Group) *member {
+// leave takes mu.
+func (c *Conn) leave(g *Group) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	ms := c.groups
-	m := ms.find(g)
+	defer c.unlock()
+	m := c.groups.find(g)
 	if m == nil {
-		return nil
+		return
 	}
-	m.left = true
-	if ms.first == m {
-		ms.first = nil
-	}
-	delete(ms.others, g)
-	if ms.first == nil && len(ms.others) == 0 {
+	c.catchUp()
+	g.dismiss(m)
+	switch ms := c.groups; {
+	case m != ms.first:
+		delete(ms.others, g)
+	case len(ms.others) == 0:
 		c.groups = nil
-	}
-	return m
-}
-
-// leaveGroups is for a connection that has closed, and so can join no more.
-func (c *Conn) leaveGroups() {
-	var groups []*Group
-	c.mu.Lock()
-	if ms := c.groups; ms != nil {
-		groups = slices.Collect(maps.Keys(ms.others))
-		if ms.first != nil {
-			groups = append(groups, ms.first.g)
+	default:
+		for other, next := range ms.others {
+			ms.first = next
+			delete(ms.others, other)
+			break
 		}
 	}
-	c.mu.Unlock()
-	for _, g := range groups {
-		g.Remove(c)
+}
+
+// leaveGroups is for a connection that has closed.
+func (c *Conn) leaveGroups() {
+	if ms := c.groups; ms != nil {
+		groupOf(ms.first.feed).dismiss(ms.first)
+		for g, m := range ms.others {
+			g.dismiss(m)
+		}
+		c.groups = nil
 	}
 }
 
-// enqueueBroadcast queues a message that lies in a pack, and may use up one of the
-// publisher's sends. If it returns true, the caller must wake the loop.
-func (c *Conn) enqueueBroadcast(m *member, in *pack, message []byte, sendsLeft *int) (asleep bool) {
-	c.mu.Lock()
-	if c.has(pendingBroadcast) && !m.left && c.writable() && int64(len(message)) <= c.room() && c.out.extends(message) {
-		c.mu.Unlock() // The rest of a burst changes no state.
-		return false
+// mayHaveUnread is false if there is certainly no message for c in any feed.
+func (c *Conn) mayHaveUnread() bool { return c.groups != nil && !c.ch.loop.feeds.idle() }
+
+// unread appends what c has yet to read in each of its groups. It looks through those groups
+// or through the loop's feeds that have messages, whichever are fewer. It needs the feedSet's mu too.
+func (c *Conn) unread(spans []span) []span {
+	add := func(m *member) {
+		if m != nil && m.position != m.feed.tail {
+			spans = append(spans, m.unread())
+		}
 	}
-	defer c.settleAndUnlock()
-	if m.left || !c.writable() {
-		return false
+	ms, feeds := c.groups, &c.ch.loop.feeds
+	if waiting := int(feeds.waiting.Load()); waiting < ms.len() {
+		for f := feeds.turn; waiting > 0; f, waiting = f.next, waiting-1 {
+			add(ms.find(groupOf(f)))
+		}
+	} else if add(ms.first); len(ms.others) > 0 {
+		for _, m := range ms.others {
+			add(m)
+		}
 	}
-	// The member is not to blame for output that its loop has yet to offer the kernel.
-	switch {
-	case c.out.exceeds(c.cfg.outputLimit):
-		c.makeWay(true)
-	case int64(len(message)) > c.room() && *sendsLeft > 0 && c.hasOutput():
-		*sendsLeft--
-		c.makeWay(true)
-	}
-	block := in.blockFor(&c.ch.loop.account) // Even for a copy, publish must enforce this budget.
-	switch {
-	case !c.writable():
-		return false
-	case in.skipped && c.out.keepsMoreThanItUses():
-		c.outbox().write(message)
-	default:
-		c.outbox().share(message, block)
-	}
-	if !c.has(pendingBroadcast) && !c.scheduled && c.hasOutput() {
-		c.pending |= pendingBroadcast
-		asleep = c.ch.loop.queueSend(c)
-	}
-	c.enqueued()
-	return asleep
+	return spans
 }
 
-func (c *Conn) sendBroadcast() {
-	c.mu.Lock()
-	defer c.unlock()
-	c.take(pendingBroadcast)
-	c.send()
-}
-
-// A heldPlace is where a message will go in a connection's output, if it is wanted.
-type heldPlace struct {
-	c       *Conn
-	segment *segment
-	plain   bool // It came before any StartTLS.
-}
-
-func (c *Conn) holdPlace(m *member) (_ heldPlace, ok bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if m.left || !c.writable() {
-		return heldPlace{}, false
+// unreadSize returns how many bytes wait for c in feeds.
+func (c *Conn) unreadSize() (size int64) {
+	if !c.mayHaveUnread() || !c.writable() {
+		return 0
 	}
-	return heldPlace{c, c.outbox().reserve(), c.transport.direct()}, true
+	c.ch.loop.feeds.mu.Lock()
+	spans := c.unread(nil)
+	c.ch.loop.feeds.mu.Unlock()
+	for m, message := range inOrder(spans) {
+		if to := message.to; to == nil || to.held[m] == nil && to.has(m) {
+			p, _ := message.in(m.form)
+			size += int64(len(p))
+		}
+	}
+	return size
 }
 
-func (place heldPlace) fill(message []byte) {
-	c := place.c
+// catchUp moves c's unread messages to its outbox. It may find that c has failed, so ask
+// whether c is writable afterwards.
+func (c *Conn) catchUp() {
+	if c.mayHaveUnread() {
+		c.takeMessages(false)
+	}
+}
+
+// sendMessages is how the loop serves a member. It takes mu.
+func (c *Conn) sendMessages() {
 	c.mu.Lock()
 	defer c.unlock()
-	box := c.out
-	if place.plain && !c.transport.direct() {
-		box = c.transport.wire()
+	if c.mayHaveUnread() {
+		c.takeMessages(true)
 	}
-	c.fillPlace(box, place.segment, message)
+}
+
+func (c *Conn) takeMessages(sendNow bool) {
+	feeds := &c.ch.loop.feeds
+	feeds.mu.Lock()
+	spans := c.unread(make([]span, 0, 4))
+	for _, s := range spans {
+		s.advance()
+	}
+	feeds.mu.Unlock()
+	if len(spans) == 0 || !c.writable() {
+		return
+	}
+
+	lastSize, hasLatest := 0, false
+	for m, message := range inOrder(spans) {
+		lastSize = cmp.Or(c.queueMessage(m, message), lastSize)
+		hasLatest = hasLatest || m.latest != nil
+	}
+
+	// A member is not to blame for output that the kernel has not been offered.
+	if sendNow {
+		c.sendSome()
+	}
+	c.sendWhile(func() bool { return hasLatest || c.weight() > int64(c.cfg.highMark) })
+	if hasLatest {
+		for _, s := range spans {
+			c.keepOnlyNewest(s.member)
+		}
+	}
+	c.out.pinShared()
+	if lastSize > 0 {
+		c.enforceOutputLimit(lastSize)
+	}
 	c.recount()
 }
+
+// inOrder yields the messages of all the spans in the order in which they were appended.
+// It uses up the spans, and keeps those that have entries left as a binary heap.
+func inOrder(spans []span) iter.Seq2[*member, *message] {
+	return func(yield func(*member, *message) bool) {
+		slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.first.sequence, b.first.sequence) })
+		for heap := spans; len(heap) > 0 && yield(heap[0].member, heap[0].first.message); {
+			if heap[0].first = heap[0].first.next; heap[0].first == heap[0].end {
+				last := len(heap) - 1
+				heap[0], heap[last] = heap[last], heap[0]
+				heap = heap[:last]
+			}
+			siftDown(heap)
+		}
+	}
+}
+
+// siftDown restores a heap whose first span has changed.
+func siftDown(heap []span) {
+	for parent, child := 0, 1; child < len(heap); parent, child = child, 2*child+1 {
+		if child+1 < len(heap) && heap[child+1].first.sequence < heap[child].first.sequence {
+			child++
+		}
+		if heap[parent].first.sequence < heap[child].first.sequence {
+			return
+		}
+		heap[parent], heap[child] = heap[child], heap[parent]
+	}
+}
+
+// queueMessage returns how many bytes it has added that count towards the output limit.
+func (c *Conn) queueMessage(m *member, message *message) int {
+	p, block := message.in(m.form)
+	switch to := message.to; {
+	case to != nil && to.held[m] != nil:
+		*to.held[m] = c.placeOf(c.outbox().reserveForMessage())
+	case to != nil && !to.has(m):
+	case m.latest != nil:
+		*m.latest = append(*m.latest, c.placeOf(c.outbox().shareReplaceable(p, block)))
+	default:
+		c.outbox().share(p, block)
+		return len(p)
+	}
+	return 0
+}
+
+func (c *Conn) placeOf(s *segment) place { return place{s, c.transport.direct()} }
+
+// outboxOf returns the outbox that a place is in. StartTLS moves all queued output to the wire.
+func (c *Conn) outboxOf(p place) *outbox {
+	if p.plain && !c.transport.direct() {
+		return c.transport.wire()
+	}
+	return c.out
+}
+
+// keepOnlyNewest withdraws the messages of an AddLatest member that a newer one replaces.
+func (c *Conn) keepOnlyNewest(m *member) {
+	if m.latest == nil || len(*m.latest) == 0 {
+		return
+	}
+	queued := *m.latest
+	last := len(queued) - 1
+	for _, p := range queued[:last] {
+		c.outboxOf(p).withdraw(p.segment)
+	}
+	if *m.latest = append(queued[:0], queued[last]); cap(queued) > 8 {
+		*m.latest = slices.Clone(*m.latest)
+	}
+}
+
+// fillHeld puts a message of WriteIf, or nothing, in the place that was held for a newcomer.
+// It takes mu.
+func (c *Conn) fillHeld(p *place, message []byte) {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.catchUp(); p.segment != nil { // Otherwise c has left, or its writing has ended.
+		c.fillPlace(c.outboxOf(*p), p.segment, message)
+		c.recount()
+	}
+}
+
+// toleratedWaste is how much of the pages that c keeps alive may hold messages that it does
+// not wait for. Even a member that gets every message of a group shares its first and last
+// page with messages that it does not need.
+func (c *Conn) toleratedWaste() int64 { return int64(min(max(c.groups.len(), 1), 16)) * 2 * pageSize }

@@ -23,23 +23,30 @@ func (c *Conn) keptAlive() int64 {
 	return c.inputCharged + c.out.keptAlive() + c.transport.wire().keptAlive()
 }
 
-// held and evict make a Conn a holder. They take mu.
+// weigh and evict make a Conn a holder. They take mu.
 
-func (c *Conn) held() int64 {
+func (c *Conn) weigh() holding {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.keptAlive()
+	h := holding{kept: c.keptAlive()}
+	h.share = c.inputCharged + c.out.fairShare() + c.transport.wire().fairShare()
+	switch {
+	case 2*c.inputCharged > h.kept, !c.blocked && !c.hasOutput():
+		// An unfinished message makes no progress, and nor does output that cannot be offered yet.
+	case c.blocked:
+		h.since = c.refusedAt
+	default:
+		h.since = c.clock()
+	}
+	return h
 }
 
-// evict frees at least half of what the connection holds.
-func (c *Conn) evict() {
+func (c *Conn) evict(weighed int64, needed func() bool) {
 	c.mu.Lock()
 	defer c.settleAndUnlock()
-	before := c.keptAlive()
-	for range before/sendBudget + 1 { // Its output may be waiting only for its loop.
-		c.send()
-	}
-	if c.keptAlive() > before/2 {
+	tooMuch := func() bool { return c.keptAlive() > weighed/2 }
+	if c.stillHasAfterSending(tooMuch) && needed() {
 		c.abortWith(ErrMemoryLimit)
 	}
+	c.recount()
 }

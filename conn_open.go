@@ -189,6 +189,7 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	onLoop := c.ch.loop.InLoop()
 	c.mu.Lock()
 	defer c.unlock()
+	c.catchUp()
 	switch {
 	case !c.writable() || c.input != inputOpen:
 		return net.ErrClosed

@@ -124,14 +124,13 @@ const (
 type pending uint16
 
 const (
-	pendingSetup     pending = 1 << iota
-	pendingHandler           // SetHandler has been called, so the result of setup is not wanted.
-	pendingOpen              // OnOpen is to be called.
-	pendingOffer             // OnData is to get the input that it left, though no more has come.
-	pendingRead              // The socket may have input, or have connected. It is not watched for input until it has been read.
-	pendingEOF               // OnEOF is to be called.
-	pendingShutdown          // OnShutdown is to be called.
-	pendingBroadcast         // It stands in the loop's queue of senders.
+	pendingSetup    pending = 1 << iota
+	pendingHandler          // SetHandler has been called, so the result of setup is not wanted.
+	pendingOpen             // OnOpen is to be called.
+	pendingOffer            // OnData is to get the input that it left, though no more has come.
+	pendingRead             // The socket may have input, or have connected. It is not watched for input until it has been read.
+	pendingEOF              // OnEOF is to be called.
+	pendingShutdown         // OnShutdown is to be called.
 )
 
 // A loss is what the peer must be shown of output that was dropped.
@@ -255,7 +254,7 @@ const checked = raceEnabled || faultsEnabled
 // hold, or "". They hold whenever mu is free.
 func (c *Conn) brokenInvariant() string {
 	ended, atRest := c.stage >= broken, !c.scheduled && c.stage < broken
-	weight := c.out.weight() + c.transport.wire().weight()
+	weight := c.weight()
 	switch {
 	case c.sock() == noSocket && c.stage > connecting && c.stage < aborted:
 		return "there is a socket from the handshake until the end"
@@ -263,6 +262,8 @@ func (c *Conn) brokenInvariant() string {
 		return "a broken or aborted connection has a cause, and ends in a reset"
 	case ended && weight > 0:
 		return "a broken or aborted connection holds no output"
+	case c.out != nil && c.out.unpinned != nil:
+		return "all shared output is counted"
 	case c.stage >= aborted && c.inputCharged != 0:
 		return "an aborted connection counts for no memory"
 	case c.loss != lostNothing && (c.cause() == nil || c.writable()):

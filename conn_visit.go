@@ -79,7 +79,7 @@ func (c *Conn) needsVisit() bool {
 		c.delivering() && c.hasInput() ||
 		c.discarding() && c.has(pendingRead) ||
 		c.owesShutdown() ||
-		c.hasOutput() && !c.has(pendingBroadcast) ||
+		c.hasOutput() ||
 		c.canAdvanceClosing() || c.finished() ||
 		c.timeoutsNeedVisit() ||
 		c.interest != c.wantedInterest()

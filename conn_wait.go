@@ -45,7 +45,8 @@ func (c *Conn) allSent() bool { return c.out.empty() && c.transport.wire().empty
 // waitSent takes mu.
 func (c *Conn) waitSent(ctx context.Context) error {
 	c.mu.Lock()
-	defer c.mu.Unlock()
+	defer c.unlock()
+	c.catchUp()
 	if c.loss != lostNothing {
 		return c.cause()
 	}

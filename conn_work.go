@@ -74,8 +74,9 @@ func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte,
 	}
 	job := &goJob{c: c, request: bytes.Clone(request), work: work}
 	c.mu.Lock()
+	c.catchUp()
 	if !c.writable() {
-		c.mu.Unlock()
+		c.unlock()
 		return net.ErrClosed
 	}
 	job.ctx, job.place = c.workContext(), c.outbox().reserve()
@@ -130,7 +131,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	if err != nil && j.place.reserved() {
 		c.close(err)
 		c.loss = max(c.loss, lostOpenly)
-		if c.out.truncate(j.place) {
+		if j.place.reserved() && c.out.truncate(j.place) { // Closing may have found a failure, and dropped all.
 			c.loss = lostUnseen
 		}
 	} else {
@@ -154,7 +155,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
 	switch {
 	case !place.reserved(): // It has been dropped.
-	case box.exceeds(c.cfg.outputLimit):
+	case box.exceeds(int64(c.cfg.outputLimit)):
 		c.abortWith(ErrOutputLimit)
 	case cap(p) > 2*len(p)+minChunk && place != box.head:
 		box.fill(place, bytes.Clone(p)) // It may have a long wait.

@@ -3,6 +3,7 @@ package reactor
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"unsafe"
@@ -32,7 +33,7 @@ const (
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	atOnce := c.sendsAtOnce(len(p))
-	if !atOnce && c.scheduled && !c.blocked && c.writable() && int64(len(p)) <= c.room() && c.out.topUp(p) {
+	if !atOnce && c.scheduled && !c.blocked && c.writable() && int64(len(p)) <= c.room() && !c.mayHaveUnread() && c.out.topUp(p) {
 		c.mu.Unlock() // One more small reply changes no state.
 		return len(p), nil
 	}
@@ -57,6 +58,7 @@ func (c *Conn) sendsAtOnce(size int) bool {
 }
 
 func (c *Conn) write(p []byte, atOnce bool) error {
+	c.catchUp()
 	if !c.writable() {
 		return net.ErrClosed
 	}
@@ -86,12 +88,26 @@ func (c *Conn) makeWay(atOnce bool) (direct bool) {
 		if atOnce || c.out.inMemory >= int64(min(batchLimit, c.cfg.outputLimit)) {
 			c.send()
 		}
-		if c.out.exceeds(c.cfg.outputLimit) {
-			c.abortWith(ErrOutputLimit)
-		}
+		c.enforceOutputLimit(0)
 	}
 	return atOnce && c.takesDirect()
 }
+
+// enforceOutputLimit aborts the connection if a write found too much output queued. If that
+// write is in the outbox already, written is its size.
+func (c *Conn) enforceOutputLimit(written int) {
+	limit := min(int64(c.cfg.outputLimit), math.MaxInt64/2) + int64(written)
+	if !c.out.exceeds(limit) {
+		return
+	}
+	if c.stillHasAfterSending(func() bool { return c.out.exceeds(limit) }) {
+		c.abortWith(ErrOutputLimit)
+	}
+	c.recount()
+}
+
+// weight is what the watermarks are compared with.
+func (c *Conn) weight() int64 { return c.out.weight() + c.transport.wire().weight() }
 
 // room returns how far the outbox's weight can grow and pass no watermark or limit.
 func (c *Conn) room() int64 {
@@ -114,7 +130,7 @@ func (c *Conn) outbox() *outbox {
 // enqueued follows an addition to the outbox. If a visit is coming to send it,
 // the counts can wait for that.
 func (c *Conn) enqueued() {
-	if !c.scheduled && !c.has(pendingBroadcast) || c.blocked || c.out.weight()+c.transport.wire().weight() > int64(c.cfg.highMark) {
+	if !c.scheduled || c.blocked || c.weight() > int64(c.cfg.highMark) {
 		c.recount()
 	}
 }
@@ -142,6 +158,7 @@ func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	}
 	c.mu.Lock()
 	defer c.unlock()
+	c.catchUp()
 	if !c.writable() {
 		return net.ErrClosed
 	}
@@ -195,6 +212,7 @@ func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
 		default:
 			block := c.ch.loop.account.borrow(whole)
 			c.outbox().share(p, block)
+			c.out.pinShared()
 			block.release()
 		}
 	}
@@ -210,12 +228,10 @@ func skipSent(p []byte, sent *int) []byte {
 	return p[n:]
 }
 
-// smallestShared is about what it costs to keep track of a shared slice.
-const smallestShared = 256
-
 // beginVector is the start of a write of bufs. It returns their size, and how much
 // of that has gone straight to the kernel.
 func (c *Conn) beginVector(bufs [][]byte) (size, sent int, err error) {
+	c.catchUp()
 	if !c.writable() {
 		return 0, 0, net.ErrClosed
 	}
@@ -238,8 +254,11 @@ func (c *Conn) beginVector(bufs [][]byte) (size, sent int, err error) {
 	return size, sent, nil
 }
 
-// sendBudget is the most that a connection sends before others get a turn.
-const sendBudget = 1 << 20
+const (
+	sendBudget = 1 << 20         // the most that a connection sends before others get a turn
+	callCost   = sendBudget / 64 // the least that a system call takes from that budget
+	mostRounds = 16              // budgets that sendWhile may spend, which is more than a socket holds
+)
 
 // hasOutput reports whether send would do something.
 func (c *Conn) hasOutput() bool {
@@ -251,8 +270,14 @@ func (c *Conn) flushed() bool {
 	return (c.stage == established || c.stage == failing) && c.out.empty() && c.transport.wire().empty()
 }
 
-// send gives the kernel as much output as it will take.
+// send gives the kernel as much output as it will take, up to the budget.
 func (c *Conn) send() {
+	c.sendSome()
+	c.recount()
+}
+
+// sendSome is send for a caller that will call recount.
+func (c *Conn) sendSome() {
 	for budget := sendBudget; budget > 0; {
 		box := c.prepareSend()
 		if box == nil {
@@ -261,9 +286,26 @@ func (c *Conn) send() {
 		n, offered, err := c.sock().sendFront(box)
 		box.consume(n)
 		c.completeSend(n, offered, err)
-		budget -= n
+		budget -= max(n, callCost)
 	}
-	c.recount()
+}
+
+// sendWhile sends past the budget, until tooMuch is false or the kernel refuses. The caller
+// must call recount.
+func (c *Conn) sendWhile(tooMuch func() bool) {
+	for round := 0; round < mostRounds && c.hasOutput() && tooMuch(); round++ {
+		c.sendSome()
+	}
+}
+
+// stillHasAfterSending comes before a connection is aborted for its output. It asks the kernel
+// again, since a socket that was full may have emptied. The caller must call recount.
+func (c *Conn) stillHasAfterSending(tooMuch func() bool) bool {
+	if tooMuch() {
+		c.blocked = false
+		c.sendWhile(tooMuch)
+	}
+	return tooMuch()
 }
 
 // prepareSend returns the outbox whose front is to be sent now, or nil.
@@ -288,10 +330,14 @@ func (c *Conn) completeSend(n, offered int, err error) {
 		c.bytesOut += int64(n)
 		c.ch.loop.counters.bytesOut.Add(int64(n))
 		c.noteSent()
+		c.refusedAt = 0
 	}
 	switch {
 	case err == errWouldBlock || err == nil && n < offered:
 		c.blocked = true
+		if c.refusedAt == 0 {
+			c.refusedAt = c.clock()
+		}
 	case err == errShortFile:
 		c.abortWith(err)
 	case err != nil:

@@ -363,14 +363,14 @@ func TestABurstCostsOneSendForEachMember(t *testing.T) {
 		g.Add(c)
 		peers = append(peers, p)
 	}
-	fallsAsleep(t, s.r.Loops()[1])
+	release := hold(t, s.r.Loops()[1]) // It would start on the first message.
 	calls := countCalls(t, func() {
 		onLoop(t, s.r.Loops()[0], func() {
 			for message := range slices.Chunk(noise(burst*256), 256) {
 				g.Write(message)
-				time.Sleep(100 * time.Microsecond) // The other loop must not start on half a burst.
 			}
 		})
+		release()
 		for _, p := range peers {
 			sameBytes(t, p.read(burst*256), noise(burst*256))
 		}

@@ -2,9 +2,11 @@ package reactor
 
 import (
 	"bytes"
+	"context"
+	"iter"
 	"slices"
 	"sync"
-	"weak"
+	"sync/atomic"
 )
 
 // A Group sends each message to all its members, and holds it once however many
@@ -13,214 +15,264 @@ import (
 // are safe from any goroutine.
 //
 // All members get a group's messages in one order. Each message also keeps its
-// place among a member's own Writes, files, replies and Close, as if Write had
-// been called on that member.
+// place among a member's own Writes, files, replies and Close, and among the messages
+// of its other groups, as if Write had been called on that member.
 //
-// A member's failure is not the publisher's error. One that lags past its
-// [WithOutputLimit] is aborted alone, so none ever misses a message in silence.
-// A member whose writing has ended, by Close say, is skipped: so stop the
+// A member's failure is not the publisher's error. A member that lags past its
+// [WithOutputLimit] is aborted alone, so none ever misses a message in silence. Only
+// output that the kernel has refused counts towards that limit, or makes a member
+// congested. A member whose writing has ended, by Close say, is skipped: so stop the
 // publishers before a Shutdown that is to deliver all their messages.
 //
-// A Group never slows its publishers. Members usually call [Conn.ThrottleBy] with
+// A slow member never slows a publisher. Members usually call [Conn.ThrottleBy] with
 // no sinks.
 type Group struct {
-	// publishing is held while a message is queued for the members, and so makes the
-	// one order. Its holder may take mu, or a Conn's lock.
-	publishing sync.Mutex
-	latest     weak.Pointer[pack] // An idle group keeps no memory.
-	skips      bool               // WriteIf has left a member out.
+	// Written under mu, and read without it.
+	size         atomic.Int32
+	wantsVariant atomic.Int32 // how many members prefer a message's variant
 
-	// mu guards what follows. Its holder may take a Conn's lock. Joining and leaving
-	// need only this one, and so never wait for a publisher.
-	mu       sync.Mutex
-	members  []*member
-	snapshot []*member // a copy of members that is never changed, or nil
-	joins    uint64
-}
-
-// A member is one connection's place in one Group.
-type member struct {
-	// Fixed.
-	c      *Conn
-	g      *Group
-	joined uint64 // g.joins, when it did
-
-	index int32 // in g.members; guarded by g.mu
-	left  bool  // guarded by c.mu
+	// mu is held while a message is appended to the feeds, and so makes the one order.
+	// Its holder takes no lock but a feedSet's.
+	mu        sync.Mutex
+	feeds     []*feed // one for each loop that has members
+	pages     [forms]pager
+	snapshot  []*member // a list of the members that is never changed, or nil
+	joins     uint64
+	freeSlots []int32
 }
 
 // Add makes c a member, in constant time. It does nothing if c is one already, or
 // has closed. To confirm a subscription, Write a small reply and then Add, in one
 // callback: no message overtakes the reply, which leaves when the callback returns.
-func (g *Group) Add(c *Conn) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	m := &member{c: c, g: g, joined: g.joins + 1, index: int32(len(g.members))}
-	if c.join(m) {
-		g.members, g.snapshot, g.joins = append(g.members, m), nil, m.joined
-	}
-}
+func (g *Group) Add(c *Conn) { c.join(g, nil) }
 
-// Remove ends c's membership, in constant time. Messages that are already queued
-// for c are still sent. A connection that closes leaves by itself, before OnClose.
-func (g *Group) Remove(c *Conn) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	m := c.leave(g)
-	if m == nil {
-		return
-	}
-	last := len(g.members) - 1
-	moved := g.members[last]
-	g.members[m.index], moved.index = moved, m.index
-	g.members[last], g.members, g.snapshot = nil, g.members[:last], nil
-	if last < cap(g.members)/4 {
-		g.members = append([]*member(nil), g.members...)
-	}
-}
+// AddLatest is Add for a group in which each message replaces the one before, as
+// prices and positions do. While the kernel refuses c's output, c is owed only the
+// group's newest message. It gets whole messages, in order, and always the last one,
+// even at Close. They do not count towards its output limit.
+//
+// Give c [WithUnsentLimit] as well. Without that, the kernel takes megabytes of stale
+// messages before it refuses any.
+func (g *Group) AddLatest(c *Conn) { c.join(g, new([]place)) }
+
+// Remove ends c's membership, in constant time. Messages that were written before
+// the call are still sent to c. A connection that closes leaves by itself, before OnClose.
+func (g *Group) Remove(c *Conn) { c.leave(g) }
 
 // Len returns the number of members.
-func (g *Group) Len() int {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return len(g.members)
-}
+func (g *Group) Len() int { return int(g.size.Load()) }
 
-// current returns the members, and how many have ever joined.
-func (g *Group) current() (members []*member, joins uint64) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.snapshot == nil {
-		g.snapshot = slices.Clone(g.members)
+// Members returns the connections that are members when the range begins, in no
+// particular order. No lock is held during the range, so its body may use the Group.
+func (g *Group) Members() iter.Seq[*Conn] {
+	return func(yield func(*Conn) bool) {
+		g.mu.Lock()
+		members := g.members()
+		g.mu.Unlock()
+		for _, m := range members {
+			if !yield(connOf(m)) {
+				return
+			}
+		}
 	}
-	return g.snapshot, g.joins
 }
 
-// Write queues p for every member, and returns len(p) and nil. It never blocks and
-// never keeps p. Each loop then sends to its own members, with one system call
-// for all that a member has waiting.
+// Write appends a copy of p to the group's log, and returns len(p) and nil. Its cost does
+// not grow with the number of members. Each loop then sends to its own members, with
+// one system call for all that a member has waiting. Groups take turns on a loop.
 //
-// If the loops fall behind, Write does some of their sending: for a few of the
-// members that p would congest, and for all that are past their output limit. In a
-// large group that takes long, so limit the rate at which you publish.
+// Write never waits for a peer. But if a loop is more than 1 MiB behind, or the memory
+// limit has no room for the log, Write does a share of that loop's sending, which in a
+// large group takes long. A publisher avoids that by heeding [Group.Behind].
 func (g *Group) Write(p []byte) (int, error) {
-	if len(p) > 0 {
-		g.publishing.Lock()
-		defer g.publishing.Unlock()
-		members, _ := g.current()
-		g.deliver(p, members, true)
-	}
+	g.publish(p, nil, nil)
 	return len(p), nil
 }
 
 // WriteIf is Write for the members for which want returns true: all but the
 // sender, say, or those that are not Congested. want runs on the caller's
-// goroutine, before WriteIf returns, with no lock held. A nil want is an error.
-//
-// After a burst that passes the high watermark, even a member whose peer keeps up
-// can be Congested until its loop has sent it.
+// goroutine, once for each member, before WriteIf returns, with no lock held. A nil
+// want is an error.
 func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 	if want == nil {
 		return 0, errNoFunc
 	}
-	if len(p) == 0 {
-		return 0, nil
-	}
-	asked, joins := g.current()
-	chosen := chosenPool.Get().(*[]*member)
-	for _, m := range asked {
-		if want(m.c) {
-			*chosen = append(*chosen, m)
-		}
-	}
-
-	g.publishing.Lock()
-	g.skips = g.skips || len(*chosen) < len(asked)
-	g.deliver(p, *chosen, 2*len(*chosen) >= len(asked)) // A message for a few would only fill the others' pack.
-	newcomers := g.holdPlaces(joins)
-	g.publishing.Unlock()
-	clear(*chosen)
-	*chosen = (*chosen)[:0]
-	chosenPool.Put(chosen)
-
-	defer func() { // If want panics, the places must not hold up their outboxes for ever.
-		for _, place := range newcomers {
-			place.fill(nil)
-		}
-	}()
-	for ; len(newcomers) > 0; newcomers = newcomers[1:] {
-		var message []byte
-		if want(newcomers[0].c) {
-			message = bytes.Clone(p)
-		}
-		newcomers[0].fill(message)
-	}
+	g.publish(p, nil, want)
 	return len(p), nil
 }
 
-var chosenPool = sync.Pool{New: func() any { return new([]*member) }}
-
-// holdPlaces keeps a message's place for those who joined while want was running.
-// They may have had a message that comes before it, and would see a gap.
-func (g *Group) holdPlaces(since uint64) (places []heldPlace) {
-	members, joins := g.current()
-	if joins == since {
-		return nil
-	}
-	for _, m := range members {
-		if m.joined > since {
-			if place, ok := m.c.holdPlace(m); ok {
-				places = append(places, place)
-			}
-		}
-	}
-	return places
+// Behind reports whether some loop has over 256 KiB of the group's messages still to
+// offer to its members. A message counts for at least 64 bytes. A slow peer does not put
+// a group behind. A connection whose input is published is paced like this:
+//
+//	if g.Behind() {
+//		return c.Await(g.Wait, func(err error) error { return err })
+//	}
+func (g *Group) Behind() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.ContainsFunc(g.feeds, (*feed).behind)
 }
 
-// publisherSends is for how many members one message's publisher sends what is waiting,
-// rather than congest them. In a large group, doing so for all would stop its loop.
-const publisherSends = 8
+// Wait blocks until every loop has offered its members all that was written before the
+// call, or returns ctx's error if ctx ends first. It does not wait for any peer to read.
+// It is for goroutines: on a loop it returns an error, as [Conn.WaitSent] does.
+func (g *Group) Wait(ctx context.Context) error {
+	if anyLoopInCallback() && loopOf(goroutineID()) != nil {
+		return errOnLoop
+	}
+	var ends []<-chan struct{}
+	g.mu.Lock()
+	for _, f := range g.feeds {
+		if end := f.whenServed(); end != nil {
+			ends = append(ends, end)
+		}
+	}
+	g.mu.Unlock()
+	for _, end := range ends {
+		select {
+		case <-end:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
 
 // publish is Write, or WriteIf if want is not nil. Members that prefer a variant of the
-// message may get what variant returns instead of p. variant may be nil, or return nil.
-func (g *Group) publish(p []byte, variant func() []byte, want func(*Conn) bool) (err error) {
-	if want == nil {
-		_, err = g.Write(p)
-	} else {
-		_, err = g.WriteIf(p, want)
-	}
-	return err
-}
-
-// preferVariant comes before c joins any group. It takes mu.
-func (c *Conn) preferVariant() {}
-
-// deliver needs g.publishing.
-func (g *Group) deliver(p []byte, members []*member, mayPack bool) {
-	if len(members) == 0 {
+// message get what variant returns instead of p. variant may be nil, or return nil. It is
+// called at most once, with no lock held.
+func (g *Group) publish(p []byte, variant func() []byte, want func(*Conn) bool) {
+	if len(p) == 0 || g.Len() == 0 {
 		return
 	}
-	in := g.latest.Value()
-	switch {
-	case !mayPack || len(p) > largeWrite || len(members) == 1:
-		in = &pack{buf: make([]byte, 0, len(p))}
-	case in == nil || cap(in.buf)-len(in.buf) < len(p):
-		// A pack is never larger than a copy for each member would be.
-		in = &pack{buf: make([]byte, 0, min(len(p)*min(len(members), maxChunk), maxChunk))}
-		in.skipped = g.skips
-		g.latest = weak.Make(in)
+	var to *audience
+	if want != nil {
+		to = g.ask(want)
 	}
-	in.buf = append(in.buf, p...)
-	message := in.buf[len(in.buf)-len(p):]
+	var contents [forms]content
+	contents[plainForm] = newContent(p)
+	if variant != nil && g.wantsVariant.Load() > 0 {
+		contents[variantForm] = newContent(variant())
+	}
 
-	asleep, sendsLeft := make([]*Loop, 0, 16), publisherSends
+	g.mu.Lock()
+	recipients := g.Len()
+	if to != nil {
+		g.holdPlaces(to)
+		recipients = to.size
+	}
+	for form := range contents {
+		g.pages[form].store(&contents[form], recipients)
+	}
+	var m *message
+	written := make([]appended, 0, 8)
+	for _, f := range g.feeds {
+		if m == nil || !m.paidBy(&f.loop.account) {
+			m = newMessage(&contents, to, &f.loop.account)
+		}
+		written = append(written, f.append(m))
+	}
+	g.mu.Unlock()
+
+	for _, w := range written {
+		w.wakeLoop()
+	}
+	if to != nil {
+		askNewcomers(to.held, p, want)
+	}
+	for _, w := range written {
+		w.assistLoop()
+	}
+}
+
+// ask returns the members that want a message.
+func (g *Group) ask(want func(*Conn) bool) *audience {
+	g.mu.Lock()
+	members, to := g.members(), newAudience(g.Len()+len(g.freeSlots), g.joins)
+	g.mu.Unlock()
 	for _, m := range members {
-		if m.c.enqueueBroadcast(m, in, message, &sendsLeft) && !slices.Contains(asleep, m.c.ch.loop) {
-			asleep = append(asleep, m.c.ch.loop)
+		if want(connOf(m)) {
+			to.add(m)
 		}
 	}
-	wakeForSends(asleep, len(members))
-	for _, block := range in.blocks {
-		block.payer.budget.enforce()
+	return to
+}
+
+// holdPlaces keeps a message's place for those who joined while want was running.
+// They may have had a message that comes before it, and would see a gap. It needs mu.
+func (g *Group) holdPlaces(to *audience) {
+	if g.joins == to.askedAt {
+		return
 	}
+	to.held = make(map[*member]*place)
+	for _, m := range g.members() {
+		if m.joined > to.askedAt {
+			to.held[m] = new(place)
+		}
+	}
+}
+
+// askNewcomers fills the places that were held.
+func askNewcomers(held map[*member]*place, p []byte, want func(*Conn) bool) {
+	defer func() { // If want panics, the places must not hold up their outboxes for ever.
+		for m, place := range held {
+			connOf(m).fillHeld(place, nil)
+		}
+	}()
+	for m, place := range held {
+		if c := connOf(m); want(c) {
+			c.fillHeld(place, bytes.Clone(p))
+		}
+	}
+}
+
+// members returns a list that is never changed. It needs mu.
+func (g *Group) members() []*member {
+	if g.snapshot == nil {
+		g.snapshot = make([]*member, 0, g.Len())
+		for _, f := range g.feeds {
+			g.snapshot = append(g.snapshot, f.members...)
+		}
+	}
+	return g.snapshot
+}
+
+// enrol puts a new member at the end of its loop's feed. It takes mu.
+func (g *Group) enrol(m *member) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	i := slices.IndexFunc(g.feeds, func(f *feed) bool { return f.loop == m.ch.loop })
+	if i < 0 {
+		i, g.feeds = len(g.feeds), append(g.feeds, newFeed(m.ch.loop, g))
+	}
+	m.slot = g.size.Load()
+	if last := len(g.freeSlots) - 1; last >= 0 {
+		m.slot, g.freeSlots = g.freeSlots[last], g.freeSlots[:last]
+	}
+	g.joins++
+	m.joined = g.joins
+	g.feeds[i].add(m)
+	g.count(m, +1)
+}
+
+// dismiss undoes enrol. It takes mu.
+func (g *Group) dismiss(m *member) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if m.feed.remove(m); len(m.feed.members) == 0 {
+		g.feeds = slices.DeleteFunc(g.feeds, func(f *feed) bool { return f == m.feed })
+	}
+	g.freeSlots = append(g.freeSlots, m.slot)
+	if g.count(m, -1); g.Len() == 0 {
+		g.freeSlots = nil
+	}
+}
+
+func (g *Group) count(m *member, delta int32) {
+	g.size.Add(delta)
+	if m.form == variantForm {
+		g.wantsVariant.Add(delta)
+	}
+	g.snapshot = nil
 }

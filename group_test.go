@@ -12,7 +12,6 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"runtime"
 	"slices"
 	"sync"
@@ -221,31 +220,6 @@ func TestTheMemoryLimitSparesAMemberWhoseLongBurstTheKernelTakes(t *testing.T) {
 	sameBytes(t, p.read(len(burst)), burst)
 }
 
-func TestAPublisherSendsForOnlyAFewMembersOfALargeGroup(t *testing.T) {
-	s := serveOn(t, newReactor(t, reactor.WithLoops(1)), "tcp", reactor.Handler{}, reactor.WithWatermarks(0, 3*KiB))
-	var g reactor.Group
-	var peers []peer
-	for range 100 {
-		p, c := s.connect()
-		g.Add(c)
-		peers = append(peers, p)
-	}
-	burst, sentTo := noise(4*KiB), 0
-	onLoop(t, s.r.Loops()[0], func() {
-		g.Write(burst[:2*KiB])
-		g.Write(burst[2*KiB:])
-		for c := range s.r.Conns() {
-			if c.Buffered() < len(burst) {
-				sentTo++
-			}
-		}
-	})
-	equal(t, sentTo, 8)
-	for _, p := range peers {
-		sameBytes(t, p.read(len(burst)), burst)
-	}
-}
-
 func TestAStalledMemberThatIsMostlySkippedKeepsLittleAlive(t *testing.T) {
 	s := serve(t, reactor.Handler{})
 	var g reactor.Group
@@ -295,30 +269,6 @@ func TestMembersThatAreBehindOnALargeMessageStillShareTheNext(t *testing.T) {
 		g.Write(message)
 	}
 	atMost(t, s.r.Stats().Memory, 7*MiB)
-}
-
-func TestALoggerMayPublish(t *testing.T) {
-	var g reactor.Group
-	published := make(chan error, 1)
-	front := newReactor(t, onLog(func() { published <- errOf(g.Write([]byte("news"))) }))
-	pc := must(front.ListenPacket("udp", loopback, func(pc *reactor.PacketConn, _ reactor.Packet) {
-		pc.WriteTo([]byte("x"), netip.MustParseAddrPort("127.0.0.1:0")) // In a batch, the refusal is logged after the callbacks.
-	}))
-	s := serve(t, reactor.Handler{})
-	var p peer
-	for range 64 {
-		var c *reactor.Conn
-		p, c = s.connect()
-		g.Add(c)
-	}
-	fallsAsleep(t, s.r.Loops()[0])
-	defer hold(t, newLoop(t))() // Some loop is in a callback, so Write asks who is publishing.
-	release, client := hold(t, pc.Loop()), dial(t, pc.LocalAddr())
-	client.send("one")
-	client.send("two")
-	release()
-	ok(t, await(t, published))
-	p.expect("news")
 }
 
 func TestTinyMessagesFromTwoGroupsCannotOutgrowTheOutputLimit(t *testing.T) {

@@ -39,6 +39,7 @@ type Loop struct {
 	localAddrs addrCache
 	configs    configCache
 	workers    workers
+	feeds      feedSet
 
 	// The holder of mu takes no lock but the poller's, and calls no user's function.
 	mu          sync.Mutex
@@ -50,7 +51,6 @@ type Loop struct {
 	pollTime    time.Time
 	tasks       fifo[func()]
 	visits      fifo[*Channel] // those that have asked for one
-	sends       fifo[sender]
 	wheel       *wheel[timerJob]
 	channels    slotTable[Channel]
 	sockets     int           // channels that Shutdown waits for
@@ -68,7 +68,6 @@ type Loop struct {
 	pipe       pipe
 	stalls     *stallWatch // or nil
 	badHeaders quietLog
-	toWake     []*Loop // when the present callback returns
 
 	// Loop only, for finding a connection that spins.
 	callbacks, checkedWork, emptyVisits int64
@@ -206,7 +205,7 @@ func (l *Loop) maySleep() (until int64, ok bool) {
 
 // hasWork needs l.mu.
 func (l *Loop) hasWork() bool {
-	return l.tasks.len()+l.visits.len()+l.sends.len() > 0 || l.wheel.next() <= l.now
+	return l.tasks.len()+l.visits.len() > 0 || !l.feeds.idle() || l.wheel.next() <= l.now
 }
 
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {

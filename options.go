@@ -87,14 +87,16 @@ func WithBusyPoll(d time.Duration) Option {
 
 // WithMemoryLimit limits Stats.Memory: the input and output that all the
 // connections of a Reactor, or of a Loop on its own, hold together. Past the
-// limit, those that keep the most alive are aborted with [ErrMemoryLimit] until it
-// is met. It is overshot by at most a quarter, or by one Write. A connection that
-// holds nothing is never touched, and one is spared if the kernel will take at
-// least half of what it holds. The default, 0, is no limit.
+// limit, connections are aborted with [ErrMemoryLimit] until seven eighths of it are in
+// use. It is overshot by at most a quarter, or by one Write. The default, 0, is no limit.
+//
+// Those that have made no progress for longest go first, and of them those that keep
+// the most alive. A connection that holds nothing is never touched, and one is spared
+// if the kernel will take at least half of what it holds. One that is reading goes only
+// if the stalled hold less than half of the memory, or if it has a quarter of the limit itself.
 //
 // A shared message counts once towards the limit, but each connection that waits for
-// it keeps all of it alive. So at the limit, a message that is larger than what any
-// other connection holds can abort a whole group.
+// it keeps all of it alive. So a message of over half the limit can abort a whole group.
 func WithMemoryLimit(bytes int64) Option {
 	return Option{"WithMemoryLimit", func(cfg *loopConfig) error { return setAtLeast(&cfg.memoryLimit, bytes, 0) }}
 }

@@ -69,10 +69,9 @@ func WithInputLimit(n int) SocketOption {
 }
 
 // WithOutputLimit aborts a connection with [ErrOutputLimit] if a Write finds
-// more than n bytes queued. The largest queued Write does not count, so one
-// message of any size is fine. Keep n well above the high watermark. Shared
-// messages that are not neighbours in memory count for 64 bytes at least, once
-// there are thousands. The default is 64 MiB.
+// more than n bytes queued that the kernel will not take. The largest queued Write
+// does not count, so one message of any size is fine. Keep n well above the high
+// watermark. The default is 64 MiB.
 func WithOutputLimit(n int) SocketOption {
 	return SocketOption{"WithOutputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.outputLimit, n, 1) }}
 }

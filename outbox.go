@@ -7,17 +7,21 @@ import (
 // An outbox is a connection's output, in order. The methods that only read or
 // remove take a nil outbox for an empty one.
 type outbox struct {
-	head, tail *segment
-	largest    *segment // where exceeds last found the largest write
-	inMemory   int64
-	inFiles    int64
-	upkeep     int64 // of all the segments
-	kept       int64 // the memory that it keeps alive, shared or not
-	sparse     int64 // how much of that is in packs whose group skips members
-	shared     int   // how many segments are
-	nextChunk  int   // the least size of the next chunk
-	account    *account
-	reported   int64 // its share of account.queued
+	head, tail  *segment
+	largest     *segment // where exceeds last found the largest write
+	inMemory    int64
+	inFiles     int64
+	upkeep      int64 // of all the segments
+	kept        int64 // the memory that it keeps alive, shared or not
+	replaceable int64 // how much of inMemory is in replaceable messages
+	nextChunk   int   // the least size of the next chunk
+	account     *account
+	reported    int64 // its share of account.queued
+
+	// These are about shared bytes.
+	pins     map[*sharedBlock]int // for each block that it may have more than once, the sum of segment.pinned
+	waste    int64                // the bytes that it keeps alive in blocks of messages, but does not need
+	unpinned *segment             // the first that pinShared has yet to see, or nil
 }
 
 // An idle connection has no outbox.
@@ -31,7 +35,7 @@ func newOutbox(a *account) *outbox {
 
 // recycle needs an outbox that is empty, and has reported so.
 func (o *outbox) recycle() {
-	o.account = nil
+	o.account, o.pins = nil, nil
 	outboxPool.Put(o)
 }
 
@@ -70,14 +74,16 @@ func (o *outbox) keptAlive() int64 {
 	return o.kept
 }
 
-// keepsMoreThanItUses reports whether most of that memory holds others' messages.
-func (o *outbox) keepsMoreThanItUses() bool { return o != nil && o.sparse > 2*(o.inMemory+maxChunk) }
-
 // expect says that writes of size bytes in all are coming, so that they take one chunk.
 func (o *outbox) expect(size int) { o.nextChunk = size }
 
 // write appends a copy of p, which is not empty.
 func (o *outbox) write(p []byte) {
+	o.copyShortTail()
+	o.copyIn(p)
+}
+
+func (o *outbox) copyIn(p []byte) {
 	if len(p) > maxChunk {
 		o.push(&segment{kind: segmentLarge, buf: append([]byte(nil), p...), largest: len(p)})
 		return
@@ -105,56 +111,6 @@ func (o *outbox) topUp(p []byte) bool {
 	s.buf, s.largest = append(s.buf, p...), max(s.largest, len(p))
 	o.inMemory += int64(len(p))
 	return true
-}
-
-// share appends p, which is not empty and lies in block, without copying it.
-func (o *outbox) share(p []byte, block *sharedBlock) {
-	if o.extends(p) {
-		return
-	}
-	s := sharedSegments.Get().(*segment)
-	*s = segment{kind: segmentShared, buf: p, largest: len(p), block: block, keepsBlock: true}
-	block.retain()
-	if earlier := o.latelyIn(block); earlier != nil && earlier.keepsBlock {
-		earlier.keepsBlock = false // The block lives until the last of them has left.
-	} else {
-		o.keep(block, block.size)
-	}
-	o.shared++
-	o.push(s)
-}
-
-// keep counts n more bytes of block as kept alive, or fewer if n is negative.
-func (o *outbox) keep(block *sharedBlock, n int64) {
-	o.kept += n
-	if block.pack != nil && block.pack.skipped {
-		o.sparse += n
-	}
-}
-
-// extends adds p to the last segment if it follows that in a pack, and reports
-// whether it did.
-func (o *outbox) extends(p []byte) bool {
-	if o.empty() {
-		return false
-	}
-	s := o.tail
-	if s.kind != segmentShared || s.block.pack == nil || cap(s.buf) == len(s.buf) || &s.buf[:len(s.buf)+1][len(s.buf)] != &p[0] {
-		return false
-	}
-	s.buf, s.largest = s.buf[:len(s.buf)+len(p)], max(s.largest, len(p))
-	o.inMemory += int64(len(p))
-	return true
-}
-
-// latelyIn returns the latest of the last few segments that lies in block, or nil.
-func (o *outbox) latelyIn(block *sharedBlock) *segment {
-	for s, n := o.tail, 0; s != nil && n < 4; s, n = s.prev, n+1 {
-		if s.block == block {
-			return s
-		}
-	}
-	return nil
 }
 
 // endWrite says that the last size bytes were one write.
@@ -189,6 +145,13 @@ func (o *outbox) reserve() *segment {
 	return s
 }
 
+// reserveForMessage appends a place for a Group's message.
+func (o *outbox) reserveForMessage() *segment {
+	s := o.reserve()
+	s.forMessage = true
+	return s
+}
+
 // moveTo gives all the segments to an empty outbox of the same account.
 func (o *outbox) moveTo(to *outbox) {
 	if o != nil {
@@ -200,7 +163,7 @@ func (o *outbox) moveTo(to *outbox) {
 func (o *outbox) fill(s *segment, p []byte) {
 	s.kind, s.buf, s.largest, s.upkeep = segmentReply, p, len(p), replyUpkeep
 	if len(p) == 0 {
-		s.kind, s.buf = segmentMark, nil
+		s.kind, s.buf, s.forMessage = segmentMark, nil, false
 	}
 	o.charge(s.memory())
 	o.inMemory, o.upkeep = o.inMemory+int64(len(p)), o.upkeep+replyUpkeep
@@ -209,7 +172,7 @@ func (o *outbox) fill(s *segment, p []byte) {
 // passMarks lets go of the marks that have been reached.
 func (o *outbox) passMarks() {
 	for !o.empty() && o.head.kind == segmentMark {
-		o.pop()
+		o.remove(o.head, true)
 	}
 }
 
@@ -241,42 +204,25 @@ func (o *outbox) consume(n int) {
 			part := min(n, len(s.bytes()))
 			s.sent, o.inMemory = s.sent+part, o.inMemory-int64(part)
 			s.largest = min(s.largest, len(s.bytes()))
+			if s.kind == segmentReplaceable {
+				o.replaceable -= int64(part)
+			}
 			n, finished = n-part, s.sent == len(s.buf)
 		}
 		if finished {
-			o.pop()
+			o.remove(s, true)
 		}
 	}
-}
-
-func (o *outbox) pop() {
-	s := o.head
-	o.head = s.next
-	if o.head == nil {
-		o.tail = nil
-	} else {
-		o.head.prev = nil
-	}
-	o.release(s, true)
 }
 
 // truncate drops from and all behind it. It reports whether that lost anything
 // other than replies.
 func (o *outbox) truncate(from *segment) (lost bool) {
-	o.tail = from.prev
-	if o.tail == nil {
-		o.head = nil
-	} else {
-		o.tail.next = nil
-	}
 	for from != nil {
 		s := from
 		from = s.next
-		lost = lost || s.kind < segmentReply || s.kind == segmentFile
-		if earlier := o.latelyIn(s.block); s.keepsBlock && earlier != nil && !earlier.keepsBlock {
-			earlier.keepsBlock, s.keepsBlock = true, false // That one is now the last in the block.
-		}
-		o.release(s, false)
+		lost = lost || s.kind < segmentReply || s.kind == segmentFile || s.forMessage
+		o.remove(s, false)
 	}
 	return lost
 }
@@ -287,26 +233,43 @@ func (o *outbox) clear() {
 	}
 }
 
-func (o *outbox) release(s *segment, sent bool) {
-	s.next, s.prev = nil, nil
-	o.inMemory, o.upkeep = o.inMemory-int64(len(s.bytes())), o.upkeep-int64(s.upkeep)
-	if s.file != nil {
-		o.inFiles -= s.file.n
+func (o *outbox) unlink(s *segment) {
+	if s.prev == nil {
+		o.head = s.next
+	} else {
+		s.prev.next = s.next
+	}
+	if s.next == nil {
+		o.tail = s.prev
+	} else {
+		s.next.prev = s.prev
+	}
+	if o.unpinned == s {
+		o.unpinned = s.next
 	}
 	if o.largest == s {
 		o.largest = nil
+	}
+	s.next, s.prev = nil, nil
+}
+
+// remove takes out a segment that has been sent, or never will be.
+func (o *outbox) remove(s *segment, sent bool) {
+	o.unlink(s)
+	o.inMemory, o.upkeep = o.inMemory-int64(len(s.bytes())), o.upkeep-int64(s.upkeep)
+	if s.file != nil {
+		o.inFiles -= s.file.n
 	}
 	if s.left != nil {
 		s.left(sent)
 	}
 	o.charge(-s.memory())
+	o.setPinned(s, 0)
 	switch s.kind {
+	case segmentReplaceable:
+		o.replaceable -= int64(len(s.bytes()))
+		*s = segment{kind: segmentDropped}
 	case segmentShared:
-		o.shared--
-		if s.keepsBlock {
-			o.keep(s.block, -s.block.size)
-		}
-		s.block.release()
 		*s = segment{}
 		sharedSegments.Put(s)
 	case segmentChunk:
@@ -317,15 +280,12 @@ func (o *outbox) release(s *segment, sent bool) {
 }
 
 // exceeds reports whether more than limit bytes are in memory, not counting
-// the largest write. So many small shared pieces that they take more count too.
-func (o *outbox) exceeds(limit int) bool {
+// the largest write or replaceable messages.
+func (o *outbox) exceeds(limit int64) bool {
 	if o == nil {
 		return false
 	}
-	if o.shared > max(limit/64, 4096) {
-		return true
-	}
-	over := o.inMemory - int64(limit)
+	over := o.inMemory - o.replaceable - limit
 	if over <= 0 || o.largest != nil && int64(o.largest.largest) >= over {
 		return false
 	}

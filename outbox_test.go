@@ -25,7 +25,7 @@ func FuzzOutbox(f *testing.F) {
 		}
 		var memory account
 		new(budget).open(&memory)
-		o, packed := outbox{account: &memory}, &pack{buf: make([]byte, 0, maxChunk)}
+		o, packed := outbox{account: &memory}, newPage(make([]byte, 0, 4<<10), blockOfMessages)
 		var want []item
 		for script = script[:min(len(script), 600)]; len(script) >= 2; script = script[2:] {
 			arg := int(script[1])
@@ -35,11 +35,12 @@ func FuzzOutbox(f *testing.F) {
 			case op == 10:
 				block := memory.borrow(p)
 				o.share(p, block)
+				o.pinShared()
 				block.release()
 				want = append(want, item{p: p})
 			case op > 10: // A message for a group, which this member sometimes skips.
 				if p = p[:1+arg]; len(packed.buf)+len(p) > cap(packed.buf) {
-					packed = &pack{buf: make([]byte, 0, maxChunk)}
+					packed = newPage(make([]byte, 0, 4<<10), blockOfMessages)
 				}
 				if packed.buf = append(packed.buf, p...); op < 13 {
 					o.share(packed.buf[len(packed.buf)-len(p):], packed.blockFor(&memory))
@@ -77,18 +78,20 @@ func FuzzOutbox(f *testing.F) {
 			}
 
 			total, largest := 0, 0
-			if got, want := memory.memory.Load(), memoryOf(&o); got != want {
-				t.Fatalf("the account has %d bytes, want %d", got, want)
+			o.pinShared()
+			o.copySparse(0)
+			if got, want := memory.memory.Load(), memoryOf(&o); got != want || o.kept != want {
+				t.Fatalf("the account has %d bytes and the outbox %d, want %d", got, o.kept, want)
 			}
 			for _, it := range want {
 				total, largest = total+len(it.p), max(largest, len(it.p))
 			}
 			// A write that has partly left may still be spared in full, up to a chunk.
-			if o.size() != int64(total) || o.exceeds(total-largest) || total-largest > maxChunk && !o.exceeds(total-largest-maxChunk-1) {
+			if o.size() != int64(total) || o.exceeds(int64(total-largest)) || total-largest > maxChunk && !o.exceeds(int64(total-largest-maxChunk-1)) {
 				t.Fatalf("size %d, or the limit, is wrong for %d bytes of which %d are one write", o.size(), total, largest)
 			}
 		}
-		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 || o.kept != 0 || o.sparse != 0 || o.shared != 0 || memory.memory.Load() != 0 || memory.budget.lent != nil {
+		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 || o.kept != 0 || o.waste != 0 || len(o.pins) != 0 || memory.memory.Load() != 0 || memory.budget.lent != nil {
 			t.Fatalf("clear left %+v, and %d bytes in the account", o, memory.memory.Load())
 		}
 	})

@@ -192,6 +192,7 @@ func (c *Conn) spliceOnce(to splicer) (n int) {
 func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err error) {
 	c.mu.Lock()
 	defer c.unlock()
+	c.catchUp()
 	if c.writable() && c.makeWay(true) {
 		sent, err := p.emptyInto(c.sock(), n, c.exposed)
 		c.completeSend(sent, n, err)

@@ -8,28 +8,36 @@ import (
 type segmentKind uint8
 
 const (
-	segmentChunk    segmentKind = iota // copied writes, in pooled storage
-	segmentLarge                       // one write too large for a chunk
-	segmentShared                      // bytes that other outboxes refer to as well
-	segmentReply                       // what Go work produced
-	segmentReserved                    // a reply's place; nothing behind it may leave
-	segmentFile                        // a span of a file
-	segmentMark                        // no bytes: someone waits for all before it
-	segmentDropped                     // a reply's place that is no longer in the outbox
+	segmentChunk       segmentKind = iota // copied writes, in pooled storage
+	segmentLarge                          // one write too large for a chunk
+	segmentShared                         // bytes that other outboxes refer to as well
+	segmentReplaceable                    // a message that a newer one may replace
+	segmentReply                          // what Go work produced
+	segmentReserved                       // a reply's place; nothing behind it may leave
+	segmentFile                           // a span of a file
+	segmentMark                           // no bytes: someone waits for all before it
+	segmentDropped                        // a place or a replaceable message that is no longer in the outbox
 )
 
 // A segment is one piece of an outbox.
 type segment struct {
 	next, prev *segment
 	kind       segmentKind
-	keepsBlock bool   // It is the one that counts its block in the outbox's kept.
+	forMessage bool   // It is a place for a Group's message, which the peer would not know to be missing.
+	pinned     int32  // how many bytes of its block are counted as used; for a whole block, 1
 	upkeep     int32  // what it costs to hold, beyond its bytes
 	buf        []byte // buf[sent:] is still to go
 	sent       int
-	largest    int // the largest write that ends here
-	block      *sharedBlock
+	largest    int          // the largest write that ends here
+	block      *sharedBlock // what buf lies in, or nil if buf is its own
 	file       *fileSpan
 	left       func(sent bool) // if not nil, called as the segment leaves the outbox
+}
+
+// A place is a segment that a connection comes back to.
+type place struct {
+	segment *segment
+	plain   bool // It came before any StartTLS.
 }
 
 // Upkeep counts towards congestion, or requests for empty replies or tiny files
@@ -45,7 +53,7 @@ const segmentSize = 96
 // memory returns what s takes that is not shared.
 func (s *segment) memory() int64 {
 	switch {
-	case s.kind == segmentShared:
+	case s.block != nil:
 		return segmentSize
 	case s.holdsBytes():
 		return segmentSize + int64(cap(s.buf))

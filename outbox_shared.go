@@ -1,0 +1,222 @@
+package reactor
+
+import (
+	"bytes"
+	"sync/atomic"
+)
+
+// This file is how an outbox refers to bytes that other outboxes refer to as well: a
+// Group's messages, and the slices of WriteShared.
+
+// A sharedBlock stands for such bytes. One account pays for them, for as long as any
+// outbox or feed keeps them alive. Freeing them is left to the collector.
+type sharedBlock struct {
+	// Fixed.
+	size  int64
+	payer *account
+	start *byte // of a user's slice
+	kind  blockKind
+
+	holders atomic.Int32 // the outboxes that keep it alive, and one more if any feed does
+	logged  atomic.Int32 // the entries of feeds that lie in it
+}
+
+type blockKind uint8
+
+const (
+	blockOfOneMessage blockKind = iota // An outbox has it at most once.
+	blockOfMessages                    // An outbox may need only some parts of it.
+	blockOfUser                        // An outbox may have it many times.
+)
+
+// A blockKey tells one slice of a user's from another.
+type blockKey struct {
+	start *byte
+	size  int64
+}
+
+func (s *sharedBlock) retain() {
+	if s.holders.Add(1) == 1 {
+		s.payer.charge(s.size)
+	}
+}
+
+func (s *sharedBlock) release() {
+	if s.holders.Add(-1) > 0 {
+		return
+	}
+	s.payer.charge(-s.size)
+	if b, key := s.payer.budget, (blockKey{s.start, s.size}); s.kind == blockOfUser {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if s.holders.Load() == 0 && b.lent[key] == s {
+			delete(b.lent, key)
+			if len(b.lent) == 0 {
+				b.lent = nil // A map never shrinks.
+			}
+		}
+	}
+}
+
+// enterLog and leaveLog are retain and release for an entry of a feed.
+
+func (s *sharedBlock) enterLog() {
+	if s.logged.Add(1) == 1 {
+		s.payer.inLogs.Add(s.size)
+		s.retain()
+	}
+}
+
+func (s *sharedBlock) leaveLog() {
+	if s.logged.Add(-1) == 0 {
+		s.release()
+		s.payer.inLogs.Add(-s.size)
+	}
+}
+
+// borrow returns the block for a user's slice, which the caller must release.
+func (a *account) borrow(p []byte) *sharedBlock {
+	b, key := a.budget, blockKey{&p[0], int64(len(p))}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	s := b.lent[key]
+	if s == nil {
+		if b.lent == nil {
+			b.lent = make(map[blockKey]*sharedBlock)
+		}
+		s = &sharedBlock{size: key.size, payer: a, start: key.start, kind: blockOfUser}
+		b.lent[key] = s
+	}
+	s.retain()
+	return s
+}
+
+// smallestShared is about what it costs to keep track of a shared piece.
+const smallestShared = 256
+
+// share appends p, which is not empty and lies in block, without copying it. The block
+// is not counted until pinShared, so bytes that are sent at once touch no counter that
+// other loops use.
+func (o *outbox) share(p []byte, block *sharedBlock) {
+	if s := o.tail; s != nil && s.kind == segmentShared && s.block == block && s.adjoins(p) {
+		s.buf, s.largest = s.buf[:len(s.buf)+len(p)], max(s.largest, len(p))
+		o.inMemory += int64(len(p))
+	} else {
+		o.copyShortTail()
+		s = sharedSegments.Get().(*segment)
+		*s = segment{kind: segmentShared, buf: p, largest: len(p), block: block}
+		o.push(s)
+	}
+	if o.unpinned == nil {
+		o.unpinned = o.tail
+	}
+}
+
+// adjoins reports whether p comes right after s in a block of messages.
+func (s *segment) adjoins(p []byte) bool {
+	return s.block.kind == blockOfMessages && cap(s.buf) > len(s.buf) && &s.buf[:len(s.buf)+1][len(s.buf)] == &p[0]
+}
+
+// copyShortTail comes before more bytes are appended. A shared piece at the end can then
+// grow no longer, and if it is short, a copy takes less memory.
+func (o *outbox) copyShortTail() {
+	if s := o.tail; s != nil && s.kind == segmentShared && len(s.bytes()) < smallestShared {
+		p := s.bytes()
+		o.remove(s, false)
+		o.copyIn(p)
+	}
+}
+
+// shareReplaceable is share for a message that may be withdrawn.
+func (o *outbox) shareReplaceable(p []byte, block *sharedBlock) *segment {
+	s := &segment{kind: segmentReplaceable, buf: p, block: block}
+	o.push(s)
+	o.replaceable += int64(len(p))
+	if o.unpinned == nil {
+		o.unpinned = s
+	}
+	return s
+}
+
+// withdraw removes a replaceable message, unless some of it has left.
+func (o *outbox) withdraw(s *segment) {
+	if s.kind == segmentReplaceable && s.sent == 0 {
+		o.remove(s, false)
+	}
+}
+
+// pinShared counts the blocks of all that has been shared since the last call. It must come
+// before the connection's lock is released.
+func (o *outbox) pinShared() {
+	if o == nil {
+		return
+	}
+	for ; o.unpinned != nil; o.unpinned = o.unpinned.next {
+		if s := o.unpinned; s.block != nil && s.block.kind == blockOfMessages {
+			o.setPinned(s, len(s.buf))
+		} else if s.block != nil {
+			o.setPinned(s, 1)
+		}
+	}
+}
+
+// setPinned changes s.pinned. The outbox holds a block while the sum of that field over
+// its segments in the block is not zero.
+func (o *outbox) setPinned(s *segment, pinned int) {
+	block, change := s.block, pinned-int(s.pinned)
+	if change == 0 {
+		return
+	}
+	before := int(s.pinned)
+	s.pinned = int32(pinned)
+	if block.kind != blockOfOneMessage {
+		if o.pins == nil {
+			o.pins = make(map[*sharedBlock]int)
+		}
+		before = o.pins[block]
+		if o.pins[block] = before + change; before+change == 0 {
+			delete(o.pins, block)
+		}
+	}
+	var keptMore int64
+	if before == 0 {
+		keptMore = block.size
+		block.retain()
+	} else if before+change == 0 {
+		keptMore = -block.size
+		block.release()
+	}
+	o.kept += keptMore
+	if block.kind == blockOfMessages {
+		o.waste += keptMore - int64(change)
+	}
+}
+
+// copySparse lets go of the blocks that the outbox needs little of, if they take much more
+// than it has queued. It copies the parts that it needs.
+func (o *outbox) copySparse(tolerated int64) {
+	if o.waste <= 2*o.inMemory+tolerated {
+		return
+	}
+	for s := o.tail; s != nil && o.waste > o.inMemory; s = s.prev {
+		if block := s.block; block != nil && block.kind == blockOfMessages && 2*int64(o.pins[block]) < block.size {
+			o.setPinned(s, 0)
+			s.block, s.buf = nil, bytes.Clone(s.buf)
+			o.charge(int64(cap(s.buf)))
+		}
+	}
+}
+
+// fairShare returns about how much memory the outbox accounts for, if each shared byte
+// is divided among all that keep it alive.
+func (o *outbox) fairShare() (share int64) {
+	if o == nil {
+		return 0
+	}
+	for s := o.head; s != nil; s = s.next {
+		if share += s.memory(); s.block != nil {
+			share += int64(len(s.buf)) / int64(max(s.block.holders.Load(), 1))
+		}
+	}
+	return share
+}
