@@ -28,6 +28,7 @@ type Acceptor struct {
 	sock     socket // noSocket once closed
 	open     int    // connections
 	shared   bool   // Other code has had the socket.
+	paused   bool   // A Listener has too many connections waiting for Accept.
 	backoff  time.Duration
 	retry    *Timer // pending while backing off
 	path     string // of a Unix socket that is ours to remove
@@ -62,7 +63,7 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 		return nil, err
 	}
 	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s}
-	a.shared = cfg.origin == byServe
+	a.shared = cfg.origin != byListen
 	// Connections that reached a caller's listener have missed their inheritance.
 	if a.shared || !optionsAreInherited {
 		a.heritage = heritageNone
@@ -115,6 +116,14 @@ func (a *Acceptor) File() (*os.File, error) {
 // on. It removes a Unix socket's path if Listen made it and it is still the same
 // file. A second Close returns net.ErrClosed.
 func (a *Acceptor) Close() error {
+	err := a.closeSocket()
+	if err == nil && a.cfg.afterClose != nil {
+		a.cfg.afterClose()
+	}
+	return err
+}
+
+func (a *Acceptor) closeSocket() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.sock == noSocket {
@@ -169,7 +178,7 @@ func (a *Acceptor) accept() (socket, net.Addr, error) {
 	if a.sock == noSocket {
 		return noSocket, nil, errWouldBlock
 	}
-	if a.open == a.cfg.maxConns {
+	if a.open == a.cfg.maxConns || a.paused {
 		a.ch.SetInterest(0)
 		return noSocket, nil, errWouldBlock
 	}
@@ -197,6 +206,16 @@ func (a *Acceptor) resume() {
 	if a.sock != noSocket && a.ch.SetInterest(Readable) != nil {
 		a.backOff()
 	}
+}
+
+// setPaused leaves newcomers in the backlog, or ends that.
+func (a *Acceptor) setPaused(paused bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.paused && !paused {
+		a.resume()
+	}
+	a.paused = paused
 }
 
 func (a *Acceptor) connClosed() {

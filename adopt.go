@@ -4,14 +4,17 @@ import (
 	"bytes"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"net"
+	"slices"
 )
 
 // Adoptable returns a listener whose connections can move to a loop even after a
 // TLS handshake. With srv.ServeTLS(reactor.Adoptable(ln), …), net/http serves
 // HTTP/1 and HTTP/2 as ever, and a connection that a handler hijacks can be given
 // to [Loop.Adopt] with its TLS session. ln must accept TCP or Unix connections of
-// package net; others are passed on as they are.
+// package net; others are passed on as they are, and cannot be adopted. For a public port,
+// which needs a connection limit or the PROXY protocol, use [Reactor.Listener].
 //
 // Until it is adopted, a connection is a whole net.Conn, with deadlines,
 // CloseRead, CloseWrite, SyscallConn and sendfile.
@@ -21,8 +24,7 @@ type adoptableListener struct{ net.Listener }
 
 func (ln adoptableListener) Accept() (net.Conn, error) {
 	nc, err := ln.Listener.Accept()
-	switch nc.(type) {
-	case *net.TCPConn, *net.UnixConn:
+	if isBareSocket(nc) {
 		return &carrier{local: nc.LocalAddr(), remote: nc.RemoteAddr(), socket: nc.(streamConn)}, err
 	}
 	return nc, err
@@ -30,7 +32,7 @@ func (ln adoptableListener) Accept() (net.Conn, error) {
 
 // Adopt moves a connection to the loop, after which it has no goroutine: one
 // hijacked from net/http, say. nc is a *net.TCPConn, a stream *net.UnixConn, a
-// connection from [Adoptable] or [Pipe], a *tls.Conn over one of the last two whose
+// connection from [Adoptable], [Reactor.Listener] or [Pipe], a *tls.Conn over one of those three whose
 // handshake is done, or one from [Conn.Detach]. Any other is refused, because a
 // wrapper holds bytes or state that its socket lacks.
 //
@@ -87,9 +89,19 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 		if session != nil {
 			c.transport = adoptTLS(&c.ch, session, c.local, c.remote)
 		}
-		if len(cfg.input) > 0 {
+		input := cfg.input
+		if k := carrierOf(nc); k != nil {
+			if session == nil {
+				input = slices.Concat(input, k.takeUnread())
+			}
+			if source := k.swapSource(nil); source != nil {
+				cfg.source, cfg.followed = source, true
+				c.cfg = l.configs.share(&cfg.connConfig)
+			}
+		}
+		if len(input) > 0 {
 			c.in = new(Buffer)
-			c.in.Write(cfg.input)
+			c.in.Write(input)
 			c.offerAgain()
 		}
 		c.exposed = true
@@ -110,8 +122,11 @@ func unwrap(nc net.Conn) (plain net.Conn, session *tls.Conn, err error) {
 	}
 	k, movable := plain.(*carrier)
 	switch {
+	case !movable && !isBareSocket(plain):
+		return nil, nil, fmt.Errorf("%T is not a TCP or Unix socket of package net, and a wrapper cannot move to a loop: "+
+			"for a connection limit or the PROXY protocol, use Reactor.Listener in its place", plain)
 	case !movable && session != nil:
-		return nil, nil, errors.New("a *tls.Conn can move only if it came from a listener wrapped in Adoptable, or from Detach")
+		return nil, nil, errors.New("a *tls.Conn can move only if it came from Reactor.Listener, a listener wrapped in Adoptable, or Detach")
 	case !movable:
 		return plain, nil, nil
 	}
@@ -123,6 +138,14 @@ func unwrap(nc net.Conn) (plain net.Conn, session *tls.Conn, err error) {
 	}
 	_, err = session.Write(nil) // This sends nothing, but finds a session that has failed or ended.
 	return plain, session, err
+}
+
+func isBareSocket(nc net.Conn) bool {
+	switch nc.(type) {
+	case *net.TCPConn, *net.UnixConn, *pipeEnd:
+		return true
+	}
+	return false
 }
 
 // networkOf returns the network of a connection or listener that streamOf takes.

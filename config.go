@@ -12,11 +12,12 @@ import (
 )
 
 // An origin is a call that makes sockets.
-type origin uint8
+type origin uint16
 
 const (
 	byListen origin = 1 << iota
 	byServe
+	byListener
 	byDial
 	byConnect
 	byAdopt
@@ -24,10 +25,10 @@ const (
 	bySetOptions
 	notUnix // in SocketOption.fits: only for TCP and UDP
 
-	accepted  = byListen | byServe
+	accepted  = byListen | byServe | byListener
 	dialled   = byDial | byConnect
 	anyStream = accepted | dialled | byAdopt
-	anyTime   = anyStream | bySetOptions
+	anyTime   = anyStream&^byListener | bySetOptions // A Listener's connections do not stay on a loop.
 )
 
 // A socketConfig is what one call was given, for making its sockets.
@@ -43,6 +44,7 @@ type socketConfig struct {
 	input                  []byte
 	proxies                []netip.Prefix // that are trusted; not nil after WithProxyProtocol
 	pick                   func([]*Loop, net.Addr) *Loop
+	afterClose             func() // for the Acceptor to call, with no lock held; or nil
 }
 
 // A connConfig is the part of that which a connection keeps.
@@ -52,6 +54,7 @@ type connConfig struct {
 	secure         bool       // It speaks TLS from the first byte.
 	unthrottled    bool       // Until a connection has a flowControl, this says that it is not its own sink.
 	prefersVariant bool       // Its groups give it the variant of a message that has one.
+	followed       bool       // It came from a Listener, so its source counts it even while it is off a loop.
 	host           string     // as dialled
 	source         connSource // or nil
 	pipe           *pipeSide  // nil unless the socket is an end of a Pipe
@@ -59,6 +62,13 @@ type connConfig struct {
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int
 	maxInFlight, unsentLimit                            int
+}
+
+// A connSource is what makes connections and wants to hear how they fare.
+type connSource interface {
+	// connClosed is called on the connection's loop, with no lock held, before OnClose. For a
+	// followed connection that is off its loop, it is called by that one's Close.
+	connClosed()
 }
 
 func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts []SocketOption) (*socketConfig, error) {

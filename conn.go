@@ -66,7 +66,7 @@ type connExtras struct {
 	work     *connWork
 	splicer  *splicer
 	mark     *sentMark              // the latest of WaitSent
-	detached func(net.Conn, []byte) // the argument of Detach
+	detached func(net.Conn, []byte) // for a Detach that is under way
 	value    any                    // the argument of SetValue
 }
 
@@ -78,12 +78,6 @@ func (c *Conn) ensureExtras() *connExtras {
 		}
 	}
 	return c.extras
-}
-
-// A connSource is what makes connections and wants to hear how they fare. It is
-// called on their loop, with no lock held.
-type connSource interface {
-	connClosed() // before OnClose
 }
 
 // An openWatcher is a connSource that also wants to hear of each OnOpen.

@@ -120,6 +120,9 @@ func (c *Conn) finish() {
 		c.cfg.pipe.release(handOver != nil)
 	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
+	if handOver != nil && c.cfg.followed {
+		source = nil // The carrier tells it, when the connection really closes.
+	}
 	c.release()
 	c.unlock()
 
@@ -131,7 +134,7 @@ func (c *Conn) finish() {
 		l.callback(c.RemoteAddr(), func() { l.cfg.contain(c.peer, func() { onClose(c, err) }) })
 	}
 	if handOver != nil {
-		go handOver()
+		handOver()
 	}
 	c.ch.Close() // This comes last, since Shutdown waits for it.
 }
@@ -247,11 +250,17 @@ func (c *Conn) dropOutput(how loss, cause error) {
 // nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options or, under
 // TLS, a *tls.Conn that goes on with the session, and unread is then plain text.
 // Either can be adopted again. A plain one has the socket's own addresses, so if they
-// came from a PROXY header, ask c for them.
+// came from a PROXY header, ask c for them. The exception is a plain connection that
+// came from [Reactor.Listener]: nc is then of the type that its Accept returns.
 func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	if f == nil {
 		return errNoFunc
 	}
+	return c.detach(func(nc net.Conn, unread []byte) { go f(nc, unread) })
+}
+
+// detach is Detach for a function that is to run on the loop. It takes mu.
+func (c *Conn) detach(f func(nc net.Conn, unread []byte)) error {
 	c.mu.Lock()
 	defer c.unlock()
 	c.catchUp()
@@ -275,6 +284,12 @@ func (c *Conn) takeForDetach() func() {
 		return nil
 	}
 	f, nc, unread := c.extras.detached, c.transport.detach(nc), []byte(nil)
+	if c.cfg.followed {
+		if c.transport.direct() {
+			nc = &carrier{local: c.local, remote: c.remote, socket: nc.(streamConn)}
+		}
+		carrierOf(nc).swapSource(c.cfg.source)
+	}
 	if c.in != nil {
 		unread = c.in.Bytes()
 	}

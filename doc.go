@@ -36,7 +36,8 @@
 // # Many connections
 //
 // A [Group] sends a message to all its members and holds it once. [Adoptable] and
-// [Loop.Adopt] move a connection from net/http to a loop, with its TLS session.
+// [Loop.Adopt] move a connection from net/http to a loop, with its TLS session. On a
+// public port, [Reactor.Listener] does so with a connection limit and the PROXY protocol.
 // [Relay] joins two connections. [WithMemoryLimit] bounds what all of them hold.
 //
 // # Closing

@@ -13,6 +13,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"os"
 	"sync"
 	"time"
 
@@ -166,6 +167,31 @@ func ExampleAdoptable() {
 	client.CloseWrite()
 	fmt.Printf("%q\n", must(io.ReadAll(client)))
 	// Output: "HTTP/1.1 101 Switching Protocols\r\n\r\nhello"
+}
+
+// A public HTTPS port behind a load balancer, with a limit on connections. Its handlers
+// can move a connection to a loop, as under Adoptable.
+func ExampleReactor_Listener() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	config := serverTLS()
+	config.NextProtos = []string{"h2", "http/1.1"}
+	ln := must(r.Listener(must(net.Listen("tcp", "127.0.0.1:0")),
+		reactor.WithProxyProtocol(netip.MustParsePrefix("127.0.0.0/8")), reactor.WithTLS(config), reactor.WithMaxConns(100_000)))
+	srv := &http.Server{ReadHeaderTimeout: 10 * time.Second, Handler: http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		fmt.Fprint(w, req.RemoteAddr, " asked for ", req.TLS.ServerName)
+	})}
+	defer srv.Close()
+	go srv.Serve(ln) // The loops do the handshakes, so this is not ServeTLS.
+
+	balancer := must(net.Dial("tcp", ln.Addr().String()))
+	defer balancer.Close()
+	io.WriteString(balancer, "PROXY TCP4 192.0.2.1 192.0.2.2 5000 443\r\n")
+	client := tls.Client(balancer, clientTLS())
+	io.WriteString(client, "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+	io.Copy(os.Stdout, must(http.ReadResponse(bufio.NewReader(client), nil)).Body)
+	// Output: 192.0.2.1:5000 asked for localhost
 }
 
 func ExampleConn_SetHandler() {

@@ -27,3 +27,5 @@ func LockAllBut(l *Loop, r *Reactor, a *Acceptor) (unlock func()) {
 
 // Turn is the one counter that a Reactor's loops have in common.
 func (r *Reactor) Turn() uint64 { return r.pool.turn.Load() }
+
+const MaxReady = maxReady

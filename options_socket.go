@@ -13,8 +13,8 @@ import (
 )
 
 // A SocketOption configures the sockets of one call to Listen, Serve, Dial,
-// Connect, Adopt or ListenPacket. Unless it says otherwise, an option fits all
-// but ListenPacket, and a zero timeout means none. A bad value, or an option on
+// Connect, Adopt, Listener or ListenPacket. Unless it says otherwise, an option fits all
+// but the last two, and a zero timeout means none. A bad value, or an option on
 // a call that it does not fit, is an error from that call which names it.
 type SocketOption struct {
 	name  string
@@ -39,14 +39,14 @@ func WithReadTimeout(d time.Duration) SocketOption {
 // WithOpenTimeout limits resolving, connecting and the TLS handshake, taken
 // together. The default is 10s.
 func WithOpenTimeout(d time.Duration) SocketOption {
-	return SocketOption{"WithOpenTimeout", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.openTimeout, d, 0) }}
+	return SocketOption{"WithOpenTimeout", anyTime | byListener, func(cfg *socketConfig) error { return setAtLeast(&cfg.openTimeout, d, 0) }}
 }
 
 // WithCloseTimeout aborts a closing connection whose peer has acknowledged no
 // output for d. It is then the only timeout, and a peer that keeps sending can use
 // all of it. The default is 30s.
 func WithCloseTimeout(d time.Duration) SocketOption {
-	return SocketOption{"WithCloseTimeout", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.closeTimeout, d, 0) }}
+	return SocketOption{"WithCloseTimeout", anyTime | byListener, func(cfg *socketConfig) error { return setAtLeast(&cfg.closeTimeout, d, 0) }}
 }
 
 // WithWatermarks makes a connection congested from when more than high bytes of
@@ -82,7 +82,7 @@ func WithMaxInFlight(n int) SocketOption {
 	return SocketOption{"WithMaxInFlight", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.maxInFlight, n, 1) }}
 }
 
-// WithMaxConns makes Listen or Serve stop accepting while n of its connections
+// WithMaxConns makes Listen, Serve or Listener stop accepting while n of its connections
 // are open; newcomers wait in the backlog. The default is no limit.
 func WithMaxConns(n int) SocketOption {
 	return SocketOption{"WithMaxConns", accepted, func(cfg *socketConfig) error { return setAtLeast(&cfg.maxConns, n, 1) }}
@@ -192,7 +192,7 @@ func WithInput(p []byte) SocketOption {
 	}}
 }
 
-// WithProxyProtocol makes Listen, Serve or Adopt read a PROXY header, version 1
+// WithProxyProtocol makes Listen, Serve, Listener or Adopt read a PROXY header, version 1
 // or 2, from each peer within trusted. That comes before TLS and before setup, and
 // the connection's addresses are then the header's. A header of LOCAL or UNKNOWN
 // keeps the socket's own, which are also what a loop picker sees. TLVs are skipped.

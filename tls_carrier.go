@@ -3,6 +3,7 @@ package reactor
 import (
 	"bytes"
 	"cmp"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
@@ -15,12 +16,15 @@ import (
 // a loop it passes bytes to and from a socket of package net, and on one to and
 // from memory. It takes no lock but its own, which is never held while crypto/tls
 // is called.
+//
+// A plain connection from Adoptable or Listener is a carrier too, with no tls.Conn above it.
 type carrier struct {
 	// Set only while nobody is using the tls.Conn.
 	local, remote net.Addr
 
 	mu      sync.Mutex
 	socket  streamConn   // nil on a loop
+	source  connSource   // Off a loop, this is the Listener that counts the connection, or nil.
 	opening *handshake   // while that has a goroutine, which Read and Write then serve
 	unread  []byte       // for Read to give
 	readErr error        // for Read to give after that; nil means errWouldBlock
@@ -38,6 +42,40 @@ type streamConn interface {
 }
 
 var errAdopted = fmt.Errorf("reactor: a *tls.Conn was used after Adopt: %w", net.ErrClosed)
+
+// carrierOf returns the carrier that nc is or, for a *tls.Conn, stands on. It is nil if there is none.
+func carrierOf(nc net.Conn) *carrier {
+	if session, secure := nc.(*tls.Conn); secure {
+		nc = session.NetConn()
+	}
+	k, _ := nc.(*carrier)
+	return k
+}
+
+// swapSource replaces the source that Close is to tell, and returns the old one.
+func (k *carrier) swapSource(source connSource) (old connSource) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	old, k.source = k.source, source
+	return old
+}
+
+// putBack has Read give input, which it keeps, before anything else.
+func (k *carrier) putBack(input []byte) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if len(input) > 0 {
+		k.unread = append(input, k.unread...)
+	}
+}
+
+// takeUnread returns the input that Read has yet to give, and forgets it.
+func (k *carrier) takeUnread() (input []byte) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	input, k.unread = k.unread, nil
+	return input
+}
 
 // useSocket moves the carrier off its loop or, with nil, to one. Unread bytes stay.
 func (k *carrier) useSocket(socket streamConn) {
@@ -148,7 +186,18 @@ func (k *carrier) onSocket(f func(streamConn) error) error {
 	return f(socket)
 }
 
-func (k *carrier) Close() error      { return k.onSocket(streamConn.Close) }
+// Close gives up the connection's place in its Listener's count, once the socket is closed.
+func (k *carrier) Close() error {
+	return k.onSocket(func(s streamConn) error {
+		err := s.Close()
+		k.takeUnread()
+		if source := k.swapSource(nil); source != nil {
+			source.connClosed()
+		}
+		return err
+	})
+}
+
 func (k *carrier) CloseRead() error  { return k.onSocket(streamConn.CloseRead) }
 func (k *carrier) CloseWrite() error { return k.onSocket(streamConn.CloseWrite) }
 

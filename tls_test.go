@@ -275,9 +275,23 @@ func TestBlockedAndStalledHandshakesHoldUpNoOther(t *testing.T) {
 
 // A loop that wakes has to wait behind every goroutine that is ready to run.
 func TestABurstOfHandshakesDoesNotFillTheSchedulersQueue(t *testing.T) {
+	t.Run("Listen", func(t *testing.T) {
+		burstOfHandshakes(t, func(r *reactor.Reactor, opts ...reactor.SocketOption) net.Addr {
+			return serveOn(t, r, "tcp", echoHandler, opts...).Addr()
+		})
+	})
+	t.Run("Listener", func(t *testing.T) {
+		burstOfHandshakes(t, func(r *reactor.Reactor, opts ...reactor.SocketOption) net.Addr {
+			return publicListener(t, r, opts...).Addr()
+		})
+	})
+}
+
+func burstOfHandshakes(t *testing.T, open func(*reactor.Reactor, ...reactor.SocketOption) net.Addr) {
 	const clients = 10 * reactor.MaxHandshakes
 	runnable := make(chan uint64, clients)
-	s := serve(t, echoHandler, reactor.WithOpenTimeout(0), reactor.WithTLS(&tls.Config{
+	r := newReactor(t)
+	addr := open(r, reactor.WithOpenTimeout(0), reactor.WithTLS(&tls.Config{
 		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 			sample := []metrics.Sample{{Name: "/sched/goroutines/runnable:goroutines"}}
 			metrics.Read(sample)
@@ -286,9 +300,9 @@ func TestABurstOfHandshakesDoesNotFillTheSchedulersQueue(t *testing.T) {
 			return nil, errBoom
 		},
 	}))
-	hello, release := clientHello(), hold(t, s.r.Loops()[0])
+	hello, release := clientHello(), hold(t, r.Loops()[0])
 	for range clients {
-		dial(t, s.Addr()).Write(hello)
+		dial(t, addr).Write(hello)
 	}
 	release()
 	var samples []uint64
