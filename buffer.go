@@ -184,6 +184,13 @@ func (b *Buffer) Discard(n int) int {
 	return n
 }
 
+// cut removes the unread bytes between two offsets, by moving those behind them.
+func (b *Buffer) cut(from, to int) {
+	if from < to {
+		b.buf, b.scanned = append(b.buf[:b.r+from], b.buf[b.r+to:]...), 0
+	}
+}
+
 // Line consumes the next whole line and returns it without its "\n" or "\r\n".
 // If there is none yet it consumes nothing and returns false; the next call
 // searches only the bytes added since.

@@ -21,6 +21,7 @@ const (
 	byDial
 	byConnect
 	byAdopt
+	byUpgrade
 	byListenPacket
 	bySetOptions
 	notUnix // in SocketOption.fits: only for TCP and UDP
@@ -44,7 +45,8 @@ type socketConfig struct {
 	input                  []byte
 	proxies                []netip.Prefix // that are trusted; not nil after WithProxyProtocol
 	pick                   func([]*Loop, net.Addr) *Loop
-	afterClose             func() // for the Acceptor to call, with no lock held; or nil
+	webSocket              *webSocketConfig // only for Upgrade
+	afterClose             func()           // for the Acceptor to call, with no lock held; or nil
 }
 
 // A connConfig is the part of that which a connection keeps.
@@ -58,6 +60,7 @@ type connConfig struct {
 	host           string     // as dialled
 	source         connSource // or nil
 	pipe           *pipeSide  // nil unless the socket is an end of a Pipe
+	farewell       farewell   // or nil
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int

@@ -45,14 +45,20 @@ func (c *Conn) CloseWrite() error {
 }
 
 // close begins a graceful close. Only an error turns a Detach into one.
-func (c *Conn) close(cause error) {
+func (c *Conn) close(cause error) { c.queueFarewell(c.beginClose(cause)) }
+
+// beginClose is close, but leaves it to the caller to queue the farewell, if there is one.
+func (c *Conn) beginClose(cause error) (farewell []byte) {
 	if c.stage == closed {
-		return
+		return nil
+	}
+	if c.cfg.farewell != nil && c.writable() {
+		farewell, cause = c.cfg.farewell.lastOutput(cause, c.stopping)
 	}
 	c.addCause(cause)
 	c.catchUp()
 	if c.closing() && (c.output != outputDetaching || cause == nil) {
-		return
+		return nil
 	}
 	c.apply(closeCalled)
 	switch {
@@ -62,6 +68,7 @@ func (c *Conn) close(cause error) {
 	default:
 		c.abortWith(nil)
 	}
+	return farewell
 }
 
 // canSendFIN is false after a loss that a FIN would hide. The watchdog then sends

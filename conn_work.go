@@ -129,11 +129,12 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	c.mu.Lock()
 	defer c.unlock()
 	if err != nil && j.place.reserved() {
-		c.close(err)
+		farewell := c.beginClose(err)
 		c.loss = max(c.loss, lostOpenly)
 		if j.place.reserved() && c.out.truncate(j.place) { // Closing may have found a failure, and dropped all.
 			c.loss = lostUnseen
 		}
+		c.queueFarewell(farewell)
 	} else {
 		c.fillPlace(c.out, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
 	}

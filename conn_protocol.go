@@ -1,0 +1,63 @@
+package reactor
+
+// This file is what a protocol that is built on a connection, as WebSocket is, needs
+// beyond the exported methods.
+
+// A farewell is a protocol's last output. A connection that closes gracefully queues it
+// under the same hold of mu that ends the output, so nothing can follow it.
+type farewell interface {
+	// lastOutput gets the reason to close, and whether Shutdown or Drain has asked the
+	// connection to finish. It returns what to send, and the error for OnClose.
+	lastOutput(cause error, stopping bool) (output []byte, forOnClose error)
+}
+
+// queueFarewell follows beginClose, which may have found that the connection has failed.
+func (c *Conn) queueFarewell(output []byte) {
+	if len(output) > 0 && c.stage == established {
+		c.outbox().write(output)
+		c.recount()
+	}
+}
+
+// holdOutput keeps all later output from leaving until release is called, and sends
+// release's argument ahead of it. Both take mu.
+func (c *Conn) holdOutput() (release func(first []byte)) {
+	c.mu.Lock()
+	defer c.unlock()
+	if !c.writable() {
+		return func([]byte) {}
+	}
+	place := c.outbox().reserve()
+	return func(first []byte) {
+		c.mu.Lock()
+		defer c.unlock()
+		c.fillPlace(c.out, place, first)
+		c.recount()
+	}
+}
+
+// traffic is what a connection knows of its peer's progress. It counts bytes on the wire.
+type traffic struct {
+	received int64
+	sent     int64 // to the kernel
+	taken    int64 // acknowledged by the peer; where the kernel does not say, all that was sent
+
+	throttled bool // Input waits only because the peer has not read its own output.
+	paused    bool // Input waits for any other reason, which is no fault of the peer.
+}
+
+// traffic is for a connection that has not closed, on its loop. It takes mu.
+func (c *Conn) traffic() traffic {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	unacked, _ := c.sock().unacked()
+	throttled := c.pauses == pausedForSink && c.Congested()
+	return traffic{
+		received: c.bytesIn, sent: c.bytesOut, taken: c.bytesOut - int64(unacked),
+		throttled: throttled, paused: c.pauses != 0 && !throttled,
+	}
+}
+
+// readNow visits the connection as if the poller had reported input. It is for a timer of
+// the loop, and not for one of the connection's own callbacks. It takes mu.
+func (c *Conn) readNow() { c.handle(Readable) }

@@ -1,0 +1,172 @@
+package reactor
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+)
+
+// This file is the options of Upgrade, and the rule for origins that one of them extends.
+
+// A webSocketConfig is what those options were given. A WebSocket does not keep it.
+type webSocketConfig struct {
+	origins      []webOrigin
+	anyOrigin    bool
+	subprotocols []string
+	compress     bool
+	heartbeat    time.Duration
+	messageLimit int
+}
+
+// newWebSocketConfig checks the options of Upgrade, and also returns those to adopt the connection with.
+func newWebSocketConfig(opts []SocketOption) (*webSocketConfig, []SocketOption, error) {
+	own := &webSocketConfig{heartbeat: 20 * time.Second, messageLimit: 1 << 20}
+	all := &socketConfig{webSocket: own}
+	if err := all.applyAll(byAdopt|byUpgrade, opts); err != nil {
+		return nil, nil, err
+	}
+	if all.tls != nil || all.proxies != nil {
+		return nil, nil, errors.New("WithTLS and WithProxyProtocol do not fit this call: give them to Reactor.Listener")
+	}
+	forAdopt := []SocketOption{{"Upgrade", byAdopt, func(cfg *socketConfig) error {
+		cfg.farewell, cfg.unsentLimit = closeFrames{}, 64<<10
+		// The input holds an unfinished message, and perhaps an unfinished control frame.
+		cfg.inputLimit = max(cfg.inputLimit, deflatedLimit(own.messageLimit)+maxClientHeader+maxShortLength)
+		return nil
+	}}}
+	for _, opt := range opts {
+		if opt.fits&byAdopt != 0 {
+			forAdopt = append(forAdopt, opt)
+		}
+	}
+	return own, forAdopt, nil
+}
+
+// withMoreInput puts p behind whatever WithInput gave.
+func withMoreInput(p []byte) SocketOption {
+	return SocketOption{"Upgrade", byAdopt, func(cfg *socketConfig) error {
+		cfg.input = slices.Concat(cfg.input, p)
+		return nil
+	}}
+}
+
+// WithSubprotocols makes Upgrade choose the first of these names that the client offers.
+// If it offers none of them, the WebSocket opens with no subprotocol, and a browser that
+// asked for one gives up. A Sec-WebSocket-Protocol header that was set on the
+// ResponseWriter counts as one more name.
+func WithSubprotocols(names ...string) SocketOption {
+	names = slices.Clone(names)
+	return SocketOption{"WithSubprotocols", byUpgrade, func(cfg *socketConfig) error {
+		for _, name := range names {
+			if name == "" || strings.ContainsFunc(name, isNotInToken) {
+				return fmt.Errorf("%q is not an HTTP token", name)
+			}
+		}
+		cfg.webSocket.subprotocols = names
+		return nil
+	}}
+}
+
+func isNotInToken(r rune) bool {
+	return r <= ' ' || r > '~' || strings.ContainsRune(`"(),/:;<=>?@[\]{}`, r)
+}
+
+// WithCompression makes Upgrade agree to permessage-deflate (RFC 7692) if the client offers
+// it. Each message is compressed on its own, so an idle connection holds nothing for it. A
+// message that is under 256 bytes, or does not shrink, is sent as it is. An offer that needs
+// a window below 32 KiB is declined, and the WebSocket opens without compression.
+//
+// The size of a compressed message tells an eavesdropper about its content. Do not
+// compress messages that mix a secret with text that others can choose.
+func WithCompression() SocketOption {
+	return SocketOption{"WithCompression", byUpgrade, func(cfg *socketConfig) error {
+		cfg.webSocket.compress = true
+		return nil
+	}}
+}
+
+// WithHeartbeat makes a WebSocket ping its client once that has sent nothing for d. The
+// connection is aborted with [ErrHeartbeat] if another d passes in which the client neither
+// sends nor takes any output, or if d passes after it has taken the ping. So a slow reader
+// lives while it works through a backlog, and so does a client whose input is paused.
+//
+// Output is taken when the client's kernel has acknowledged it, so d must be enough to read
+// what that kernel holds. It fits only Upgrade. The default is 20s, and 0 turns it off.
+func WithHeartbeat(d time.Duration) SocketOption {
+	return SocketOption{"WithHeartbeat", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.webSocket.heartbeat, d, 0) }}
+}
+
+// WithMessageLimit closes a WebSocket with code 1009 if its client sends a message of more
+// than n bytes, counted after inflating. A frame is refused on its header alone, and
+// inflating stops at the limit. The default of [WithInputLimit] rises to make room for n.
+// It fits only Upgrade. The default is 1 MiB, and the most is 1 GiB.
+func WithMessageLimit(n int) SocketOption {
+	return SocketOption{"WithMessageLimit", byUpgrade, func(cfg *socketConfig) error {
+		return setBetween(&cfg.webSocket.messageLimit, n, 1, 1<<30)
+	}}
+}
+
+// WithOrigins makes Upgrade let in pages from these origins, such as "https://app.example",
+// or from any with "*". There are no other wildcards. A request that has no Origin, or the
+// origin of its own Host, is always let in; any other gets 403.
+//
+// Case, default ports, and ws or wss for http or https make no difference. An http page is
+// not the own origin of a request under TLS. A browser sends the user's cookies whichever
+// site asks, so do not use "*" where a cookie is the login.
+func WithOrigins(origins ...string) SocketOption {
+	var parsed []webOrigin
+	var err error
+	for _, text := range origins {
+		if o, ok := parseOrigin(text); ok && !strings.Contains(text, "*") {
+			parsed = append(parsed, o)
+		} else if text != "*" {
+			err = fmt.Errorf(`%q is neither "*" nor of the form "https://app.example"`, text)
+		}
+	}
+	anyOrigin := slices.Contains(origins, "*")
+	return SocketOption{"WithOrigins", byUpgrade, func(cfg *socketConfig) error {
+		cfg.webSocket.origins, cfg.webSocket.anyOrigin = parsed, anyOrigin
+		return err
+	}}
+}
+
+// A webOrigin is a site, in a form that can be compared.
+type webOrigin struct{ scheme, host, port string }
+
+func parseOrigin(text string) (_ webOrigin, ok bool) {
+	u, err := url.Parse(text)
+	if err != nil || u.Scheme == "" || u.Hostname() == "" || u.User != nil || u.RequestURI() != "/" || u.Fragment != "" {
+		return webOrigin{}, false
+	}
+	o := webOrigin{u.Scheme, strings.ToLower(u.Hostname()), u.Port()}
+	switch o.scheme {
+	case "http", "ws":
+		o.scheme, o.port = "http", cmp.Or(o.port, "80")
+	case "https", "wss":
+		o.scheme, o.port = "https", cmp.Or(o.port, "443")
+	}
+	return o, true
+}
+
+func (cfg *webSocketConfig) allowsOrigin(r *http.Request) bool {
+	lines := r.Header.Values("Origin")
+	if len(lines) == 0 || cfg.anyOrigin {
+		return true // Only a browser sends an Origin, and only a browser needs the protection.
+	}
+	page, ok := parseOrigin(lines[0])
+	if !ok || len(lines) > 1 {
+		return false
+	}
+	// A plain request may be from an https page, through a proxy that has ended its TLS.
+	scheme := "https"
+	if r.TLS == nil && page.scheme == "http" {
+		scheme = "http"
+	}
+	own, _ := parseOrigin(scheme + "://" + r.Host)
+	return page == own || slices.Contains(cfg.origins, page)
+}

@@ -1,0 +1,205 @@
+package reactor
+
+// This file turns a client's frames into messages, and answers its pings.
+
+// A messageReader puts a message together inside the connection's input, where the
+// memory limit sees it. Payload is unmasked and checked as it arrives, and stays in place
+// unless it has to join an earlier fragment. So a message in one frame is never copied.
+//
+//	| the message so far | used headers and control frames | bytes not yet parsed |
+//	0                   size                               next                in.Len()
+//
+// The gap in the middle is cut out before OnData returns, so it cannot grow.
+type messageReader struct {
+	limit      int // of WithMessageLimit
+	size, next int
+
+	// The message under way.
+	op         opcode // opContinuation if there is none
+	compressed bool
+	incomplete uint8 // how many bytes of its text wait for the rest of their character
+
+	// The frame under way.
+	final bool
+	key   maskKey
+	owed  int // bytes of payload that have yet to arrive
+}
+
+func (ws *WebSocket) onData(c *Conn, in *Buffer) error {
+	ws.noteHeard()
+	r := &ws.reader
+	for count := 1; ; count++ {
+		op, payload, err := r.readFrame(in, ws.compress)
+		if err == errWouldBlock {
+			break
+		}
+		if err == nil {
+			err = ws.handleFrame(op, payload)
+		}
+		if err != nil {
+			return err
+		}
+		if r.compressed {
+			count = 0 // Inflating is slow, so nextFrame is to look at the clock now.
+		}
+		if r.next == in.Len() || !c.nextFrame(in, count) {
+			break
+		}
+	}
+	in.cut(r.size, r.next)
+	r.next = r.size
+	return nil
+}
+
+// handleFrame acts on the result of readFrame.
+func (ws *WebSocket) handleFrame(op opcode, payload []byte) (err error) {
+	switch op {
+	case opText, opBinary:
+		m := Message{Data: payload, Text: op == opText}
+		if ws.reader.compressed {
+			return ws.deliverCompressed(m)
+		}
+		return ws.deliver(m)
+	case opPing:
+		ws.answerPing(payload)
+	case opClose:
+		if ws.peerClose, err = parseClose(payload); err == nil {
+			return ws.peerClose // The answer repeats the client's code.
+		}
+	}
+	return err
+}
+
+func (ws *WebSocket) deliver(m Message) error {
+	if ws.handler.OnMessage == nil {
+		return nil
+	}
+	return ws.handler.OnMessage(ws, m)
+}
+
+// readFrame reads to the end of the next frame, or returns errWouldBlock if that has not
+// arrived. It returns a control frame's payload, a whole message if the frame ends one,
+// and otherwise opContinuation.
+func (r *messageReader) readFrame(in *Buffer, mayInflate bool) (op opcode, payload []byte, err error) {
+	if r.owed == 0 {
+		rest := in.Bytes()[r.next:]
+		h, headerSize, err := parseHeader(rest)
+		switch {
+		case err != nil:
+			return 0, nil, err
+		case headerSize == 0, h.op.isControl() && len(rest) < headerSize+int(h.length):
+			return 0, nil, errWouldBlock
+		case h.op.isControl():
+			payload = rest[headerSize:][:h.length]
+			h.key.unmask(payload)
+			r.skip(in, headerSize+len(payload))
+			return h.op, payload, nil
+		}
+		if err := r.beginFrame(h, mayInflate); err != nil {
+			return 0, nil, err
+		}
+		r.skip(in, headerSize)
+	}
+	if err := r.readPayload(in.Bytes()); err != nil || !r.final {
+		return opContinuation, nil, err
+	}
+	if r.incomplete > 0 {
+		return 0, nil, badText()
+	}
+	op, payload = r.op, in.Bytes()[:r.size:r.size]
+	in.Discard(r.next)
+	r.op, r.size, r.next = opContinuation, 0, 0
+	return op, payload, nil
+}
+
+// skip passes over n bytes that are no part of the message.
+func (r *messageReader) skip(in *Buffer, n int) {
+	if r.size == 0 {
+		in.Discard(n)
+	} else {
+		r.next += n
+	}
+}
+
+// beginFrame checks a data frame's header against the frames before it.
+func (r *messageReader) beginFrame(h frameHeader, mayInflate bool) error {
+	switch {
+	case h.compressed && !mayInflate:
+		return protocolError("a reserved bit is set")
+	case h.op == opContinuation && r.op == opContinuation:
+		return protocolError("a continuation frame has no message to continue")
+	case h.op != opContinuation && r.op != opContinuation:
+		return protocolError("a message begins before the last has ended")
+	case h.op != opContinuation:
+		r.op, r.compressed = h.op, h.compressed
+	}
+	limit := r.limit
+	if r.compressed {
+		limit = deflatedLimit(limit)
+	}
+	if h.length > int64(limit-r.size) {
+		return tooBig(r.limit)
+	}
+	r.final, r.key, r.owed = h.final, h.key, int(h.length)
+	return nil
+}
+
+// readPayload adds what has arrived of the frame's payload to the message. It returns
+// errWouldBlock if more is to come.
+func (r *messageReader) readPayload(input []byte) error {
+	fresh := input[r.next:][:min(r.owed, len(input)-r.next)]
+	ascii := r.key.unmask(fresh)
+	if r.next != r.size {
+		copy(input[r.size:], fresh)
+	}
+	unchecked := input[r.size-int(r.incomplete) : r.size+len(fresh)]
+	r.size, r.next, r.owed = r.size+len(fresh), r.next+len(fresh), r.owed-len(fresh)
+	if r.op == opText && !r.compressed && (!ascii || r.incomplete > 0) {
+		incomplete, ok := checkPartialText(unchecked)
+		if !ok {
+			return badText()
+		}
+		r.incomplete = uint8(incomplete)
+	}
+	if r.owed > 0 {
+		return errWouldBlock
+	}
+	return nil
+}
+
+// A pongBacklog keeps pings from filling the output of a connection that goes on reading
+// while it is congested. RFC 6455 allows answering only the latest of several pings.
+type pongBacklog struct {
+	nextAt  int64 // Another pong may be queued when the kernel has taken this many bytes.
+	owed    bool
+	payload []byte // of the latest ping, if its pong is owed
+}
+
+// bytesPerPong is how much output a congested client must take to earn a pong. It is far
+// more than a pong's size, so the backlog shrinks however fast the client pings.
+const bytesPerPong = 1 << 10
+
+func (ws *WebSocket) answerPing(payload []byte) {
+	if ws.c.Congested() {
+		if ws.pongs == nil {
+			ws.pongs = new(pongBacklog)
+		}
+		b, sent := ws.pongs, ws.c.Stats().BytesOut
+		if b.owed = sent < b.nextAt; b.owed {
+			b.payload = append(b.payload[:0], payload...)
+			return
+		}
+		b.nextAt = sent + bytesPerPong
+	} else {
+		ws.pongs = nil
+	}
+	ws.writeFrame(opPong, payload)
+}
+
+// sendOwedPong is called when congestion ends.
+func (ws *WebSocket) sendOwedPong() {
+	if b := ws.pongs; b != nil && b.owed {
+		ws.writeFrame(opPong, b.payload)
+	}
+	ws.pongs = nil
+}

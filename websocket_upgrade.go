@@ -1,0 +1,206 @@
+package reactor
+
+import (
+	"bytes"
+	"crypto/sha1"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"iter"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// This file is the opening handshake, from section 4.2 of RFC 6455.
+
+// Upgrade answers a WebSocket request, and moves its connection from net/http to the
+// loop, after which the connection has no goroutine. Call it from an http.Handler, and
+// then return without using w. Under TLS the server's listener must come from
+// [Adoptable] or [Reactor.Listener].
+//
+// setup runs on the loop, perhaps after Upgrade has returned. The 101 response leaves
+// after setup and ahead of all that was written, so a client that has seen it is in the
+// groups that setup joined. Headers that were set on w, cookies say, go out with it.
+//
+// A request is let in if it has no Origin, or the origin of its own Host; see
+// [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat]
+// and [WithMessageLimit], and the options of [Loop.Adopt] but for WithTLS and
+// WithProxyProtocol. The default for [WithUnsentLimit] is 64 KiB here, so that a slow
+// client's backlog waits in its groups, where it is shared, and not in its socket.
+//
+// On an error the client has been answered, and no callback follows. The status is 400,
+// 405 or 426 for a bad request, 403 for another site's, 503 once Shutdown has begun, and
+// 500 for a bad option or a connection that cannot move.
+func (l *Loop) Upgrade(w http.ResponseWriter, r *http.Request, setup func(*WebSocket) WebSocketHandler, opts ...SocketOption) (*WebSocket, error) {
+	ws, err := l.upgrade(w, r, setup, opts)
+	return ws, opError("Upgrade", err)
+}
+
+const cannotUpgrade = "the server cannot open a WebSocket"
+
+func (l *Loop) upgrade(w http.ResponseWriter, r *http.Request, setup func(*WebSocket) WebSocketHandler, opts []SocketOption) (*WebSocket, error) {
+	cfg, forAdopt, err := newWebSocketConfig(opts)
+	if setup == nil {
+		err = errors.New("nil setup function")
+	}
+	if err != nil {
+		http.Error(w, cannotUpgrade, http.StatusInternalServerError)
+		return nil, err
+	}
+	if status, reason := cfg.checkRequest(r, w.Header()); reason != "" {
+		http.Error(w, reason, status)
+		return nil, errors.New(reason)
+	}
+	ws := &WebSocket{reader: messageReader{limit: cfg.messageLimit}, heartbeat: heartbeat{period: cfg.heartbeat}}
+	response := ws.negotiate(cfg, r, w.Header())
+
+	nc, rw, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		http.Error(w, cannotUpgrade, http.StatusInternalServerError)
+		return nil, err
+	}
+	early, _ := rw.Peek(rw.Reader.Buffered()) // net/http may have read past the request.
+	if err := ws.adopt(l, nc, response, setup, append(forAdopt, withMoreInput(early))); err != nil {
+		refuseHijacked(nc, err)
+		return nil, err
+	}
+	return ws, nil
+}
+
+func (ws *WebSocket) adopt(l *Loop, nc net.Conn, response []byte, setup func(*WebSocket) WebSocketHandler, opts []SocketOption) error {
+	// Either setup or the caller of Upgrade may be the first to use ws.
+	var once sync.Once
+	var respond func([]byte)
+	bind := func(c *Conn) {
+		once.Do(func() {
+			ws.c, respond = c, c.holdOutput()
+			if ws.compress {
+				c.preferVariant()
+			}
+		})
+	}
+	c, err := l.adopt(nc, func(c *Conn) Handler {
+		bind(c)
+		h := setup(ws)
+		respond(response)
+		return ws.start(h)
+	}, opts)
+	if err == nil {
+		bind(c)
+	}
+	return err
+}
+
+// refuseHijacked answers a client whose connection net/http has given up, and no loop has taken.
+func refuseHijacked(nc net.Conn, err error) {
+	status := http.StatusInternalServerError
+	if errors.Is(err, net.ErrClosed) {
+		status = http.StatusServiceUnavailable
+	}
+	nc.SetWriteDeadline(time.Now().Add(5 * time.Second))
+	fmt.Fprintf(nc, "HTTP/1.1 %d %s\r\nConnection: close\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n\r\n%s\n",
+		status, http.StatusText(status), len(cannotUpgrade)+1, cannotUpgrade)
+	nc.Close()
+}
+
+// checkRequest returns the status and reason with which to refuse r, or an empty reason.
+// It adds the headers that go with that status to answer.
+func (cfg *webSocketConfig) checkRequest(r *http.Request, answer http.Header) (status int, reason string) {
+	switch {
+	case r.ProtoMajor != 1 || r.ProtoMinor < 1:
+		return http.StatusBadRequest, "a WebSocket needs HTTP/1.1"
+	case r.Method != http.MethodGet:
+		answer.Set("Allow", http.MethodGet)
+		return http.StatusMethodNotAllowed, "a WebSocket needs the method GET"
+	case !listHas(r.Header.Values("Upgrade"), "websocket") || !listHas(r.Header.Values("Connection"), "upgrade"):
+		return http.StatusBadRequest, "the request does not ask to upgrade to a WebSocket"
+	case r.ContentLength != 0:
+		return http.StatusBadRequest, "a WebSocket request cannot have a body"
+	case !slices.Equal(r.Header.Values("Sec-Websocket-Version"), []string{"13"}):
+		answer.Set("Upgrade", "websocket")
+		answer.Set("Connection", "Upgrade")
+		answer.Set("Sec-Websocket-Version", "13")
+		return http.StatusUpgradeRequired, "Sec-WebSocket-Version must be 13"
+	case !isKey(r.Header.Values("Sec-Websocket-Key")):
+		return http.StatusBadRequest, "Sec-WebSocket-Key must be 16 bytes in base64"
+	case !cfg.allowsOrigin(r):
+		return http.StatusForbidden, "the Origin is not allowed"
+	}
+	return 0, ""
+}
+
+func isKey(lines []string) bool {
+	if len(lines) != 1 {
+		return false
+	}
+	key, err := base64.StdEncoding.DecodeString(lines[0])
+	return err == nil && len(key) == 16
+}
+
+// ownHeaders are not taken from the user, since the handshake decides them or a 101 cannot have them.
+var ownHeaders = map[string]bool{
+	"Upgrade": true, "Connection": true, "Content-Length": true, "Transfer-Encoding": true,
+	"Sec-Websocket-Accept": true, "Sec-Websocket-Protocol": true, "Sec-Websocket-Extensions": true,
+}
+
+// negotiate chooses the subprotocol and compression, and returns the 101 response.
+func (ws *WebSocket) negotiate(cfg *webSocketConfig, r *http.Request, extra http.Header) []byte {
+	const guid = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+	accept := sha1.Sum([]byte(r.Header.Get("Sec-Websocket-Key") + guid))
+	response := bytes.NewBuffer(make([]byte, 0, 256))
+	response.WriteString("HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n")
+	fmt.Fprintf(response, "Sec-WebSocket-Accept: %s\r\n", base64.StdEncoding.EncodeToString(accept[:]))
+
+	ours := slices.Concat(cfg.subprotocols, extra.Values("Sec-Websocket-Protocol"))
+	if ws.subprotocol = firstOffered(ours, r.Header.Values("Sec-Websocket-Protocol")); ws.subprotocol != "" {
+		fmt.Fprintf(response, "Sec-WebSocket-Protocol: %s\r\n", ws.subprotocol)
+	}
+	if answer := acceptDeflate(r.Header.Values("Sec-Websocket-Extensions")); cfg.compress && answer != "" {
+		ws.compress = true
+		fmt.Fprintf(response, "Sec-WebSocket-Extensions: %s\r\n", answer)
+	}
+	extra.WriteSubset(response, ownHeaders)
+	response.WriteString("\r\n")
+	return response.Bytes()
+}
+
+// firstOffered returns the first of names that a header's lines list, or "".
+func firstOffered(names, lines []string) string {
+	for _, name := range names {
+		for offered := range listItems(lines) {
+			if offered == name {
+				return name
+			}
+		}
+	}
+	return ""
+}
+
+// listItems yields the items of a header that is a list with commas, on one line or several.
+func listItems(lines []string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for _, line := range lines {
+			for item := range strings.SplitSeq(line, ",") {
+				if item = trimSpace(item); item != "" && !yield(item) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func listHas(lines []string, token string) bool {
+	for item := range listItems(lines) {
+		if len(item) == len(token) && strings.EqualFold(item, token) { // The length keeps the folding to ASCII.
+			return true
+		}
+	}
+	return false
+}
+
+// trimSpace removes what HTTP counts as white space.
+func trimSpace(s string) string { return strings.Trim(s, " \t") }
