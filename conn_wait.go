@@ -23,17 +23,16 @@ func (c *Conn) WaitSent(ctx context.Context) error {
 
 // mayWait returns an error if the caller could only wait for itself. It takes mu.
 func (c *Conn) mayWait() error {
+	if currentLoop() != nil {
+		return errOnLoop
+	}
 	c.mu.Lock()
 	hasWork := c.inFlight() > 0
 	c.mu.Unlock()
-	if !hasWork && !anyLoopInCallback() {
-		return nil // Asking who the caller is takes microseconds.
+	if !hasWork {
+		return nil // Asking for the caller's number takes many microseconds.
 	}
-	id := goroutineID()
-	if loopOf(id) != nil {
-		return errOnLoop
-	}
-	if job, ok := jobOf(id).(*goJob); ok && job.c == c {
+	if job, ok := jobOf(goroutineID()).(*goJob); ok && job.c == c {
 		return errInWork
 	}
 	return nil

@@ -68,7 +68,7 @@ func (k *Connector) Wait(ctx context.Context) (*Conn, error) {
 		if c != nil || err != nil {
 			return c, err
 		}
-		if anyLoopInCallback() && loopOf(goroutineID()) != nil {
+		if currentLoop() != nil {
 			return nil, errOnLoop
 		}
 		select {

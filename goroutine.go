@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/pprof"
+	"slices"
 	"sync"
+	"sync/atomic"
 )
 
 // goroutineID returns the caller's number, from the heading of its stack trace.
@@ -32,13 +34,25 @@ func loopOf(goroutine uint64) *Loop {
 	return l
 }
 
-// anyLoopInCallback is false if the caller cannot be a loop.
-func anyLoopInCallback() (found bool) {
-	loopGoroutines.Range(func(_, l any) bool {
-		found = l.(*Loop).inCallback.Load()
-		return !found
-	})
-	return found
+// loopReturn is the address in Loop.run that is on the stack of every running loop.
+var loopReturn atomic.Uintptr
+
+// noteLoopReturn is called by the function that Loop.run calls.
+func noteLoopReturn() {
+	var pc [1]uintptr
+	runtime.Callers(3, pc[:])
+	loopReturn.Store(pc[0])
+}
+
+// currentLoop returns the loop whose goroutine is the caller, or nil. It first looks for
+// Loop.run on the stack, which is twenty times as quick as goroutineID (benchmark: inloop).
+func currentLoop() *Loop {
+	var pcs [128]uintptr
+	stack := pcs[:runtime.Callers(2, pcs[:])]
+	if len(stack) < len(pcs) && !slices.Contains(stack, loopReturn.Load()) {
+		return nil
+	}
+	return loopOf(goroutineID())
 }
 
 // stackOf returns the stack of another goroutine. The runtime gives only all of

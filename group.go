@@ -118,7 +118,7 @@ func (g *Group) Behind() bool {
 // call, or returns ctx's error if ctx ends first. It does not wait for any peer to read.
 // It is for goroutines: on a loop it returns an error, as [Conn.WaitSent] does.
 func (g *Group) Wait(ctx context.Context) error {
-	if anyLoopInCallback() && loopOf(goroutineID()) != nil {
+	if currentLoop() != nil {
 		return errOnLoop
 	}
 	var ends []<-chan struct{}

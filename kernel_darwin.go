@@ -17,3 +17,5 @@ func (s socket) discardNotices() bool    { return false }
 
 // setUnsentLimit ignores a failure, which means that the peer has gone or the kernel lacks the option.
 func (s socket) setUnsentLimit(n int) { s.setOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, n) }
+
+func threadID() int { return 0 }

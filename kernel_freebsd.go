@@ -16,3 +16,5 @@ func (s socket) unacked() (n int, known bool) {
 func (s socket) finIsAcknowledged() bool { return true }
 func (s socket) discardNotices() bool    { return false }
 func (s socket) setUnsentLimit(int)      {}
+
+func threadID() int { return 0 }

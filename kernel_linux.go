@@ -42,3 +42,6 @@ func (s socket) discardNotices() (found bool) {
 
 // setUnsentLimit ignores a failure, which means that the peer has gone or the kernel lacks the option.
 func (s socket) setUnsentLimit(n int) { s.setOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, n) }
+
+// threadID returns the number of the caller's thread, or 0 where the kernel does not say.
+func threadID() int { return unix.Gettid() }

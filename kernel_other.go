@@ -12,3 +12,5 @@ func (s socket) unacked() (n int, known bool) { return 0, false }
 func (s socket) finIsAcknowledged() bool { return true }
 func (s socket) discardNotices() bool    { return false }
 func (s socket) setUnsentLimit(int)      {}
+
+func threadID() int { return 0 }

@@ -34,6 +34,7 @@ type Loop struct {
 	// These look after their own locking.
 	inCallback atomic.Bool  // a user's function is running: Writes can wait for a visit
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
+	thread     atomic.Int64 // the thread to which the running loop is locked, or 0
 	counters   counters
 	account    account
 	localAddrs addrCache
@@ -122,7 +123,7 @@ func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err er
 // the error if the poller fails. A loop runs once: a second Run, or Run on a
 // Reactor's loop, is an error. So is Run from a callback of another loop.
 func (l *Loop) Run() error {
-	if loopOf(goroutineID()) != nil {
+	if currentLoop() != nil {
 		return errOnLoop
 	}
 	l.mu.Lock()
@@ -139,6 +140,8 @@ func (l *Loop) run() (err error) {
 	if l.cfg.lockOSThread {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
+		l.thread.Store(int64(threadID()))
+		defer l.thread.Store(0)
 	}
 	id := goroutineID()
 	loopGoroutines.Store(id, l)
@@ -159,11 +162,18 @@ func (l *Loop) run() (err error) {
 			panic("reactor: runtime.Goexit in a callback ended its loop")
 		}
 	}()
+	err = l.serve()
+	returned = true
+	return err
+}
+
+// serve turns the loop until it quits or fails, and then ends it.
+func (l *Loop) serve() (err error) {
+	noteLoopReturn()
 	for live := l.live(); live && err == nil; {
 		live, err = l.turn()
 	}
 	l.end(err)
-	returned = true
 	return err
 }
 
@@ -292,12 +302,19 @@ func (l *Loop) closePoller() {
 }
 
 // InLoop reports whether the caller is this loop's goroutine. One that a
-// callback started is not. It takes microseconds: keep it off hot paths.
+// callback started is not.
+//
+// On Linux with [WithLockOSThread] it takes one quick system call. Otherwise it walks
+// the caller's stack, which takes a microsecond or two on most goroutines and twenty
+// or more on a loop's. [Loop.QueueInLoop] has no such cost.
 func (l *Loop) InLoop() bool {
+	if thread := l.thread.Load(); thread != 0 {
+		return thread == int64(threadID()) && thread == l.thread.Load() // A loop that ends frees its thread.
+	}
 	l.mu.Lock()
 	asleep := l.wakeBy != 0
 	l.mu.Unlock()
-	return !asleep && loopOf(goroutineID()) == l
+	return !asleep && currentLoop() == l
 }
 
 // PollTime returns when the loop's poll last returned: in a callback, about

@@ -296,3 +296,30 @@ func TestSlowFramesInOnEOFAreAllHandled(t *testing.T) {
 	ok(t, s.closeErr())
 	equal(t, count, 200)
 }
+
+func TestInLoopKnowsTheCallerAtAnyDepthWhileTheLoopIsBusy(t *testing.T) {
+	var ask func(l *reactor.Loop, depth int) bool
+	ask = func(l *reactor.Loop, depth int) bool {
+		if depth == 0 {
+			return l.InLoop()
+		}
+		return ask(l, depth-1)
+	}
+	for _, opts := range [][]reactor.Option{nil, {reactor.WithLockOSThread()}} {
+		loops := newReactor(t, append(opts, reactor.WithLoops(2))...).Loops()
+		busy, other := loops[0], loops[1]
+		for depth := range 200 {
+			answers, release := make(chan bool), make(chan struct{})
+			ok(t, busy.QueueInLoop(func() {
+				answers <- ask(busy, depth)
+				go func() { answers <- ask(busy, depth) }()
+				<-release
+			}))
+			own, child := await(t, answers), await(t, answers)
+			ok(t, other.QueueInLoop(func() { answers <- ask(busy, depth) }))
+			got := map[string]bool{"itself": own, "its child": child, "another loop": await(t, answers), "the test": ask(busy, depth)}
+			close(release)
+			equal(t, got, map[string]bool{"itself": true, "its child": false, "another loop": false, "the test": false})
+		}
+	}
+}

@@ -67,3 +67,5 @@ func (socket) connected() (_, _ net.Addr, _ error) { return nil, nil, errors.Err
 type batchSpace struct{}
 
 func (socket) askDestinations(bool) error { return nil }
+
+func threadID() int { return 0 }
