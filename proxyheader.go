@@ -55,7 +55,7 @@ func parseProxy1(p []byte) (h proxyHeader, err error) {
 	case words[1] == "UNKNOWN":
 		return proxyHeader{size: size}, nil
 	case len(words) == 6 && (words[1] == "TCP4" || words[1] == "TCP6"):
-		remote, local := textAddress(words[1], words[2], words[4]), textAddress(words[1], words[3], words[5])
+		remote, local := textAddress(words[2], words[4]), textAddress(words[3], words[5])
 		if remote != nil && local != nil {
 			return proxyHeader{remote, local, size}, nil
 		}
@@ -63,11 +63,13 @@ func parseProxy1(p []byte) (h proxyHeader, err error) {
 	return h, errBadProxyHeader
 }
 
-// textAddress returns nil for anything but the plain form of an address of that family.
-func textAddress(family, host, port string) net.Addr {
+// textAddress returns nil for anything but the plain form of an IP address and a port. It does
+// not ask for the family that the line names: a proxy behind another proxy pairs the first
+// one's client with an address of its own, which may be of the other family.
+func textAddress(host, port string) net.Addr {
 	ip, err := netip.ParseAddr(host)
 	number, _ := strconv.ParseUint(port, 10, 16)
-	if err != nil || ip.Zone() != "" || ip.Is4() != (family == "TCP4") || strconv.FormatUint(number, 10) != port {
+	if err != nil || ip.Zone() != "" || strconv.FormatUint(number, 10) != port {
 		return nil
 	}
 	return net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip.Unmap(), uint16(number)))
