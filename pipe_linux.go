@@ -4,6 +4,7 @@ package reactor
 
 import (
 	"errors"
+	"math/bits"
 
 	"golang.org/x/sys/unix"
 )
@@ -12,6 +13,7 @@ import (
 // is empty between uses. The zero value is ready.
 type pipe struct {
 	fds         [2]int
+	size        int // the most that has been asked of the kernel
 	open        bool
 	unsupported bool // The kernel or a sandbox refuses splice.
 }
@@ -31,19 +33,28 @@ func (s socket) takesSplices() bool {
 func (p *pipe) fill(s socket, n int, exposed bool) (int, error) {
 	if !p.open && !p.unsupported {
 		p.open = sysDo("pipe", func() error { return unix.Pipe2(p.fds[:], unix.O_NONBLOCK|unix.O_CLOEXEC) }) == nil
-		if p.open {
-			unix.FcntlInt(uintptr(p.fds[0]), unix.F_SETPIPE_SZ, pipeSize) // A smaller one works too.
-		}
+		p.size = 0
 	}
 	if !p.open || p.unsupported {
 		return 0, nil
 	}
+	p.grow(n)
 	n, err := p.splice(int(s), p.fds[1], n, exposed)
 	raceAcquire()
 	if err == errWouldBlock {
 		return 0, nil
 	}
 	return n, err
+}
+
+// grow makes the pipe as large as it can be without passing n bytes. A pipe's capacity counts
+// against a quota that all of the user's processes share, even while it is empty: see pipe(7).
+func (p *pipe) grow(n int) {
+	size := 1 << (bits.Len(uint(max(n, readSize))) - 1) // The kernel would round up to a power of two.
+	if size > p.size {
+		p.size = size
+		unix.FcntlInt(uintptr(p.fds[0]), unix.F_SETPIPE_SZ, size) // If this is refused, a smaller pipe works too.
+	}
 }
 
 // emptyInto is send for the n bytes in the pipe.

@@ -24,7 +24,11 @@ type link struct {
 }
 
 func newLink(t *testing.T, loops int, kinds [2]string) *link {
-	k := &link{r: newReactor(t, reactor.WithLoops(loops))}
+	return newLinkOn(t, newReactor(t, reactor.WithLoops(loops)), kinds)
+}
+
+func newLinkOn(t *testing.T, r *reactor.Reactor, kinds [2]string) *link {
+	k := &link{r: r}
 	for i, kind := range kinds {
 		if kind == "TLS" {
 			s := serveOn(t, k.r, "tcp", reactor.Handler{}, reactor.WithTLS(serverTLS()), reactor.WithLoopPicker(reactor.FewestConns))
