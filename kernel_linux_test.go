@@ -124,10 +124,7 @@ func init() {
 			fmt.Printf("skip: %q is not the range of a new namespace\n", now)
 			return
 		}
-		lo := must(unix.NewIfreq("lo"))
-		lo.SetUint16(unix.IFF_UP)
-		if err := cmp.Or(unix.IoctlIfreq(must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)), unix.SIOCSIFFLAGS, lo),
-			os.WriteFile(ports, []byte("40000 40000"), 0)); err != nil {
+		if err := cmp.Or(raiseLoopback(), os.WriteFile(ports, []byte("40000 40000"), 0)); err != nil {
 			fmt.Println("skip:", err)
 			return
 		}
@@ -141,12 +138,24 @@ func init() {
 }
 
 func TestADialOnTheLoopNeverOpensOnItself(t *testing.T) {
-	cmd := childCommand("dialler with one port")
+	equal(t, inNetworkNamespace(t, "dialler with one port"), "dial tcp 127.0.0.1:40000: connect: connection refused\n")
+}
+
+// raiseLoopback brings up the one interface of a new network namespace.
+func raiseLoopback() error {
+	lo := must(unix.NewIfreq("lo"))
+	lo.SetUint16(unix.IFF_UP)
+	return unix.IoctlIfreq(must(unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)), unix.SIOCSIFFLAGS, lo)
+}
+
+// inNetworkNamespace runs a child in a network namespace of its own, and returns what it prints.
+func inNetworkNamespace(t *testing.T, role string) string {
+	cmd := childCommand(role)
 	// It maps no user, since package syscall leaks a pipe when a clone that does so is refused.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNET, AmbientCaps: []uintptr{unix.CAP_NET_ADMIN}}
 	out, err := cmd.Output()
 	if err != nil && cmd.Process == nil || strings.HasPrefix(string(out), "skip:") {
 		t.Skipf("needs a network namespace: %v %s", err, out)
 	}
-	equal(t, string(out), "dial tcp 127.0.0.1:40000: connect: connection refused\n")
+	return string(out)
 }

@@ -1,10 +1,13 @@
 package reactor_test
 
 import (
+	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"testing"
 	"time"
 
@@ -12,7 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// These tests use Linux's several loopback addresses. They send to no other.
+// These tests use Linux's several loopback addresses. They send to no other, except inside
+// a network namespace of their own.
 
 // onWildcard returns a socket on a wildcard address that only loopback can reach.
 func onWildcard(t *testing.T, network string) *net.UDPConn {
@@ -77,6 +81,61 @@ func TestRepliesLeaveFromTheAddressThatWasAsked(t *testing.T) {
 			wantErrText(t, errOf(pc.WriteFrom(nil, netip.IPv6Loopback(), at("127.0.0.1"))), "cannot be reached")
 		})
 	}
+}
+
+// addLocalRoute does what "ip -6 route add local PREFIX dev lo" does.
+func addLocalRoute(prefix netip.Prefix) error {
+	const loopbackIndex = 1
+	request := struct {
+		unix.NlMsghdr
+		unix.RtMsg
+		destinationHeader unix.RtAttr
+		destination       [16]byte
+		deviceHeader      unix.RtAttr
+		device            uint32
+	}{
+		unix.NlMsghdr{Type: unix.RTM_NEWROUTE, Flags: unix.NLM_F_REQUEST | unix.NLM_F_CREATE | unix.NLM_F_ACK},
+		unix.RtMsg{Family: unix.AF_INET6, Dst_len: uint8(prefix.Bits()), Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL},
+		unix.RtAttr{Len: unix.SizeofRtAttr + 16, Type: unix.RTA_DST}, prefix.Addr().As16(),
+		unix.RtAttr{Len: unix.SizeofRtAttr + 4, Type: unix.RTA_OIF}, loopbackIndex,
+	}
+	request.NlMsghdr.Len = uint32(binary.Size(request))
+	fd, answer := must(unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE)), make([]byte, KiB)
+	defer unix.Close(fd)
+	must(unix.Write(fd, must(binary.Append(nil, binary.NativeEndian, request))))
+	must(unix.Read(fd, answer))
+	if code := int32(binary.NativeEndian.Uint32(answer[unix.SizeofNlMsghdr:])); code != 0 {
+		return unix.Errno(-code)
+	}
+	return nil
+}
+
+func init() {
+	children["UDP server with a local route"] = func() {
+		if err := cmp.Or(raiseLoopback(), addLocalRoute(netip.MustParsePrefix("fd00:1::/64"))); err != nil {
+			fmt.Println("skip:", err)
+			return
+		}
+		pc := must(must(reactor.New()).ListenPacket("udp", ":4000", func(pc *reactor.PacketConn, p reactor.Packet) {
+			if _, err := pc.WriteTo([]byte("reply"), p.From); err != nil {
+				fmt.Println(err)
+				os.Exit(0)
+			}
+		}))
+		defer pc.Close()
+		client, buf := must(net.ListenUDP("udp6", &net.UDPAddr{IP: net.IPv6loopback})), make([]byte, 16)
+		client.SetDeadline(time.Now().Add(patience))
+		must(client.WriteToUDPAddrPort(nil, netip.MustParseAddrPort("[fd00:1::7]:4000")))
+		n, source, err := client.ReadFromUDPAddrPort(buf)
+		fmt.Println(string(buf[:n]), source, err)
+	}
+}
+
+func TestAReplyLeavesFromAnIPv6AddressThatIsLocalByARoute(t *testing.T) {
+	if !epoll {
+		t.Skip("the portable back end cannot learn the address")
+	}
+	equal(t, inNetworkNamespace(t, "UDP server with a local route"), "reply [fd00:1::7]:4000 <nil>\n")
 }
 
 func TestALaterReplyToASubnetsBroadcastLeavesFromTheInterface(t *testing.T) {

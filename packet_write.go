@@ -36,6 +36,7 @@ func (pc *PacketConn) WriteTo(p []byte, to netip.AddrPort) (int, error) {
 // To. That matters on a wildcard address, where the kernel would choose by its
 // routes. If from is the zero value, a wildcard, multicast or 255.255.255.255, the
 // kernel does choose, and a subnet's broadcast address stands for its interface's.
+// Linux does not check that an IPv6 address is this host's, if the socket is on a wildcard.
 // On macOS and the BSDs, any other address but the socket's own is errors.ErrUnsupported.
 func (pc *PacketConn) WriteFrom(p []byte, from netip.Addr, to netip.AddrPort) (int, error) {
 	pc.mu.Lock()

@@ -17,6 +17,8 @@ func (s socket) askDestinations(ipv6 bool) error {
 	err := s.setOption(unix.IPPROTO_IP, unix.IP_PKTINFO, 1)
 	if ipv6 {
 		err = errors.Join(err, s.setOption(unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1))
+		// Without this, a reply cannot leave from an address that is local only by a route.
+		s.setOption(unix.IPPROTO_IPV6, unix.IPV6_FREEBIND, 1) // Linux before 4.15 and gVisor lack it.
 	}
 	return err
 }
