@@ -43,6 +43,7 @@ type Conn struct {
 	handler           Handler
 
 	local     net.Addr
+	reader    *connReader         // nil until Blocking has had input
 	setup     func(*Conn) Handler // nil once it has been called
 	groups    *memberships        // or nil
 	created   int64
@@ -248,7 +249,15 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 func (c *Conn) SetHandler(h Handler) {
 	c.mu.Lock()
 	defer c.unlock()
+	c.setHandler(h)
+}
+
+func (c *Conn) setHandler(h Handler) {
 	if c.stage == closed {
+		return
+	}
+	if j := c.serveJob(); j != nil {
+		j.replaceHandlerLater(h)
 		return
 	}
 	c.handler = h

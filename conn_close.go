@@ -109,7 +109,7 @@ func (c *Conn) finished() bool {
 	case c.output == outputLingering:
 		return c.input == inputFinished || c.watchdog.foundQuiet()
 	}
-	return c.output == outputDetaching && c.flushed()
+	return c.output == outputDetaching && c.flushed() && !c.serving()
 }
 
 // finish closes the socket, releases mu and calls OnClose.
@@ -321,7 +321,7 @@ func (c *Conn) askToFinish() {
 func (c *Conn) owesShutdown() bool {
 	hasHandler := c.stage != awaitingHeader && !c.has(pendingSetup)
 	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closing() &&
-		(c.handler.OnShutdown != nil || !c.awaiting())
+		(c.handler.OnShutdown != nil || !c.awaiting() && !c.serving())
 }
 
 func (c *Conn) announceShutdown() {

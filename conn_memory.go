@@ -8,7 +8,7 @@ package reactor
 func (c *Conn) chargeInput() {
 	var size int64
 	if c.stage < aborted {
-		size = int64(c.transport.heldInput())
+		size = int64(c.transport.heldInput()) + c.heldByReader()
 		if c.in != nil {
 			size += int64(c.in.Cap())
 		}

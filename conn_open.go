@@ -181,12 +181,15 @@ func (c *Conn) announceOpen() {
 //
 // OnOpen does not come again: the next OnData is of decrypted input. If the
 // handshake fails, or outlasts the open timeout, OnClose gets the error.
-// StartTLS fails while Go work is unfinished.
+// StartTLS fails while Go work is unfinished. See also [Blocking].
 func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	if err := checkTLS(cfg, role); err != nil {
 		return opError("StartTLS", err)
 	}
-	onLoop := c.ch.loop.InLoop()
+	onLoop, callersJob := c.ch.loop.InLoop(), job(nil)
+	if !onLoop {
+		callersJob = jobOf(goroutineID())
+	}
 	c.mu.Lock()
 	defer c.unlock()
 	c.catchUp()
@@ -199,11 +202,15 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 		return errors.New("reactor: StartTLS: not connected yet")
 	case c.inFlight() > 0:
 		return errors.New("reactor: StartTLS: Go work is unfinished")
+	case c.serving() && callersJob != c.serveJob():
+		return errors.New("reactor: StartTLS: while Blocking's serve runs, only it may call this")
 	}
 	t := newTLSTransport(&c.ch, cfg, role, c.cfg.host)
 	t.sendFirst(c.out)
 	if onLoop && c.in != nil { // Off the loop, OnData may be using it.
 		t.receiveFirst(c.in)
+	} else if c.serving() {
+		t.receiveFirst(c.serveJob().giveBack(new(Buffer)))
 	}
 	c.transport = t
 	c.stopSplicing()

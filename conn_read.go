@@ -151,6 +151,10 @@ func (c *Conn) lend(n int, f func(*Conn, *Buffer) error) {
 }
 
 func (c *Conn) announceEOF() {
+	if j := c.serveJob(); j != nil { // The handler hears of it when serve has returned.
+		j.noteEOF()
+		return
+	}
 	c.take(pendingEOF)
 	switch {
 	case c.handler.OnEOF != nil:

@@ -117,6 +117,7 @@ const (
 	pausedByUser   pause = 1 << iota // PauseRead was called.
 	pausedForWork                    // As many calls of Go are unfinished as are allowed.
 	pausedForAwait                   // The then callback of an Await has yet to return.
+	pausedForServe                   // The serve function of Blocking has input, and has not asked for more.
 	pausedForSink                    // Input is waiting in the queue of a congested connection.
 )
 
@@ -280,6 +281,8 @@ func (c *Conn) brokenInvariant() string {
 		return "input is paused for work exactly while the limit is reached"
 	case c.thensToCome() > 0 && !c.awaiting():
 		return "input is paused while the then callback of an Await is to come"
+	case (c.pauses&pausedForServe != 0) != (c.serving() && !c.serveJob().isWaiting()):
+		return "input is paused for serve exactly while that is not waiting for more"
 	case (c.pauses&pausedForSink != 0) != c.waitsForSink():
 		return "input is paused for a sink exactly while it stands in that sink's queue"
 	case c.Congested() && weight <= int64(c.cfg.lowMark), !c.Congested() && weight > int64(c.cfg.highMark):

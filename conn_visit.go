@@ -93,6 +93,9 @@ func (c *Conn) unlock() {
 
 // settleAndUnlock is unlock for a caller that sees to the memory limit itself.
 func (c *Conn) settleAndUnlock() {
+	if c.reader != nil {
+		c.settleReader()
+	}
 	if !c.scheduled && c.needsVisit() {
 		c.scheduled = true
 		c.ch.schedule()

@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"sync/atomic"
@@ -69,14 +70,12 @@ func (c *Conn) waitSent(ctx context.Context) error {
 	case <-mark.passed:
 	case <-ctx.Done():
 	}
+	err := ctx.Err() // The context of Blocking takes a connection's lock.
 	c.mu.Lock()
 	if mark.sent {
 		return nil
 	}
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	return c.cause()
+	return cmp.Or(err, c.cause())
 }
 
 // A sentMark is a place in the output that goroutines wait for.

@@ -1,0 +1,342 @@
+package reactor
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+)
+
+// Blocking returns an OnData for decoders that take a reader, such as encoding/gob or
+// http.ReadRequest. When input comes, serve runs on another goroutine. It reads one message
+// from r, which waits for the rest if need be, and answers with [Conn.Write] or a
+// [Conn.BlockingWriter]. It is called again while input waits, never twice at once. Then the
+// goroutine and r's buffer are given back, so an idle connection has neither.
+//
+// # The reader
+//
+// A connection has the same r in every call, so a decoder that has state, as gob's does, can
+// be made once and kept. But r works only while serve runs. What r has read ahead is the
+// connection's input again when serve returns. A decoder that reads ahead into a buffer of its
+// own, as json.Decoder does, hides that input: give it one message at a time.
+//
+// r gives io.EOF after the peer's last byte, and an error once c fails or is closing. The
+// socket is read only while serve waits in r and c is not paused or congested, and only then
+// does the read timeout run. So a message of any size can pass, whatever [WithInputLimit]
+// says. What the decoder keeps is yours to bound, with an io.LimitReader for example.
+//
+// # Ending
+//
+// ctx is as for [Conn.Go]. If serve returns an error or panics, what it wrote is delivered
+// and the connection closes with that error. A serve that consumes nothing, and leaves the
+// handler in place, closes it with io.ErrNoProgress. OnEOF waits for serve, and so does the
+// Close that a nil OnShutdown stands for. Timers and the other callbacks do not wait, not
+// even OnClose, so guard any state that they share with serve.
+//
+// # Changing the protocol
+//
+// [Conn.SetHandler] and [Conn.Detach] take effect when serve returns, with all the input that
+// it has not consumed. If serve calls [Conn.StartTLS], that input goes to the handshake, and r
+// gives only decrypted input from then on. Any other caller of StartTLS gets an error while
+// serve runs.
+func Blocking(serve func(ctx context.Context, c *Conn, r *bufio.Reader) error) func(*Conn, *Buffer) error {
+	return func(c *Conn, in *Buffer) error {
+		if serve == nil {
+			return errNoFunc
+		}
+		if job := c.feedReader(in, serve); job != nil {
+			c.ch.loop.workers.start(job)
+		}
+		return nil
+	}
+}
+
+type serveFunc = func(context.Context, *Conn, *bufio.Reader) error
+
+// A connReader is all that Blocking keeps for an idle connection.
+type connReader struct {
+	bufio.Reader           // It has the job's buffer, or is a copy of idleReader.
+	job          *serveJob // nil while the connection is idle
+}
+
+// idleReader fails every read, and so never writes to the buffer that its copies share.
+var idleReader = *bufio.NewReaderSize(idleSource{}, 0)
+
+type idleSource struct{}
+
+var errNotServing = errors.New("reactor: Blocking's reader was used after serve returned")
+
+func (idleSource) Read([]byte) (int, error) { return 0, errNotServing }
+
+// A serveJob calls serve for as long as a connection has input for it. The job and the loop
+// take turns: input is paused except while the job is waiting for more.
+type serveJob struct {
+	// Fixed while the job is in use.
+	c     *Conn
+	serve serveFunc
+	spare bufio.Reader // owns the buffer that the connection's reader borrows
+
+	// Guarded by c.mu.
+	state   serveState
+	input   *segment      // a chunk that OnData has filled and r has yet to take, or nil
+	eof     bool          // The peer's last byte is behind that.
+	taken   int64         // the bytes that r has taken
+	wake    chan struct{} // made by the first wait, since a channel cannot leave its synctest bubble
+	handler *Handler      // from SetHandler, for when serve returns
+	reading bool          // Some goroutine is in awaitInput, so the job cannot be used again.
+}
+
+type serveState uint8
+
+const (
+	serveRunning  serveState = iota
+	serveWaiting             // serve is waiting in r.
+	serveFinished            // serve is not to be called again, but the input has not been given back.
+)
+
+var serveJobs = sync.Pool{New: func() any {
+	j := new(serveJob)
+	j.spare.Reset(j)
+	return j
+}}
+
+// serveJob returns the job that is under way, or nil.
+func (c *Conn) serveJob() *serveJob {
+	if c.reader == nil {
+		return nil
+	}
+	return c.reader.job
+}
+
+func (c *Conn) serving() bool { return c.serveJob() != nil }
+
+// feedReader moves a chunk of input to the connection's job. If it had to make that job, it
+// returns it for the caller to start. It takes mu.
+func (c *Conn) feedReader(in *Buffer, serve serveFunc) (started *serveJob) {
+	c.mu.Lock()
+	defer c.unlock()
+	j := c.serveJob()
+	switch {
+	case in.Len() == 0, j == nil && !c.delivering(), j != nil && j.input != nil:
+		return nil
+	case j == nil:
+		j = serveJobs.Get().(*serveJob)
+		j.c, j.serve, started = c, serve, j
+		if c.reader == nil {
+			c.reader = new(connReader)
+		}
+		*c.reader = connReader{j.spare, j}
+		c.setPause(pausedForServe, true)
+	}
+	p, _ := in.Next(min(in.Len(), maxChunk))
+	j.input = newChunk(len(p))
+	j.input.buf = append(j.input.buf, p...)
+	return started
+}
+
+func (j *serveJob) conn() *Conn { return j.c }
+
+func (j *serveJob) run(*worker) {
+	c, err := j.c, errGoexit
+	defer func() { j.finish(err) }()
+	if panicked := c.ch.loop.cfg.contain(c.peer, func() { err = j.serveAll() }); panicked != nil {
+		err = panicked
+	}
+}
+
+var errReadNothing = fmt.Errorf("reactor: Blocking: serve read nothing: %w", io.ErrNoProgress)
+
+// serveAll calls serve until the input runs out or the loop has to decide what comes next.
+func (j *serveJob) serveAll() error {
+	c, r := j.c, &j.c.reader.Reader
+	for consumed := int64(0); ; {
+		if err := vetted(j.serve((*connContext)(c), c, r)); err != nil {
+			return err
+		}
+		c.mu.Lock()
+		before, ours := consumed, j.handler == nil && c.open()
+		consumed = j.taken - int64(r.Buffered())
+		again := ours && (r.Buffered() > 0 || j.input != nil) &&
+			c.pauses == pausedForServe && !c.sinkIsFull() && !c.has(pendingShutdown)
+		c.mu.Unlock()
+		if ours && consumed == before {
+			return errReadNothing
+		} else if !again {
+			return nil
+		}
+	}
+}
+
+// finish follows the last call of serve. It takes mu.
+func (j *serveJob) finish(err error) {
+	c := j.c
+	c.mu.Lock()
+	defer c.unlock()
+	if j.state == serveWaiting { // serve has left a goroutine behind that is still reading.
+		j.wake <- struct{}{}
+	}
+	j.state = serveFinished
+	c.setPause(pausedForServe, true)
+	// Once a connection is ending, most errors are its effects. But a Detach must not go ahead
+	// without the part of a message that serve has dropped.
+	isEffect := c.stage >= failing || c.output >= outputClosing && errors.Is(err, net.ErrClosed)
+	if isPanic(err) || err != nil && !isEffect {
+		c.close(err)
+	}
+}
+
+// Read is the source of the connection's reader. It takes mu.
+func (j *serveJob) Read(p []byte) (int, error) {
+	c := j.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for j.state != serveFinished && !j.canRead() {
+		j.awaitInput()
+	}
+	switch {
+	case j.state == serveFinished:
+		return 0, errNotServing
+	case c.closing():
+		return 0, cmp.Or(c.cause(), net.ErrClosed)
+	case j.input == nil:
+		return 0, io.EOF
+	}
+	n := copy(p, j.input.bytes())
+	j.taken += int64(n)
+	if j.input.sent += n; len(j.input.bytes()) == 0 {
+		j.input.recycle()
+		j.input = nil
+	}
+	return n, nil
+}
+
+// awaitInput lets the loop read, and releases mu until settleReader wakes the job.
+func (j *serveJob) awaitInput() {
+	c := j.c
+	if j.wake == nil {
+		j.wake = make(chan struct{}, 1)
+	}
+	j.state, j.reading = serveWaiting, true
+	c.setPause(pausedForServe, false)
+	if !c.scheduled {
+		c.chargeInput()
+	}
+	c.unlock()
+	<-j.wake
+	c.mu.Lock()
+	j.reading = false
+}
+
+func (j *serveJob) canRead() bool { return j.input != nil || j.eof || j.c.closing() }
+
+// settleReader comes before mu is released. It wakes a job that has something to read, and
+// ends one that has finished, unless a visit may be using the connection's input.
+func (c *Conn) settleReader() {
+	switch j := c.serveJob(); {
+	case j == nil:
+	case j.state == serveWaiting && j.canRead():
+		j.state = serveRunning
+		c.setPause(pausedForServe, true)
+		j.wake <- struct{}{}
+	case j.state == serveFinished && (!c.scheduled || c.stage == closed):
+		j.end()
+	}
+}
+
+// end gives the connection back its input, and lets all that waited for serve go ahead.
+func (j *serveJob) end() {
+	c, next := j.c, j.handler
+	if c.in = j.giveBack(c.in); c.output >= outputClosing || c.stage >= aborted {
+		c.in = nil
+	}
+	*c.reader = connReader{Reader: idleReader}
+	if !j.reading {
+		*j = serveJob{spare: j.spare}
+		serveJobs.Put(j)
+	}
+	c.setPause(pausedForServe, false)
+	c.chargeInput()
+	if next != nil {
+		c.setHandler(*next)
+	} else if c.handler.OnShutdown == nil {
+		c.announceShutdown() // A shutdown that waited for this message must not wait for the next too.
+	}
+}
+
+// giveBack puts the input that serve has not consumed in front of rest, which may be nil.
+func (j *serveJob) giveBack(rest *Buffer) *Buffer {
+	r := &j.c.reader.Reader
+	ahead, _ := r.Peek(r.Buffered())
+	var behind []byte
+	if j.input != nil {
+		behind = j.input.bytes()
+		defer j.input.recycle()
+		j.input, j.taken = nil, j.taken+int64(len(behind))
+	}
+	if rest != nil {
+		rest.Prepend(behind)
+		rest.Prepend(ahead)
+	} else if size := len(ahead) + len(behind); size > 0 {
+		rest = &Buffer{buf: append(append(make([]byte, 0, size), ahead...), behind...)}
+	}
+	r.Discard(len(ahead))
+	return rest
+}
+
+// heldByReader returns the memory that a job takes for input.
+func (c *Conn) heldByReader() (size int64) {
+	if j := c.serveJob(); j != nil {
+		size = int64(j.spare.Size())
+		if j.input != nil {
+			size += int64(cap(j.input.buf))
+		}
+	}
+	return size
+}
+
+// noteEOF tells the job that no input is to come.
+func (j *serveJob) noteEOF() { j.eof = true }
+
+// replaceHandlerLater is SetHandler while serve runs.
+func (j *serveJob) replaceHandlerLater(h Handler) {
+	j.handler, j.c.handler.OnClose = &h, h.OnClose
+}
+
+// isWaiting reports whether there is a job, and it is waiting for input.
+func (j *serveJob) isWaiting() bool { return j != nil && j.state == serveWaiting }
+
+// A connContext is the context of a connection's work. It makes the real one only when that
+// is needed, since that would more than double what an idle connection keeps for Blocking.
+// Its methods take mu.
+type connContext Conn
+
+func (x *connContext) real() context.Context {
+	c := (*Conn)(x)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	ctx := c.workContext()
+	if c.stage >= failing {
+		c.cancelWork()
+	}
+	return ctx
+}
+
+func (x *connContext) Deadline() (time.Time, bool) { return time.Time{}, false }
+func (x *connContext) Done() <-chan struct{}       { return x.real().Done() }
+func (x *connContext) Value(key any) any           { return x.real().Value(key) }
+func (x *connContext) String() string              { return "reactor.Blocking" }
+
+func (x *connContext) Err() error {
+	x.mu.Lock()
+	failed := x.stage >= failing
+	x.mu.Unlock()
+	if failed {
+		return context.Canceled
+	}
+	return nil
+}
