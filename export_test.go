@@ -1,6 +1,9 @@
 package reactor
 
-import "sync"
+import (
+	"sync"
+	"sync/atomic"
+)
 
 const (
 	RaceEnabled   = raceEnabled
@@ -15,6 +18,10 @@ func LockAllBut(l *Loop, r *Reactor, a *Acceptor) (unlock func()) {
 			locks = append(locks, &other.mu)
 		}
 	}
+	return lockAll(locks)
+}
+
+func lockAll(locks []*sync.Mutex) (unlock func()) {
 	for _, mu := range locks {
 		mu.Lock()
 	}
@@ -29,3 +36,44 @@ func LockAllBut(l *Loop, r *Reactor, a *Acceptor) (unlock func()) {
 func (r *Reactor) Turn() uint64 { return r.pool.turn.Load() }
 
 const MaxReady = maxReady
+
+// LockConns stops whoever touches one of conns.
+func LockConns(conns ...*Conn) (unlock func()) {
+	var locks []*sync.Mutex
+	for _, c := range conns {
+		locks = append(locks, &c.mu)
+	}
+	return lockAll(locks)
+}
+
+// LockBroadcastBut takes every lock of g, of r's feeds and of r's memory that is not l's own.
+func LockBroadcastBut(l *Loop, r *Reactor, g *Group) (unlock func()) {
+	locks := []*sync.Mutex{&g.mu, &l.account.budget.mu}
+	for _, other := range r.pool.all {
+		if other != l {
+			locks = append(locks, &other.feeds.mu)
+		}
+	}
+	return lockAll(locks)
+}
+
+// Backlog returns the weight of g's first feed.
+func Backlog(g *Group) int64 { return g.feeds[0].backlog.Load() }
+
+// HasServed reports whether anyone has chosen a member of g's first feed to serve.
+func HasServed(g *Group) bool {
+	f := g.feeds[0]
+	f.loop.feeds.mu.Lock()
+	defer f.loop.feeds.mu.Unlock()
+	return f.cursor > 0
+}
+
+// EvictAsRanked does to c what the memory limit does to a suspect of that weight.
+func EvictAsRanked(c *Conn, weighed int64) { c.evict(weighed, func() bool { return true }) }
+
+// Evictions counts how often l's memory limit is found passed. It must come before any connection.
+func Evictions(l *Loop) *atomic.Int64 {
+	count, evict := new(atomic.Int64), l.account.budget.evict
+	l.account.budget.evict = func() { count.Add(1); evict() }
+	return count
+}

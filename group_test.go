@@ -272,7 +272,7 @@ func TestMembersThatAreBehindOnALargeMessageStillShareTheNext(t *testing.T) {
 }
 
 func TestTinyMessagesFromTwoGroupsCannotOutgrowTheOutputLimit(t *testing.T) {
-	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithOutputLimit(MiB))
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithOutputLimit(128*KiB))
 	var groups [2]reactor.Group
 	_, c := s.connect()
 	stall(t, c)
@@ -280,7 +280,7 @@ func TestTinyMessagesFromTwoGroupsCannotOutgrowTheOutputLimit(t *testing.T) {
 	groups[1].Add(c)
 	for i := 0; errOf(c.Write(nil)) == nil; i++ {
 		groups[i%2].Write([]byte("x"))
-		atMost(t, s.r.Stats().Memory, 2*MiB)
+		atMost(t, s.r.Stats().Memory, 256*KiB)
 	}
 	wantErr(t, s.closeErr(), reactor.ErrOutputLimit)
 }

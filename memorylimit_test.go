@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/binary"
 	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -161,4 +162,130 @@ func TestASliceThatIsQueuedTwiceCountsAgainstItsHolderToTheEnd(t *testing.T) {
 	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
 	wantErr(t, errOf(hog.Write(nil)), net.ErrClosed)
 	ok(t, errOf(modest.Write(nil)))
+}
+
+// stalledOn returns n connections whose peers do not read, each with size bytes queued.
+func stalledOn(s *server, n, size int) (conns []*reactor.Conn) {
+	for range n {
+		_, c := s.connect()
+		c.Write(noise(size + 256*KiB)) // A Unix socket takes about that much.
+		conns = append(conns, c)
+	}
+	return conns
+}
+
+func survivors(conns []*reactor.Conn) (n int) {
+	for _, c := range conns {
+		if errOf(c.Write(nil)) == nil {
+			n++
+		}
+	}
+	return n
+}
+
+func TestTheMemoryLimitTakesAHogAndNotTheMembersOfInterleavedGroups(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2), reactor.WithMemoryLimit(32*MiB)), "unix", reactor.Handler{})
+	var groups [5]reactor.Group
+	members := stalledOn(s, 64, 0)
+	for i := range 5 * len(members) {
+		groups[i%5].Add(members[i/5])
+	}
+	for i := range 400 {
+		groups[i%5].Write(noise(12 * KiB))
+	}
+	for i := range groups {
+		ok(t, groups[i].Wait(t.Context()))
+	}
+	_, hog := s.connect()
+	for errOf(hog.Write(noise(MiB))) == nil {
+	}
+	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+	equal(t, survivors(members), 64)
+}
+
+// restNearTheLimit has peers leave lines unfinished, until one more would pass the limit.
+func restNearTheLimit(t *testing.T, s *server, limit int64) {
+	for held, each := int64(0), int64(0); held+each <= limit; {
+		p, _ := s.connect()
+		p.send(string(make([]byte, 1000)))
+		eventually(t, "the line is held", func() bool { return s.r.Stats().Memory > held })
+		each = s.r.Stats().Memory - held
+		held += each
+	}
+}
+
+func TestAServerThatRestsNearTheMemoryLimitPaysNothingForEachReply(t *testing.T) {
+	r := newReactor(t, reactor.WithMemoryLimit(128*KiB))
+	evictions := reactor.Evictions(r.Loops()[0])
+	s := serveOn(t, r, "unix", reactor.Handler{OnData: reactor.Frames(reactor.Lines, echoLine)})
+	polite, _ := s.connect()
+	restNearTheLimit(t, s, 128*KiB)
+	line := strings.Repeat("x", 3000) + "\n"
+	for range 100 {
+		polite.send(line)
+		polite.expect(line)
+	}
+	equal(t, evictions.Load(), 1)
+	atMost(t, r.Stats().Memory, 112*KiB)
+	atLeast(t, r.Stats().Memory, 100*KiB)
+}
+
+func TestABroadcastAtTheMemoryLimitIsLeftToTheMembersLoop(t *testing.T) {
+	r := newReactor(t, reactor.WithLoops(2), reactor.WithMemoryLimit(256*KiB))
+	s := serveOn(t, r, "unix", reactor.Handler{OnData: reactor.Frames(reactor.Lines, echoLine)})
+	var g reactor.Group
+	peers, conns := s.fill(&g, 20)
+	for i := 1; i < len(conns); i += 2 {
+		g.Remove(conns[i])
+	}
+	restNearTheLimit(t, s, 256*KiB)
+	release := hold(t, conns[0].Loop())
+	g.Write(noise(20 * KiB))
+	peers[1].ping() // The other loop goes on, and sends for no member.
+	for i := 0; i < len(conns); i += 2 {
+		equal(t, conns[i].Stats().BytesOut, 0)
+	}
+	release()
+	for i := 0; i < len(conns); i += 2 {
+		sameBytes(t, peers[i].read(20*KiB), noise(20*KiB))
+	}
+}
+
+func TestTheMemoryLimitTakesTheStalledBeforeMembersThatRead(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2), reactor.WithMemoryLimit(32*MiB)), "unix", reactor.Handler{})
+	stalled := stalledOn(s, 28, MiB)
+	var g reactor.Group
+	peers, _ := s.fill(&g, 20)
+	g.Write(noise(4 * MiB))
+	for _, p := range peers {
+		sameBytes(t, p.read(4*MiB), noise(4*MiB))
+	}
+	atMost(t, survivors(stalled), 27)
+	atLeast(t, survivors(stalled), 20)
+}
+
+func TestTheMemoryLimitSparesAConnectionWhoseSocketHasEmptied(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithMemoryLimit(160*KiB)), "unix", reactor.Handler{})
+	p, c := s.connect()
+	_, other := s.connect()
+	filler := stall(t, c)
+	stall(t, other)
+	release := hold(t, c.Loop()) // The loop does not see that there is room again.
+	c.Write(noise(100 * KiB))
+	p.read(filler - KiB)
+	widen(t, c, 200*KiB)
+	other.Write(noise(70 * KiB))
+	release()
+	p.read(KiB)
+	sameBytes(t, p.read(100*KiB), noise(100*KiB))
+	equal(t, survivors([]*reactor.Conn{c, other}), 2)
+}
+
+func TestASuspectIsWeighedAgainBeforeItIsEvicted(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{})
+	conns := stalledOn(s, 1, MiB)
+	reactor.EvictAsRanked(conns[0], 4*MiB)
+	equal(t, survivors(conns), 1)
+	reactor.EvictAsRanked(conns[0], MiB)
+	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
 }
