@@ -57,6 +57,9 @@ func (r *room) serve(c *reactor.Conn) reactor.Handler {
 			case text == "": // a way to stay without speaking
 			case name != "":
 				r.broadcast(c, "<"+name+"> "+text+"\n")
+				if r.members.Behind() { // Read no more from this member until the loops have caught up.
+					return c.Await(r.members.Wait, func(err error) error { return err })
+				}
 			case utf8.RuneCountInString(text) > maxName || strings.ContainsFunc(text, unicode.IsSpace):
 				c.WriteString("* a name is one short word; try another\n")
 			case !r.claim(text):

@@ -208,3 +208,18 @@ func TestShutdownSaysGoodbye(t *testing.T) {
 		t.Error(err)
 	}
 }
+
+func TestAMemberThatTalksFasterThanTheLoopsSendLosesNothing(t *testing.T) {
+	addr, _ := start(t)
+	talker := login(t, addr, "talker")
+	listener := login(t, addr, "listener", talker)
+	const lines = 20_000 // One read of these puts the group behind.
+	var all strings.Builder
+	for i := range lines {
+		fmt.Fprintln(&all, i)
+	}
+	talker.say(all.String())
+	for i := range lines {
+		listener.expect(fmt.Sprint("<talker> ", i))
+	}
+}
