@@ -43,6 +43,7 @@ var (
 	opened      = metric{name: "connections", unit: "in all", aside: true}
 	answers     = metric{name: "answers", unit: "in 5 s", aside: true}
 	strangerP99 = metric{name: "a stranger's p99", unit: "µs"}
+	staleness   = metric{name: "staleness", unit: "s"}
 	allocations = metric{name: "allocations", unit: "in all", aside: true}
 
 	trafficMetrics = []metric{rate, cpu, p99, busy, switches}

@@ -56,7 +56,7 @@ var broadcastWorkloads = []workload{{
 	run:   scenario{Config: load.Config{Conns: 5000, Size: 64 << 10, Depth: 8}, mode: serve.Stalled, against: broadcasters}.stalled, maxStarts: 3,
 	metrics: []metric{grown}, compare: []comparison{{metric: grown, against: "net", headline: true}},
 }, {
-	name: "flood", about: "10,000 members, a publisher that always has 16 messages of 256 B on their way back to itself, and a stranger who asks for an echo",
+	name: "flood", about: "10,000 members, a publisher that always has 16 messages of 256 B on their way back to itself, and a stranger who asks for an echo, which reactor sends through a group of one",
 	run: scenario{Config: load.Config{Conns: 10_000, Size: 256, Depth: 16}, mode: serve.Broadcast, against: broadcasters}.flood, maxStarts: 3,
 	metrics: []metric{strangerP99, answers, busy}, compare: []comparison{{metric: strangerP99}},
 }, {
@@ -65,10 +65,19 @@ var broadcastWorkloads = []workload{{
 		also: []server{{name: "1,000", pkg: "./servers/reactor", conns: 1000}}}.traffic,
 	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
 }, {
-	name: "group", about: "Joining and leaving a Group, and queuing the rest of a burst for a member, with 10,000 members against 1,000",
-	run:     microAgainst("1,000"),
-	metrics: []metric{nanos("join"), nanos("leave"), nanos("queue")},
-	compare: []comparison{{metric: nanos("join")}, {metric: nanos("leave")}, {metric: nanos("queue")}},
+	name: "group", about: "One Write of 256 B to a Group of 10,000 members against one of 10, alone and with a member that joins for it",
+	run:     microAgainst("10"),
+	metrics: []metric{nanos("Write"), nanos("Add, Write and Remove")},
+	compare: []comparison{{metric: nanos("Write")}, {metric: nanos("Add, Write and Remove")}},
+}, {
+	name: "quiet", about: "Conn.Write of 16 B in a callback, by a member of 1,000 quiet groups against a member of none",
+	run: microAgainst("none"), metrics: []metric{nanos("Write")}, compare: []comparison{{metric: nanos("Write")}},
+}, {
+	name: "rooms", about: "A publish of 128 B among 100,000 groups of one or two members, against a Conn.Write to each member",
+	run: microAgainst("Conn.Write"), metrics: []metric{nanos("in all"), nanos("in Write")}, compare: []comparison{{metric: nanos("in all")}},
+}, {
+	name: "latest", about: "A 200 kB/s reader of a 1 MB/s feed, for 4 s with WithUnsentLimit(16 KiB): the oldest message that it gets, by AddLatest against Add",
+	run: microAgainst("Add"), maxStarts: 1, metrics: []metric{staleness}, compare: []comparison{{metric: staleness}},
 }}
 
 // relayed leaves the load's core to the backend while it waits.

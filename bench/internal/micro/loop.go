@@ -22,3 +22,23 @@ func Pair() (ours, theirs *net.TCPConn) {
 func Adopt(l *reactor.Loop, nc net.Conn) *reactor.Conn {
 	return serve.Must(l.Adopt(nc, func(*reactor.Conn) reactor.Handler { return reactor.Handler{} }))
 }
+
+// Clones returns n connections on l that all use nc's socket, so that they need one peer.
+func Clones(l *reactor.Loop, nc *net.TCPConn, n int) []*reactor.Conn {
+	file, conns := serve.Must(nc.File()), make([]*reactor.Conn, n)
+	defer file.Close()
+	for i := range conns {
+		conns[i] = Adopt(l, serve.Must(net.FileConn(file)))
+	}
+	return conns
+}
+
+// OnLoop runs f on l, and returns when l has also finished the turn after that.
+func OnLoop(l *reactor.Loop, f func()) {
+	done := make(chan struct{})
+	serve.Check(l.QueueInLoop(func() {
+		f()
+		serve.Check(l.QueueInLoop(func() { close(done) }))
+	}))
+	<-done
+}

@@ -1,10 +1,9 @@
-// Command group measures what a Group costs for each member, apart from the kernel.
+// Command group measures what a Group's calls cost, apart from the kernel.
 package main
 
 import (
 	"log"
 	"math/rand/v2"
-	"net"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -15,44 +14,45 @@ import (
 func main() {
 	micro.Main(map[string]func() micro.Values{
 		"reactor": func() micro.Values { return measure(10_000) },
-		"1,000":   func() micro.Values { return measure(1000) },
+		"10":      func() micro.Values { return measure(10) },
 	})
 }
 
+const (
+	rounds   = 10
+	messages = 500 // in a round; too few for the publisher to have to send
+)
+
 func measure(members int) micro.Values {
-	// The loop never runs, so that nothing is sent, and the members can share a socket.
-	l, conns := serve.Must(reactor.NewLoop()), make([]*reactor.Conn, members)
+	// The loop never runs, so that nothing is sent.
 	ours, _ := micro.Pair()
-	file := serve.Must(ours.File())
-	for i := range conns {
-		conns[i] = micro.Adopt(l, serve.Must(net.FileConn(file)))
-	}
-	rng := rand.New(rand.NewPCG(1, 1))
-	var g reactor.Group
-	var join, leave, queue time.Duration
-	each := func(total *time.Duration, f func(*reactor.Conn)) {
-		start := time.Now()
-		for _, c := range conns {
-			f(c)
-		}
-		*total += time.Since(start)
-	}
-	const operations, messages = 300_000, 200
-	for range operations / members {
-		each(&join, g.Add)
-		rng.Shuffle(members, func(i, j int) { conns[i], conns[j] = conns[j], conns[i] })
-		each(&leave, g.Remove)
-	}
-	each(new(time.Duration), g.Add)
+	conns := micro.Clones(serve.Must(reactor.NewLoop()), ours, 10_000+messages)
+	rand.New(rand.NewPCG(1, 1)).Shuffle(len(conns), func(i, j int) { conns[i], conns[j] = conns[j], conns[i] })
+	visitors, conns := conns[:messages], conns[messages:][:members]
 	message := make([]byte, 256)
-	g.Write(message)
-	start := time.Now()
-	for range messages {
-		g.Write(message)
+	var write, joinAndWrite time.Duration
+	for range rounds {
+		var plain, visited reactor.Group
+		for _, c := range conns {
+			plain.Add(c)
+			visited.Add(c)
+		}
+		start := time.Now()
+		for range messages {
+			plain.Write(message)
+		}
+		write += time.Since(start)
+
+		start = time.Now()
+		for _, c := range visitors {
+			visited.Add(c)
+			visited.Write(message)
+			visited.Remove(c)
+		}
+		joinAndWrite += time.Since(start)
 	}
-	queue = time.Since(start)
-	if got := conns[0].Buffered(); got != (1+messages)*len(message) {
-		log.Fatalf("%d bytes are queued", got)
+	if got := conns[0].Buffered() + int(conns[0].Stats().BytesOut); got != 2*rounds*messages*len(message) {
+		log.Fatalf("a member has got %d bytes", got)
 	}
-	return micro.Values{"join": float64(join) / operations, "leave": float64(leave) / operations, "queue": float64(queue) / messages / float64(members)}
+	return micro.Values{"Write": float64(write) / rounds / messages, "Add, Write and Remove": float64(joinAndWrite) / rounds / messages}
 }

@@ -118,7 +118,7 @@ var members reactor.Group
 
 func introduce(c *reactor.Conn, in *reactor.Buffer) error {
 	kind, _ := in.Next(1)
-	h := reactor.Handler{OnData: echo}
+	var h reactor.Handler
 	if c.Write(kind); kind[0] == serve.Member {
 		if serve.Mode == serve.Stalled {
 			c.Control(serve.Shrink)
@@ -126,6 +126,13 @@ func introduce(c *reactor.Conn, in *reactor.Buffer) error {
 		c.ThrottleBy()
 		members.Add(c)
 		h.OnData = publish
+	} else { // A stranger's answers go through a group of its own, which takes turns with the other.
+		own := new(reactor.Group)
+		own.Add(c)
+		h.OnData = func(_ *reactor.Conn, in *reactor.Buffer) error {
+			_, err := in.WriteTo(own)
+			return err
+		}
 	}
 	c.SetHandler(h)
 	return nil
