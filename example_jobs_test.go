@@ -36,54 +36,6 @@ func join(addr net.Addr) terminal {
 
 func (c terminal) line() string { return must(c.in.ReadString('\n')) }
 
-// Subscribers are welcomed, and then get each message. join is a client that waits
-// for the welcome.
-func ExampleGroup() {
-	r := must(reactor.New())
-	defer r.Shutdown(context.Background())
-
-	var subscribers reactor.Group
-	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
-		c.ThrottleBy() // One that is behind must still be heard.
-		c.WriteString("welcome\n")
-		subscribers.Add(c) // It leaves by itself when it closes.
-		return reactor.Handler{}
-	}, reactor.WithOutputLimit(1<<20))) // One that is further behind than this is dropped.
-
-	one, two := join(a.Addr()), join(a.Addr())
-	defer one.Close()
-	defer two.Close()
-	fmt.Fprintln(&subscribers, "news for", subscribers.Len())
-	fmt.Print(one.line(), two.line())
-	// Output:
-	// news for 2
-	// news for 2
-}
-
-func ExampleGroup_WriteIf() {
-	r := must(reactor.New())
-	defer r.Shutdown(context.Background())
-
-	var room reactor.Group
-	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
-		c.WriteString("welcome\n")
-		room.Add(c)
-		return reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(sender *reactor.Conn, line []byte) error {
-			_, err := room.WriteIf(fmt.Appendf(nil, "%q\n", line), func(member *reactor.Conn) bool {
-				return member != sender && !member.Congested()
-			})
-			return err
-		})}
-	}))
-
-	listener := join(a.Addr())
-	defer listener.Close()
-	fmt.Print(talk(a.Addr(), "hello\n"), listener.line())
-	// Output:
-	// welcome
-	// "hello"
-}
-
 func ExampleConn_Writev() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())

@@ -1,0 +1,304 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+
+	"github.com/reactor/reactor"
+)
+
+// Subscribers are welcomed, and then get each message. join is a client that waits
+// for the welcome.
+func ExampleGroup() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var subscribers reactor.Group
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.ThrottleBy() // One that is behind must still be heard.
+		c.WriteString("welcome\n")
+		subscribers.Add(c) // It leaves by itself when it closes.
+		return reactor.Handler{}
+	}, reactor.WithOutputLimit(1<<20))) // One that is further behind than this is dropped.
+
+	one, two := join(a.Addr()), join(a.Addr())
+	defer one.Close()
+	defer two.Close()
+	fmt.Fprintln(&subscribers, "news for", subscribers.Len())
+	fmt.Print(one.line(), two.line())
+	// Output:
+	// news for 2
+	// news for 2
+}
+
+func ExampleGroup_WriteIf() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var room reactor.Group
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.WriteString("welcome\n")
+		room.Add(c)
+		return reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(sender *reactor.Conn, line []byte) error {
+			_, err := room.WriteIf(fmt.Appendf(nil, "%q\n", line), func(member *reactor.Conn) bool {
+				return member != sender && !member.Congested()
+			})
+			return err
+		})}
+	}))
+
+	listener := join(a.Addr())
+	defer listener.Close()
+	fmt.Print(talk(a.Addr(), "hello\n"), listener.line())
+	// Output:
+	// welcome
+	// "hello"
+}
+
+// A ticker sends each subscriber the newest price that it can take.
+type ticker struct{ subscribers reactor.Group }
+
+func (t *ticker) subscribe(c *reactor.Conn) error {
+	t.subscribers.AddLatest(c)
+	return c.SetOptions(reactor.WithUnsentLimit(16 << 10))
+}
+
+func (t *ticker) publish(price int) { fmt.Fprintln(&t.subscribers, "price", price) }
+
+// This subscriber does not read until 200,000 prices have been published. It misses most
+// of them, but never the last.
+func ExampleGroup_AddLatest() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var prices ticker
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.WriteString("welcome\n")
+		return reactor.Handler{OnOpen: prices.subscribe}
+	}))
+
+	subscriber := join(a.Addr())
+	defer subscriber.Close()
+	for price := range 200_000 {
+		prices.publish(price)
+	}
+	got := 1
+	for subscriber.line() != "price 199999\n" {
+		got++
+	}
+	fmt.Println("got the last price; skipped some:", got < 200_000)
+	// Output: got the last price; skipped some: true
+}
+
+// A lobby knows who is present.
+type lobby struct{ members reactor.Group }
+
+func (l *lobby) enter(c *reactor.Conn, name string) {
+	c.SetValue(name) // This comes first, so that every member has a name.
+	l.members.Add(c)
+}
+
+func (l *lobby) present() (names []string) {
+	for c := range l.members.Members() {
+		names = append(names, c.Value().(string))
+	}
+	slices.Sort(names)
+	return names
+}
+
+func ExampleGroup_Members() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var room lobby
+	var guests atomic.Int32
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		room.enter(c, fmt.Sprint("guest", guests.Add(1)))
+		c.WriteString("welcome\n")
+		return reactor.Handler{}
+	}))
+
+	one, two := join(a.Addr()), join(a.Addr())
+	defer one.Close()
+	defer two.Close()
+	fmt.Println(room.present())
+	// Output: [guest1 guest2]
+}
+
+// A topic numbers its messages, and remembers the last thousand.
+type topic struct {
+	mu      sync.Mutex
+	members reactor.Group
+	history [][]byte
+	next    int // the number of the next message
+}
+
+func (t *topic) publish(text string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	message := fmt.Appendf(nil, "%d %q\n", t.next, text)
+	t.next++
+	t.history = append(t.history[max(0, len(t.history)-999):], message)
+	t.members.Write(message)
+}
+
+// resume sends c every message from that number on, and then the new ones.
+func (t *topic) resume(c *reactor.Conn, from int) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if from > t.next || from < t.next-len(t.history) {
+		return fmt.Errorf("message %d is not in the history", from)
+	}
+	c.WriteShared(t.history[len(t.history)-(t.next-from):]...)
+	t.members.Add(c)
+	return nil
+}
+
+// A client that comes back says which message it needs next, and sees no gap.
+func ExampleGroup_resume() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var news topic
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.WriteString("from where?\n")
+		return reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+			from, err := strconv.Atoi(string(line))
+			if err != nil {
+				return err
+			}
+			return news.resume(c, from)
+		})}
+	}))
+
+	news.publish("seen before")
+	news.publish("missed")
+	client := join(a.Addr())
+	defer client.Close()
+	fmt.Fprintln(client, 1)
+	news.publish("just then") // It makes no difference whether this comes before the resume.
+	fmt.Print(client.line(), client.line())
+	// Output:
+	// 1 "missed"
+	// 2 "just then"
+}
+
+// A connection whose lines are published is not read while the loops are behind with them.
+func ExampleGroup_Behind() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var room reactor.Group
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		room.Add(c)
+		return reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
+			fmt.Fprintf(&room, "%q\n", line)
+			if room.Behind() {
+				return c.Await(room.Wait, func(err error) error { return err })
+			}
+			return nil
+		})}
+	}))
+
+	fmt.Print(talk(a.Addr(), "one\ntwo\n"))
+	// Output:
+	// "one"
+	// "two"
+}
+
+// A goroutine publishes as fast as the loops can send, and no faster.
+func ExampleGroup_Wait() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var subscribers reactor.Group
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.WriteString("welcome\n")
+		subscribers.Add(c)
+		return reactor.Handler{}
+	}))
+	subscriber := join(a.Addr())
+	defer subscriber.Close()
+
+	for i := range 10_000 {
+		fmt.Fprintln(&subscribers, "line", i)
+		if subscribers.Behind() && subscribers.Wait(context.Background()) != nil {
+			return
+		}
+	}
+	for range 9_999 {
+		subscriber.line()
+	}
+	fmt.Print(subscriber.line())
+	// Output: line 9999
+}
+
+// The server finds its own state again from a connection that it has looked up.
+func ExampleConn_SetValue() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	type session struct{ plan string }
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.SetValue(&session{plan: "free"})
+		c.WriteString("welcome\n")
+		return reactor.Handler{}
+	}))
+
+	client := join(a.Addr())
+	defer client.Close()
+	for c := range r.Conns() {
+		if s, ok := c.Value().(*session); ok { // A connection has no value until its setup has run.
+			fmt.Println(s.plan)
+		}
+	}
+	// Output: free
+}
+
+// A message goes only to the members whose value asks for it.
+func ExampleConn_Value() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var readers reactor.Group
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.SetValue("sport")
+		c.WriteString("welcome\n")
+		readers.Add(c)
+		return reactor.Handler{}
+	}))
+
+	reader := join(a.Addr())
+	defer reader.Close()
+	for _, subject := range []string{"weather", "sport"} {
+		readers.WriteIf([]byte("news of "+subject+"\n"), func(c *reactor.Conn) bool { return c.Value() == subject })
+	}
+	fmt.Print(reader.line())
+	// Output: news of sport
+}
+
+// The backlog for a peer that does not read waits in the connection, where the program
+// can see it, and not in the kernel.
+func ExampleWithUnsentLimit() {
+	r := must(reactor.New())
+	defer r.Close()
+
+	congested := make(chan bool)
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		c.Write(make([]byte, 2<<20))
+		congested <- c.Congested()
+		return reactor.Handler{}
+	}, reactor.WithUnsentLimit(16<<10)))
+
+	client := must(net.Dial("tcp", a.Addr().String()))
+	defer client.Close()
+	fmt.Println("congested:", <-congested)
+	// Output: congested: true
+}
