@@ -187,7 +187,8 @@ func (b *Buffer) Discard(n int) int {
 // cut removes the unread bytes between two offsets, by moving those behind them.
 func (b *Buffer) cut(from, to int) {
 	if from < to {
-		b.buf, b.scanned = append(b.buf[:b.r+from], b.buf[b.r+to:]...), 0
+		b.buf = append(b.buf[:b.r+from], b.buf[b.r+to:]...)
+		b.scanned, b.promised = 0, b.promised-(to-from)
 	}
 }
 
