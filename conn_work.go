@@ -131,6 +131,9 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	if err != nil && j.place.reserved() {
 		farewell := c.beginClose(err)
 		c.loss = max(c.loss, lostOpenly)
+		if c.cause() == nil { // The farewell took err for a normal end, but a reply is missing.
+			c.addCause(err)
+		}
 		if j.place.reserved() && c.out.truncate(j.place) { // Closing may have found a failure, and dropped all.
 			c.loss = lostUnseen
 		}

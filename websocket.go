@@ -54,7 +54,7 @@ type WebSocketHandler struct {
 	// finds a [*CloseError] in it. If a callback's error was the reason, errors.Is finds
 	// that too.
 	//
-	// If there was no close frame, or ours could not be delivered, err says why: it is
+	// If there was no close frame, or output ahead of ours was lost, err says why: it is
 	// [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get.
 	OnClose func(ws *WebSocket, err error)
 }
