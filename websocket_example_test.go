@@ -1,0 +1,135 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+
+	"github.com/reactor/reactor"
+)
+
+// A browser stands in for a real WebSocket client. It handles only short messages.
+type browser struct {
+	net.Conn
+	in *bufio.Reader
+}
+
+func openBrowser(srv *httptest.Server, headers ...string) browser {
+	nc := must(net.Dial("tcp", srv.Listener.Addr().String()))
+	io.WriteString(nc, wsRequest(headers...))
+	b := browser{nc, bufio.NewReader(nc)}
+	if response := must(http.ReadResponse(b.in, nil)); response.StatusCode != http.StatusSwitchingProtocols {
+		fmt.Println(response.Status)
+	}
+	return b
+}
+
+func (b browser) say(text string) { io.WriteString(b, masked(wsFin|wsText, text)) }
+
+func (b browser) hear() string {
+	first, payload := must(b.in.ReadByte()), make([]byte, must(b.in.ReadByte()))
+	must(io.ReadFull(b.in, payload))
+	if first == wsFin|wsClose {
+		return fmt.Sprintf("closed: %d %s", int(payload[0])<<8|int(payload[1]), payload[2:])
+	}
+	return string(payload)
+}
+
+// A WebSocket echo server. openBrowser stands in for a client.
+func ExampleLoop_Upgrade() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	srv := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		// If this fails, the client has been told why.
+		r.NextLoop().Upgrade(w, req, func(ws *reactor.WebSocket) reactor.WebSocketHandler {
+			ws.Write(reactor.Message{Data: []byte("we speak " + ws.Subprotocol()), Text: true})
+			return reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				return ws.Write(m)
+			}}
+		}, reactor.WithOrigins("https://pages.example"), reactor.WithSubprotocols("echo.v2", "echo.v1"), reactor.WithCompression())
+	}))
+	defer srv.Close()
+
+	b := openBrowser(srv, "Origin: https://pages.example", "Sec-WebSocket-Protocol: echo.v1")
+	defer b.Close()
+	b.say("hello")
+	fmt.Println(b.hear())
+	fmt.Println(b.hear())
+	openBrowser(srv, "Origin: https://other.example").Close()
+	// Output:
+	// we speak echo.v1
+	// hello
+	// 403 Forbidden
+}
+
+// A chat room in which each message goes to all but its sender.
+func ExampleGroup_WriteMessageIf() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var room reactor.Group
+	srv := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().Upgrade(w, req, func(ws *reactor.WebSocket) reactor.WebSocketHandler {
+			room.Add(ws.Conn()) // It leaves by itself when it closes.
+			return reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				return room.WriteMessageIf(m, func(c *reactor.Conn) bool { return c != ws.Conn() })
+			}}
+		})
+	}))
+	defer srv.Close()
+
+	one, two := openBrowser(srv), openBrowser(srv)
+	defer one.Close()
+	defer two.Close()
+	one.say("hello, two")
+	fmt.Println(two.hear())
+	room.WriteMessage(reactor.Message{Data: []byte("hello, all"), Text: true})
+	fmt.Println(one.hear())
+	// Output:
+	// hello, two
+	// hello, all
+}
+
+// The first message is a token. Checking it is slow, so that is done off the loop, and a
+// bad one closes the WebSocket with a code of the application's own.
+func ExampleCloseError() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	lookUp := func(_ context.Context, token string) error { return errors.New("no such row") }
+	closed := make(chan error, 1)
+	srv := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().Upgrade(w, req, func(*reactor.WebSocket) reactor.WebSocketHandler {
+			return reactor.WebSocketHandler{
+				OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+					token := string(m.Data) // m.Data expires when this returns.
+					return ws.Conn().Await(func(ctx context.Context) error { return lookUp(ctx, token) }, func(err error) error {
+						if err != nil {
+							return &reactor.CloseError{Code: 4401, Reason: "bad token"}
+						}
+						return ws.Write(reactor.Message{Data: []byte("welcome"), Text: true})
+					})
+				},
+				OnClose: func(_ *reactor.WebSocket, err error) { closed <- err },
+			}
+		})
+	}))
+	defer srv.Close()
+
+	b := openBrowser(srv)
+	b.say("guess")
+	fmt.Println(b.hear())
+	b.Close()
+	fmt.Println(<-closed)
+	// Output:
+	// closed: 4401 bad token
+	// reactor: WebSocket closed with code 4401: "bad token"
+}

@@ -1,0 +1,242 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/reactor/reactor"
+)
+
+const wsBeat = 20 * time.Second // the default
+
+// A pipeListener gives an http.Server the ends of pipes.
+type pipeListener chan net.Conn
+
+func (ln pipeListener) Addr() net.Addr { return &net.UnixAddr{Name: "pipe", Net: "unix"} }
+func (ln pipeListener) Close() error   { close(ln); return nil }
+
+func (ln pipeListener) Accept() (net.Conn, error) {
+	if nc, open := <-ln; open {
+		return nc, nil
+	}
+	return nil, http.ErrServerClosed
+}
+
+// serveWSInBubble serves through pipes, on the time of the caller's bubble.
+func serveWSInBubble(t *testing.T, h reactor.WebSocketHandler, opts ...reactor.SocketOption) *wsServer {
+	ln := make(pipeListener)
+	s := newWSServer(t, newReactor(t, reactor.WithSynctest()), h, opts).serve(ln)
+	s.connect = func() peer {
+		p, nc := pipeEnds(t)
+		p.SetDeadline(time.Now().Add(24 * time.Hour))
+		ln <- nc
+		return p
+	}
+	return s
+}
+
+func (s *wsServer) dropsAfter(d time.Duration) {
+	s.t.Helper()
+	(&spy{t: s.t, closed: s.closed}).closesAfter(d, reactor.ErrHeartbeat)
+}
+
+// pingedAfter checks that the next frame is a ping, exactly d from now.
+func (c *wsClient) pingedAfter(d time.Duration) {
+	c.t.Helper()
+	start := time.Now()
+	c.expectFrame(wsPing, "")
+	equal(c.t, time.Since(start), d)
+}
+
+func (c *wsClient) pong() { c.t.Helper(); c.send(masked(wsFin|wsPong, "")) }
+
+func TestOnlyASilentClientIsPingedAndOnlyOneThatDoesNotAnswerIsDropped(t *testing.T) {
+	wantErr(t, reactor.ErrHeartbeat, os.ErrDeadlineExceeded)
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho)
+		c, _ := s.open()
+		for range 10 {
+			pass(wsBeat - time.Second)
+			c.echoes()
+		}
+		for late := time.Duration(0); late < wsBeat; late += time.Second {
+			c.pingedAfter(wsBeat)
+			pass(late)
+			c.pong()
+		}
+		c.pingedAfter(wsBeat)
+		s.dropsAfter(wsBeat)
+	})
+}
+
+func TestEachClientIsPingedOnItsOwnBeat(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho, reactor.WithHeartbeat(time.Minute))
+		first, _ := s.open()
+		pass(7 * time.Second)
+		second, _ := s.open()
+		first.pingedAfter(53 * time.Second)
+		second.pingedAfter(7 * time.Second)
+	})
+}
+
+func TestAHeartbeatOfZeroIsOff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, _ := serveWSInBubble(t, wsEcho, reactor.WithHeartbeat(0)).open()
+		pass(time.Hour)
+		c.echoes()
+	})
+}
+
+func TestAClientThatReadsEverythingButNeverAnswersIsDropped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho)
+		c, ws := s.open()
+		go io.Copy(io.Discard, c)
+		ws.Conn().Every(700*time.Millisecond, func() { ws.Write(textMessage("news")) })
+		s.dropsAfter(2 * wsBeat)
+	})
+}
+
+func TestAClientThatStopsReadingIsDroppedEvenIfItsInputWaits(t *testing.T) {
+	for name, input := range map[string]string{"silent": "", "unread input": masked(wsFin|wsText, "hello")} {
+		runInBubble(t, name, func(t *testing.T) {
+			s := serveWSInBubble(t, wsEcho)
+			c, ws := s.open()
+			ok(t, ws.Write(reactor.Message{Data: noise(5 * MiB)}))
+			synctest.Wait()
+			c.send(input)
+			s.dropsAfter(2 * wsBeat)
+		})
+	}
+}
+
+// A slowReader takes size bytes in each period.
+type slowReader struct {
+	io.Reader
+	size, left int
+	period     time.Duration
+}
+
+func (r *slowReader) Read(p []byte) (int, error) {
+	if r.left == 0 {
+		time.Sleep(r.period)
+		r.left = r.size
+	}
+	n, err := r.Reader.Read(p[:min(len(p), r.left)])
+	r.left -= n
+	return n, err
+}
+
+// readsSlowly has the client work through count messages of 100 kB, one in each period, and
+// answer the pings that it reaches. The server writes ahead of it by backlog messages.
+func (c *wsClient) readsSlowly(ws *reactor.WebSocket, backlog, count int, period time.Duration) {
+	c.t.Helper()
+	m := reactor.Message{Data: noise(100_000)}
+	for range backlog {
+		ok(c.t, ws.Write(m))
+	}
+	c.in.Reset(&slowReader{Reader: c.peer, size: len(m.Data), period: period})
+	for read := 0; read < count; {
+		if f := c.frame(); f.Op == wsPing {
+			c.pong()
+		} else if read++; read+backlog <= count {
+			ok(c.t, ws.Write(m))
+		}
+	}
+}
+
+func TestASlowReaderOutlivesTheHeartbeat(t *testing.T) {
+	for _, name := range []string{"throttled", "unthrottled"} {
+		runInBubble(t, name, func(t *testing.T) {
+			s := serveWSInBubble(t, wsEcho)
+			c, ws := s.open()
+			if name == "unthrottled" {
+				ws.Conn().ThrottleBy()
+			}
+			c.readsSlowly(ws, 50, 300, time.Second) // It stays 5 MB behind at 100 kB/s.
+			equal(t, len(s.closed), 0)
+		})
+	}
+}
+
+// This is the same with TCP's acknowledgements, and TLS's extra bytes.
+func TestASlowReaderOutlivesTheHeartbeatOverTCP(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		s := newWSServer(t, newReactor(t), wsEcho, []reactor.SocketOption{reactor.WithHeartbeat(600 * time.Millisecond)}).listen(secure)
+		c, ws := s.open()
+		c.readsSlowly(ws, 150, 150, 12*time.Millisecond)
+		equal(t, len(s.closed), 0)
+	})
+}
+
+func TestAPausedWebSocketOutlivesTheHeartbeat(t *testing.T) {
+	for name, pause := range map[string]func(*wsServer, *reactor.Conn) (resume func()){
+		"PauseRead": func(_ *wsServer, c *reactor.Conn) func() { c.PauseRead(); return c.ResumeRead },
+		"Await": func(_ *wsServer, c *reactor.Conn) func() {
+			done := make(chan error)
+			c.Await(func(context.Context) error { return <-done }, func(error) error { return nil })
+			return func() { close(done) }
+		},
+		"another's congestion": func(s *wsServer, c *reactor.Conn) func() {
+			_, sink := serveOn(s.t, s.r, "pipe", echoHandler).connect()
+			sink.Write(noise(5 * MiB))
+			c.ThrottleBy(sink)
+			return func() { c.ThrottleBy() }
+		},
+	} {
+		runInBubble(t, name, func(t *testing.T) {
+			s := serveWSInBubble(t, wsEcho)
+			c, ws := s.open()
+			resume := pause(s, ws.Conn())
+			for range 10 {
+				c.pingedAfter(wsBeat)
+				c.pong()
+			}
+			resume()
+			c.echoes()
+			s.dropsAfter(2 * wsBeat)
+		})
+	}
+}
+
+func TestAClosingWebSocketIsLeftToTheCloseTimeout(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho, reactor.WithCloseTimeout(time.Hour))
+		_, ws := s.open()
+		ok(t, ws.Write(reactor.Message{Data: noise(5 * MiB)}))
+		pass(wsBeat + time.Second)
+		ok(t, ws.Close(1000, ""))
+		pass(2 * time.Hour)
+		wantErr(t, s.closeErr(), reactor.ErrCloseTimeout)
+	})
+}
+
+// More answers arrive during a stall than one poll reports, and every timer is due after it.
+func TestALoopThatFallsBehindDropsNoClientThatAnswered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho)
+		clients := make([]*wsClient, 200)
+		for i := range clients {
+			clients[i], _ = s.open()
+		}
+		pass(wsBeat)
+		release := hold(t, s.r.Loops()[0])
+		for _, c := range clients {
+			c.expectFrame(wsPing, "")
+			c.pong()
+		}
+		time.Sleep(2 * wsBeat)
+		release()
+		synctest.Wait()
+		equal(t, len(s.closed), 0)
+	})
+}

@@ -1,0 +1,221 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"compress/flate"
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/reactor/reactor"
+)
+
+func TestTextThatIsNotUTF8IsAnErrorToWrite(t *testing.T) {
+	var g reactor.Group
+	c, ws := serveWS(t, wsEcho).open()
+	g.Add(ws.Conn())
+	bad := textMessage("caf\xe9")
+	wantErrText(t, ws.Write(bad), "not UTF-8")
+	wantErrText(t, g.WriteMessage(bad), "not UTF-8")
+	wantErrText(t, g.WriteMessageIf(bad, func(*reactor.Conn) bool { return true }), "not UTF-8")
+	wantErrText(t, g.WriteMessageIf(textMessage("good"), nil), "nil function")
+	c.echoes()
+}
+
+func TestAFrameOfAppendFrameCanBeTheReplyOfGo(t *testing.T) {
+	equal(t, string(textMessage("Hello").AppendFrame([]byte("kept"))), "kept\x81\x05Hello")
+	c, _ := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		return ws.Conn().Go(m.Data, func(_ context.Context, request []byte, reply *reactor.Buffer) error {
+			return errOf(reply.Write(reactor.Message{Data: request}.AppendFrame(nil)))
+		})
+	}}).open()
+	c.send(masked(wsFin|wsText, "one") + fragmented(wsText, prose(70000), 999) + masked(wsFin|wsText, ""))
+	for _, want := range []string{"one", prose(70000), ""} {
+		c.expectFrame(wsBinary, want)
+	}
+}
+
+func TestOnlyAMessageThatGainsIsCompressedAndOnlyForThoseWhoAgreed(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		var g reactor.Group
+		s := newWSServer(t, newReactor(t, reactor.WithLoops(2)), wsEcho, []reactor.SocketOption{reactor.WithCompression()})
+		s.setup = func(ws *reactor.WebSocket) reactor.WebSocketHandler { g.Add(ws.Conn()); return wsEcho }
+		plain, plainWS := s.listen(secure).open()
+		agreed, agreedWS := s.open(wsOffer)
+		for _, tc := range []struct {
+			data    string
+			shrinks bool
+		}{{"", false}, {prose(255), false}, {prose(256), true}, {string(noise(4 * KiB)), false}, {prose(5 * MiB), true}, {prose(KiB), true}} {
+			m := reactor.Message{Data: []byte(tc.data)}
+			ok(t, g.WriteMessage(m))
+			ok(t, plainWS.Write(m))
+			ok(t, agreedWS.Write(m))
+			ok(t, g.WriteMessageIf(m, func(c *reactor.Conn) bool { return c == agreedWS.Conn() }))
+			for range 2 {
+				equal(t, plain.expectFrame(wsBinary, tc.data).Deflated, false)
+			}
+			for range 3 {
+				equal(t, agreed.expectFrame(wsBinary, tc.data).Deflated, tc.shrinks)
+			}
+		}
+		plain.echoes()
+	})
+}
+
+func TestStalledWebSocketsHoldACompressedBroadcastOnce(t *testing.T) {
+	var g reactor.Group
+	s := serveWS(t, wsEcho, reactor.WithCompression())
+	for range 20 {
+		_, ws := s.open(wsOffer)
+		g.Add(ws.Conn())
+	}
+	ok(t, g.WriteMessage(textMessage(fmt.Sprintf("%x", noise(2*MiB))))) // It shrinks from 4 MiB to just over 2.
+	ok(t, g.Wait(t.Context()))
+	atLeast(t, s.r.Stats().Memory, MiB)
+	atMost(t, s.r.Stats().Memory, 7*MiB)
+}
+
+func TestAWebSocketIsNotReadWhileItsRepliesAreNotAndOnDrainFollows(t *testing.T) {
+	var answered atomic.Int64
+	drained := make(chan struct{}, 100)
+	c, ws := serveWS(t, reactor.WebSocketHandler{
+		OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+			answered.Add(1)
+			return ws.Write(reactor.Message{Data: noise(MiB)})
+		},
+		OnDrain: func(*reactor.WebSocket) error { drained <- struct{}{}; return nil },
+	}).open()
+	c.send(strings.Repeat(fragmented(wsText, "more", 3), 40))
+	eventually(t, "it is congested", ws.Conn().Congested)
+	fallsAsleep(t, ws.Conn().Loop())
+	atMost(t, answered.Load(), 10)
+	for range 40 {
+		c.expectFrame(wsBinary, string(noise(MiB)))
+	}
+	await(t, drained)
+}
+
+func TestAFloodOfPingsCannotFillTheOutputAndTheLastIsAnswered(t *testing.T) {
+	c, ws := serveWS(t, wsEcho).open()
+	ws.Conn().ThrottleBy()
+	flood := strings.Repeat(masked(wsFin|wsPing, prose(125)), 100_000) + masked(wsFin|wsPing, "last")
+	c.send(flood)
+	eventually(t, "the flood is read", func() bool { return ws.Conn().Stats().BytesIn == int64(len(flood)) })
+	atMost(t, ws.Conn().Buffered(), 300*KiB)
+	for f := c.frame(); f.Payload != "last"; f = c.frame() {
+		same(t, f, frameOf(wsPong, prose(125)))
+	}
+	c.echoes()
+}
+
+func TestAClientThatStaysCongestedStillGetsPongs(t *testing.T) {
+	c, ws := serveWS(t, wsEcho).open()
+	ws.Conn().ThrottleBy()
+	block := reactor.Message{Data: noise(16 * MiB)}
+	ok(t, ws.Write(block))
+	for _, payload := range []string{"one", "two"} {
+		before := ws.Conn().Stats().BytesIn
+		c.send(masked(wsFin|wsPing, payload))
+		eventually(t, "the ping is read", func() bool { return ws.Conn().Stats().BytesIn > before })
+		onLoop(t, ws.Conn().Loop(), func() {})
+		ok(t, ws.Write(block))
+		c.expectFrame(wsBinary, string(block.Data))
+		c.expectFrame(wsPong, payload)
+	}
+}
+
+func TestEndlessEmptyFragmentsTakeNoMemory(t *testing.T) {
+	s := serveWS(t, wsEcho)
+	c, ws := s.open()
+	input := masked(wsText, "a") + strings.Repeat(masked(wsContinue, "")+masked(wsFin|wsPong, "unasked"), 300_000)
+	c.send(input)
+	eventually(t, "all is read", func() bool { return ws.Conn().Stats().BytesIn == int64(len(input)) })
+	fallsAsleep(t, ws.Conn().Loop())
+	atMost(t, s.r.Stats().Memory, 4*KiB)
+	c.send(masked(wsFin|wsContinue, "b"))
+	c.expectFrame(wsText, "ab")
+}
+
+func TestAHeaderAloneTakesNoMemoryAndHalfAMessageIsSeenByTheLimit(t *testing.T) {
+	s := newWSServer(t, newReactor(t, reactor.WithMemoryLimit(4*MiB)), wsEcho, []reactor.SocketOption{reactor.WithMessageLimit(64 * MiB)}).listen(false)
+	polite, ws := s.open()
+	polite.send(maskedHeader(wsFin|wsBinary, 60*MiB) + "x")
+	eventually(t, "the header is read", func() bool { return ws.Conn().Stats().BytesIn > 0 })
+	fallsAsleep(t, ws.Conn().Loop())
+	atMost(t, s.r.Stats().Memory, 4*KiB)
+
+	for _, half := range []string{
+		maskedHeader(wsFin|wsBinary, 60*MiB) + string(noise(8*MiB)),
+		masked(wsText, "") + strings.Repeat(masked(wsContinue, prose(KiB)), 8*KiB),
+	} {
+		hog, _ := s.open()
+		io.WriteString(hog, half) // The reset may come first.
+		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+	}
+	ok(t, ws.Write(textMessage("still open")))
+	polite.expectFrame(wsText, "still open")
+}
+
+func TestTheMessageLimitIsOneMiBAndMayPassTheInputLimit(t *testing.T) {
+	s := serveWS(t, wsEcho)
+	c, _ := s.open()
+	c.sendText(prose(MiB))
+	c.expectFrame(wsText, prose(MiB))
+	c.send(maskedHeader(wsFin|wsText, MiB+1))
+	equal(t, c.expectClose(1009), "the message is over 1048576 bytes")
+
+	c, _ = serveWS(t, wsEcho, reactor.WithMessageLimit(17*MiB)).open()
+	c.send(masked(wsFin|wsBinary, string(noise(17*MiB))))
+	c.expectFrame(wsBinary, string(noise(17*MiB)))
+}
+
+func TestInflatingStopsAtTheMessageLimit(t *testing.T) {
+	s := serveWS(t, wsEcho, reactor.WithCompression(), reactor.WithMessageLimit(64*KiB))
+	c, _ := s.open(wsOffer)
+	bomb := []byte(masked(wsFin|wsDeflated|wsText, deflated(string(make([]byte, 32*MiB)), flate.DefaultCompression)))
+	atMost(t, len(bomb), 33*KiB)
+	atMost(t, allocated(func() {
+		must(c.Write(bomb))
+		c.expectClose(1009)
+	}), MiB)
+}
+
+func TestAnEchoedWebSocketMessageAllocatesNothing(t *testing.T) {
+	if reactor.RaceEnabled {
+		t.Skip("the race detector makes pools drop things")
+	}
+	for _, size := range []int{16, 512, 20 * KiB} {
+		c, _ := serveWS(t, wsEcho).open()
+		request, answer := []byte(masked(wsFin|wsText, prose(size))), textMessage(prose(size)).AppendFrame(nil)
+		got := make([]byte, len(answer))
+		atMost(t, int(testing.AllocsPerRun(500, func() {
+			c.Write(request)
+			io.ReadFull(c.in, got)
+		})), 0)
+		sameBytes(t, got, answer)
+	}
+}
+
+func TestAnIdleWebSocketIsSmallWithOrWithoutCompression(t *testing.T) {
+	const count = 300
+	s := serveWS(t, wsEcho, reactor.WithCompression())
+	// The clients are closed only after the count, so both ends are in it.
+	each := func(offer ...string) int {
+		before := heapInUse()
+		for range count {
+			c, _ := s.open(offer...)
+			c.send(masked(wsFin|wsText, prose(KiB)))
+			c.expectFrame(wsText, prose(KiB))
+		}
+		return (heapInUse() - before) / count
+	}
+	each()
+	plain, compressed := each(), each(wsOffer)
+	t.Logf("%d bytes for both ends, and %d with compression", plain, compressed)
+	atMost(t, plain, 2*KiB)
+	atMost(t, compressed, plain+256)
+}
