@@ -40,6 +40,11 @@
 // public port, [Reactor.Listener] does so with a connection limit and the PROXY protocol.
 // [Relay] joins two connections. [WithMemoryLimit] bounds what all of them hold.
 //
+// # WebSockets
+//
+// [Loop.Upgrade] answers a request of net/http and serves it as a [WebSocket], with
+// heartbeats and, if asked, compression. [Group.WriteMessage] frames a broadcast once.
+//
 // # Closing
 //
 // [Conn.Close] and [Reactor.Shutdown] deliver what was written first;

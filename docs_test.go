@@ -3,12 +3,16 @@
 package reactor_test
 
 import (
+	"bufio"
+	"crypto/x509"
+	"encoding/pem"
 	"go/ast"
 	"go/build"
 	"go/parser"
 	"go/token"
 	"go/types"
 	"go/version"
+	"net"
 	"os"
 	"os/exec"
 	"path"
@@ -130,4 +134,35 @@ func TestAFileUsesOnlyItsOwnLayerAndThoseBelowIt(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestTheReadmesFirstListingIsAChatRoomUnderTLS(t *testing.T) {
+	listing := regexp.MustCompile("(?s)```go\n(.*?)```").FindStringSubmatch(readAll("README.md"))[1]
+	atMost(t, strings.Count(listing, "\n"), 32)
+	dir := t.TempDir()
+	for name, content := range map[string][]byte{
+		"main.go":  []byte(strings.Replace(listing, "127.0.0.1:7443", loopback, 1)),
+		"cert.pem": pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate().Certificate[0]}),
+		"key.pem":  pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must(x509.MarshalPKCS8PrivateKey(certificate().PrivateKey))}),
+	} {
+		ok(t, os.WriteFile(filepath.Join(dir, name), content, 0o600))
+	}
+	server := exec.Command(filepath.Join(dir, "chat"))
+	build := exec.Command("go", "build", "-o", server.Path, filepath.Join(dir, "main.go"))
+	build.Env = append(os.Environ(), "GOARCH=") // The test itself may be running under an emulator.
+	if out, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+	server.Dir = dir
+	output := bufio.NewReader(must(server.StderrPipe()))
+	ok(t, server.Start())
+	defer func() { server.Process.Kill(); server.Wait() }()
+	words := strings.Fields(must(output.ReadString('\n')))
+	addr := must(net.ResolveTCPAddr("tcp", words[len(words)-1]))
+
+	room := &wsServer{t: t, connect: func() peer { return dial(t, addr).secure(clientTLS()) }}
+	plain, compressed := room.ask(wsRequest("GET /chat HTTP/1.1")), room.ask(wsRequest("GET /chat HTTP/1.1", wsOffer))
+	plain.sendText(prose(KiB))
+	equal(t, plain.expectFrame(wsText, prose(KiB)).Deflated, false)
+	equal(t, compressed.expectFrame(wsText, prose(KiB)).Deflated, true)
 }
