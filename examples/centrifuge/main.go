@@ -1,0 +1,161 @@
+// Centrifuge is a realtime server with login, many channels on one socket, presence, and
+// recovery after a reconnect.
+//
+//	go run -C examples/centrifuge .
+//
+// The protocol is github.com/centrifugal/centrifuge's, and so are the client SDKs. Its
+// connections live on reactor's loops (transport.go). The application is its rules for
+// clients (node.go) and a route to publish by (api.go).
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+)
+
+const usage = `Usage: centrifuge [flags]
+
+Centrifuge serves the clients of github.com/centrifugal/centrifuge until SIGINT or
+SIGTERM. It then closes them over 5 seconds, with a code that makes them reconnect.
+
+  GET  /connection/websocket  is for clients, in JSON or Protobuf. They log in with a
+                              JWT, may subscribe to any channel, and may not publish
+  POST /api/publish           takes {"channel": NAME, "data": JSON}, and the header
+                              X-API-Key
+
+`
+
+const grace, requestGrace = 15 * time.Second, 2 * time.Second
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // so that a second signal kills
+	if err := run(ctx, os.Args[1:], os.Stdout); err != nil && err != flag.ErrHelp {
+		fmt.Fprintln(os.Stderr, "centrifuge:", err)
+		os.Exit(1)
+	}
+}
+
+type settings struct{ addr, cert, key, origins, redis, secret, apiKey string }
+
+func parse(args []string, stdout io.Writer) (s settings, err error) {
+	flags := flag.NewFlagSet("centrifuge", flag.ContinueOnError)
+	flags.StringVar(&s.addr, "addr", "127.0.0.1:7005", "listen on `HOST:PORT`; port 0 picks a free one")
+	flags.StringVar(&s.cert, "cert", "", "serve HTTPS and wss with the certificate in `FILE`, which may be renewed meanwhile")
+	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
+	flags.StringVar(&s.origins, "origins", "", "also let in pages from this `LIST` with commas, such as https://app.example, or *")
+	flags.StringVar(&s.redis, "redis", "", "share channels, history and presence through the Redis at `HOST:PORT`, or at a redis:// URL")
+	flags.StringVar(&s.secret, "secret", "", "check clients' JWTs (HS256, with sub and exp) with `SECRET`; by default a random one")
+	flags.StringVar(&s.apiKey, "api-key", "", "make /api/publish require `KEY`; by default a random one")
+	flags.SetOutput(io.Discard) // main reports errors
+	switch err := flags.Parse(args); {
+	case err == flag.ErrHelp:
+		fmt.Fprint(stdout, usage)
+		flags.SetOutput(stdout)
+		flags.PrintDefaults()
+		return s, err
+	case err != nil:
+		return s, fmt.Errorf("%w; try -h", err)
+	case flags.NArg() > 0:
+		return s, fmt.Errorf("unexpected argument %q; try -h", flags.Arg(0))
+	case (s.cert == "") != (s.key == ""):
+		return s, errors.New("-cert and -key go together")
+	}
+	return s, nil
+}
+
+func run(ctx context.Context, args []string, stdout io.Writer) error {
+	set, err := parse(args, stdout)
+	if err != nil {
+		return err
+	}
+	secret, apiKey := []byte(cmp.Or(set.secret, rand.Text()+rand.Text())), cmp.Or(set.apiKey, rand.Text())
+	var config *tls.Config
+	secure := ""
+	if set.cert != "" {
+		if config, err = newTLSConfig(set.cert, set.key); err != nil {
+			return err
+		}
+		secure = "s"
+	}
+	node, err := newNode(secret, set.redis)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.Background(), requestGrace)
+		defer cancel()
+		node.Shutdown(ctx)
+	}()
+	ln, err := net.Listen("tcp", set.addr)
+	if err != nil {
+		return err
+	}
+	defer ln.Close()
+	front, err := newFront(node, ln, config, strings.Fields(strings.ReplaceAll(set.origins, ",", " ")))
+	if err != nil {
+		return err
+	}
+	defer front.close()
+
+	mux := http.NewServeMux()
+	mux.Handle("GET /connection/websocket", front)
+	mux.HandleFunc("POST /api/publish", api{node, apiKey}.publish)
+	web := &http.Server{
+		Handler: mux, MaxHeaderBytes: 16 << 10,
+		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute,
+	}
+	defer web.Close()
+	failed := make(chan error, 1)
+	go func() { failed <- web.Serve(front.listener) }()
+
+	addr := front.listener.Addr()
+	fmt.Fprintln(stdout, "centrifuge: listening on", addr)
+	fmt.Fprintf(stdout, "connect to: ws%s://%s/connection/websocket\n", secure, addr)
+	if set.secret == "" { // What the operator chose stays out of the logs.
+		token, err := newToken(secret, "demo", 24*time.Hour)
+		if err != nil {
+			return err
+		}
+		fmt.Fprintln(stdout, "token, for a day:", token)
+	}
+	if set.apiKey == "" {
+		fmt.Fprintf(stdout, `publish with: curl -H 'X-API-Key: %s' -d '{"channel":"news","data":"hello"}' http%s://%s/api/publish`+"\n", apiKey, secure, addr)
+	}
+
+	select {
+	case <-ctx.Done():
+	case err := <-failed:
+		return err
+	}
+	fmt.Fprintf(stdout, "stopping within %v; signal again to kill\n", grace)
+	stop(web, front)
+	return nil
+}
+
+// stop ends publishing first. Clients go on getting other instances' messages until they are closed.
+func stop(web *http.Server, front *front) {
+	ctx, cancel := context.WithTimeout(context.Background(), grace-requestGrace) // The node has the rest.
+	defer cancel()
+	requests, cancelRequests := context.WithTimeout(ctx, requestGrace)
+	defer cancelRequests()
+	web.Shutdown(requests)
+	web.Close()
+	if err := front.Shutdown(ctx); err != nil {
+		slog.Warn("some clients were not closed in time", "err", err)
+	}
+}
