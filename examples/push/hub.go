@@ -11,29 +11,36 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/gobwas/ws"
 	"github.com/reactor/reactor"
 )
 
-// smallMessage is a size that is not worth a budget, since a connection costs about as much.
-const smallMessage = 4 << 10
+const (
+	maxMessage = 1 << 20
+	maxLag     = 8 << 20 // bytes by which a client may fall behind, beyond what the kernel holds
+
+	// smallMessage is a size that is not worth a budget, since a connection costs about as much.
+	smallMessage = 4 << 10
+
+	tryAgainLater = 1013 // a close code
+)
 
 // A hub is the topics that have subscribers on this instance.
 type hub struct {
-	bridge  *bridge             // nil without Redis
+	// These are nil without Redis.
+	bridge  *bridge
 	waiting *semaphore.Weighted // bytes of the large messages whose clients wait for a crowded bridge
 
 	mu     sync.Mutex
 	topics map[string]*topic
 }
 
-// A topic is an endpoint.
 type topic struct {
 	hub     *hub
 	name    string
 	members reactor.Group
-	ready   *round // tells Redis of the topic; nil if there is nothing to wait for
-	users   int    // subscribers, and upgrades under way; guarded by hub.mu
+	handler reactor.WebSocketHandler // shared by all its subscribers
+	ready   *round                   // tells Redis of the topic; nil if there is nothing to wait for
+	users   int                      // subscribers, and upgrades under way; guarded by hub.mu
 }
 
 // acquire returns a topic, which is remembered until the matching release.
@@ -43,8 +50,9 @@ func (h *hub) acquire(name string) *topic {
 	t := h.topics[name]
 	if t == nil {
 		t = &topic{hub: h, name: strings.Clone(name)} // The name must not keep its request alive.
+		t.handler = reactor.WebSocketHandler{OnMessage: t.onMessage, OnClose: t.onClose}
 		if h.topics[t.name] = t; h.bridge != nil {
-			t.ready = h.bridge.want(t.name, true)
+			t.handler.OnMessage, t.ready = t.forward, h.bridge.want(t.name, true)
 		}
 	}
 	t.users++
@@ -68,86 +76,95 @@ func (h *hub) count() int {
 	return len(h.topics)
 }
 
-// publish blocks only with Redis. A message then reaches even this instance's own
-// subscribers through Redis, so that all instances have one order.
-func (h *hub) publish(name string, op ws.OpCode, message []byte) error {
-	if h.bridge != nil {
-		done := make(chan error, 1)
-		if err := h.bridge.post(name, op, message, func(err error) { done <- err }); err != nil {
-			return err
-		}
-		return <-done
+// publish returns when this instance's subscribers have m queued. With Redis, m reaches
+// even them through Redis, so that all instances have one order.
+func (h *hub) publish(name string, m reactor.Message) error {
+	if h.bridge == nil {
+		h.deliver(name, m)
+		return nil
 	}
-	h.deliver(name, op, message)
-	return nil
+	done := make(chan error, 1)
+	if err := h.bridge.post(name, m, func(err error) { done <- err }); err != nil {
+		return err
+	}
+	return <-done
 }
 
-func (h *hub) deliver(name string, op ws.OpCode, message []byte) {
+// deliver is for goroutines. It waits for loops that are behind, but for no subscriber.
+func (h *hub) deliver(name string, m reactor.Message) {
 	h.mu.Lock()
 	t := h.topics[name]
 	h.mu.Unlock()
-	if t != nil {
-		t.members.Write(frame(op, message))
+	// The write refuses text that is not UTF-8, which only a stranger to Redis could have sent.
+	if t != nil && t.members.WriteMessage(m) == nil && t.members.Behind() {
+		t.members.Wait(context.Background())
 	}
 }
 
-func (t *topic) joined(c *reactor.Conn) { t.members.Add(c) }
-
-func (t *topic) received(c *reactor.Conn, op ws.OpCode, message []byte) error {
-	if t.hub.bridge == nil {
-		t.members.Write(frame(op, message))
-		return nil
-	}
-	return t.forward(c, op, message)
+// join runs before the client can know that its upgrade has succeeded.
+func (t *topic) join(ws *reactor.WebSocket) reactor.WebSocketHandler {
+	ws.Conn().ThrottleBy() // A client that is behind must still be heard.
+	t.members.Add(ws.Conn())
+	return t.handler
 }
 
-var errRedisBehind = errors.New("too much is waiting for Redis")
+func (t *topic) onMessage(ws *reactor.WebSocket, m reactor.Message) error {
+	err := t.members.WriteMessage(m)
+	if t.members.Behind() {
+		pauseFor(ws, t.members.Wait)
+	}
+	return err
+}
 
-// forward passes a client's message to Redis. A client whose message may be lost is
-// disconnected, since the protocol has no other way to tell it.
-func (t *topic) forward(c *reactor.Conn, op ws.OpCode, message []byte) error {
+// pauseFor stops reading from ws until wait has returned. Await fails only for a client
+// that has gone, and the messages that it left behind are still wanted.
+func pauseFor(ws *reactor.WebSocket, wait func(context.Context) error) {
+	ws.Conn().Await(wait, func(error) error { return nil })
+}
+
+// forward is onMessage with Redis. A client whose message may be lost is closed, since
+// the protocol has no other way to tell it.
+func (t *topic) forward(ws *reactor.WebSocket, m reactor.Message) error {
 	h := t.hub
 	crowded, charge := h.bridge.queue.crowded(), int64(0)
-	if crowded && len(message) > smallMessage {
-		if charge = int64(len(message)); !h.waiting.TryAcquire(charge) {
-			t.turnAway(c, errRedisBehind)
-			return nil
+	if crowded && len(m.Data) > smallMessage {
+		if charge = int64(len(m.Data)); !h.waiting.TryAcquire(charge) {
+			return &reactor.CloseError{Code: tryAgainLater, Reason: "too much is waiting for redis"}
 		}
 	}
 	finished := make(chan struct{})
 	done := func(err error) {
 		if err != nil {
-			t.turnAway(c, errRedisAway)
+			ws.Close(tryAgainLater, errRedisAway.Error())
 		}
-		h.waiting.Release(charge)
+		if charge > 0 {
+			h.waiting.Release(charge)
+		}
 		close(finished)
 	}
-	if err := h.bridge.post(t.name, op, message, done); err != nil {
+	if err := h.bridge.post(t.name, m, done); err != nil {
 		done(err)
-	} else if crowded {
-		// Reading pauses meanwhile, so each client adds only one message to a crowded queue.
-		c.Await(func(context.Context) error { <-finished; return nil }, func(error) error { return nil })
+	} else if crowded { // So each client adds only one message to a crowded queue.
+		pauseFor(ws, func(ctx context.Context) error {
+			select {
+			case <-finished:
+			case <-ctx.Done():
+			}
+			return nil
+		})
 	}
 	return nil
 }
 
-func (t *topic) turnAway(c *reactor.Conn, why error) {
-	const tryAgainLater = 1013
-	t.members.Remove(c)
-	c.Write(frame(ws.OpClose, ws.NewCloseFrameBody(tryAgainLater, why.Error())))
-	c.CloseWithError(why)
-}
-
-func (t *topic) left(c *reactor.Conn, err error) {
-	t.members.Remove(c)
+func (t *topic) onClose(ws *reactor.WebSocket, err error) {
 	t.release()
-	if errors.Is(err, reactor.ErrOutputLimit) || errors.Is(err, reactor.ErrMemoryLimit) || errors.Is(err, errNoHeartbeat) {
-		slog.Warn("dropped a subscriber", "peer", c.RemoteAddr().String(), "topic", t.name, "err", err)
+	if errors.Is(err, reactor.ErrOutputLimit) || errors.Is(err, reactor.ErrMemoryLimit) || errors.Is(err, reactor.ErrHeartbeat) {
+		slog.Warn("dropped a subscriber", "peer", ws.Conn().RemoteAddr().String(), "topic", t.name, "err", err)
 	}
 }
 
-// connect starts the hub's bridge, and waits for its first attempt to reach Redis.
-// Clients that wait for Redis may hold half as much again as memoryLimit, unless that is 0.
+// connect starts the hub's bridge, and waits for its first attempt to reach Redis. Clients
+// that wait for Redis may hold half as much again as memoryLimit, unless that is 0.
 func (h *hub) connect(address string, memoryLimit int64) (stop func(), err error) {
 	if h.bridge, err = newBridge(address, h.deliver); err != nil {
 		return nil, err

@@ -3,12 +3,13 @@
 //	go run -C examples/push .
 //	curl -H 'Content-Type: text/plain' -d hello '127.0.0.1:7004/publish?topic=lobby'
 //
-// Package net/http does the routing, TLS and HTTP/2 (routes.go). Each subscriber
-// then moves to a loop, with its TLS session, and has no goroutine (websocket.go).
+// The loops accept connections and do their TLS handshakes. Package net/http does the
+// routing and HTTP/2 (routes.go). A subscriber then returns to a loop, and has no goroutine.
 // A topic is a Group (hub.go), and instances can share topics (redis.go).
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -22,6 +23,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"strings"
 	"syscall"
 	"time"
 
@@ -41,8 +43,8 @@ SIGTERM. They then get what is queued for them, and close code 1001.
   GET  /                 is a page to try it with
 
 A 204 from /publish means that this instance's subscribers have the message queued.
-While Redis is away, /publish gives 503, and a WebSocket client that sends is
-disconnected. The other subscribers stay connected, are not told, and are not sent
+While Redis is away, /publish gives 503, and a WebSocket client that sends is closed
+with code 1013. The other subscribers stay connected, are not told, and are not sent
 later what other instances published meanwhile. A message that was on its way as
 Redis went may arrive though /publish gave 503.
 
@@ -61,6 +63,8 @@ func main() {
 
 type settings struct {
 	addr, cert, key, token, redis, debug string
+	origins, subprotocols                []string
+	compress                             bool
 	loops                                int
 	memory                               int64
 }
@@ -72,6 +76,9 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.cert, "cert", "", "serve HTTPS, HTTP/2 and wss with the certificate in `FILE`")
 	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
 	flags.StringVar(&s.token, "token", "", "make /publish require the bearer `TOKEN`; /ws stays open to all")
+	flags.Func("origins", "also let in pages from this `LIST` with commas, such as https://app.example, or *", appendTo(&s.origins))
+	flags.Func("subprotocols", "choose the first subprotocol in this `LIST` with commas that a client offers", appendTo(&s.subprotocols))
+	flags.BoolVar(&s.compress, "compress", false, "compress messages for the clients that offer permessage-deflate")
 	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL")
 	flags.Int64Var(&s.memory, "memory", 1024, "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit")
 	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`, which must be private")
@@ -94,6 +101,26 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	return s, nil
 }
 
+// appendTo returns the parser of a flag that is a list with commas.
+func appendTo(list *[]string) func(string) error {
+	return func(value string) error {
+		*list = append(*list, strings.Fields(strings.ReplaceAll(value, ",", " "))...)
+		return nil
+	}
+}
+
+// upgradeOptions returns what each WebSocket is opened with.
+func (s settings) upgradeOptions() []reactor.SocketOption {
+	options := []reactor.SocketOption{
+		reactor.WithMessageLimit(maxMessage), reactor.WithOutputLimit(maxLag),
+		reactor.WithOrigins(s.origins...), reactor.WithSubprotocols(s.subprotocols...),
+	}
+	if s.compress {
+		options = append(options, reactor.WithCompression())
+	}
+	return options
+}
+
 func run(ctx context.Context, args []string, stdout io.Writer) error {
 	set, err := parse(args, stdout)
 	if err != nil {
@@ -104,7 +131,13 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return err
 	}
 	defer loops.Close()
-	s := &server{loops: loops, upgrader: newUpgrader(loops), hub: &hub{topics: map[string]*topic{}}, bodies: semaphore.NewWeighted(maxBodies), token: set.token}
+	s := &server{
+		loops: loops, options: set.upgradeOptions(), origins: set.origins, token: set.token,
+		hub: &hub{topics: map[string]*topic{}}, bodies: semaphore.NewWeighted(maxBodies),
+	}
+	if err := s.checkOptions(); err != nil {
+		return err
+	}
 	web := &http.Server{
 		Handler: s.routes(), MaxHeaderBytes: 16 << 10,
 		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: requestTimeout, WriteTimeout: requestTimeout,
@@ -112,14 +145,15 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 60, MaxReceiveBufferPerStream: 64 << 10, MaxReceiveBufferPerConnection: 60 * 64 << 10},
 	}
 	defer web.Close()
-	serve, scheme := web.Serve, "http"
+	var listening []reactor.SocketOption
+	scheme := "http"
 	if set.cert != "" {
 		certificate, err := tls.LoadX509KeyPair(set.cert, set.key)
 		if err != nil {
 			return err
 		}
-		web.TLSConfig = &tls.Config{Certificates: []tls.Certificate{certificate}}
-		serve, scheme = func(ln net.Listener) error { return web.ServeTLS(ln, "", "") }, "https"
+		config := &tls.Config{Certificates: []tls.Certificate{certificate}, NextProtos: []string{"h2", "http/1.1"}}
+		listening, scheme = append(listening, reactor.WithTLS(config)), "https"
 	}
 	if set.redis != "" {
 		stop, err := s.hub.connect(set.redis, set.memory<<20)
@@ -142,8 +176,11 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	if err != nil {
 		return err
 	}
+	if ln, err = loops.Listener(ln, listening...); err != nil {
+		return err
+	}
 	failed := make(chan error, 1)
-	go func() { failed <- serve(reactor.Adoptable(ln)) }()
+	go func() { failed <- web.Serve(ln) }()
 	fmt.Fprintln(stdout, "push: listening on", ln.Addr())
 	fmt.Fprintf(stdout, "try, in two tabs: %s://%s/\n", scheme, ln.Addr())
 	if private != nil {
@@ -153,7 +190,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	select {
 	case <-ctx.Done():
 	case err := <-failed:
-		return err
+		return cmp.Or(loops.Err(), err) // A loop that fails ends the listener too.
 	case <-loops.Done():
 		return loops.Err()
 	}

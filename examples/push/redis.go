@@ -15,23 +15,22 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-	"unicode/utf8"
 
-	"github.com/gobwas/ws"
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
+	"github.com/reactor/reactor"
 )
 
 // A bridge shares topics with other instances through Redis pub/sub. A topic's
-// channel is its name behind channelPrefix, and a message is its opcode, one byte,
-// and then its payload.
+// channel is its name behind channelPrefix, and a message is its kind, one byte,
+// and then its data.
 //
 // Redis answers a ping only after the messages that it already had for the same
 // connection. So a pong proves that every message published before the ping has
 // been delivered, and a late pong proves nothing as long as messages keep coming.
 type bridge struct {
 	options  redis.Options
-	deliver  func(topic string, op ws.OpCode, message []byte)
+	deliver  func(topic string, m reactor.Message)
 	queue    *queue
 	up       atomic.Bool   // Both the subscription and publishing work.
 	tried    chan struct{} // closed when the first attempt to connect has a result
@@ -64,12 +63,15 @@ const (
 	maxChannels   = 128                    // in one command, so that even a slow link answers in time
 )
 
+// The kinds of message are WebSocket's opcodes.
+const kindText, kindBinary = 1, 2
+
 var errRedisAway = errors.New("redis is away")
 
 func init() { logging.Disable() } // The bridge logs each outage once.
 
 // newBridge takes HOST:PORT, or a URL such as rediss://user:password@host.
-func newBridge(address string, deliver func(string, ws.OpCode, []byte)) (*bridge, error) {
+func newBridge(address string, deliver func(string, reactor.Message)) (*bridge, error) {
 	if !strings.Contains(address, "://") {
 		address = "redis://" + address
 	}
@@ -226,11 +228,9 @@ func (b *bridge) receive(ctx context.Context, s subscription) error {
 		case *redis.Pong:
 			notify(s.pongs)
 		case *redis.Message:
-			// Anyone can publish to Redis, and a bad message would fail every subscriber.
-			if p := []byte(news.Payload); len(p) > 0 && len(p) <= 1+maxMessage {
-				if op := ws.OpCode(p[0]); op == ws.OpBinary || op == ws.OpText && utf8.Valid(p[1:]) {
-					b.deliver(strings.TrimPrefix(news.Channel, channelPrefix), op, p[1:])
-				}
+			// Anyone can publish to Redis, so the message may be none of ours.
+			if p := []byte(news.Payload); len(p) > 0 && len(p) <= 1+maxMessage && (p[0] == kindText || p[0] == kindBinary) {
+				b.deliver(strings.TrimPrefix(news.Channel, channelPrefix), reactor.Message{Data: p[1:], Text: p[0] == kindText})
 			}
 		}
 	}

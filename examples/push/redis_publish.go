@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gobwas/ws"
 	"github.com/redis/go-redis/v9"
+	"github.com/reactor/reactor"
 )
 
 const (
@@ -96,20 +96,24 @@ func (q *queue) failAll(err error) {
 	}
 }
 
-// post queues a copy of message without blocking. Unless it returns an error, done
+// post queues a copy of m without blocking. Unless it returns an error, done
 // is called once, on another goroutine.
-func (b *bridge) post(topic string, op ws.OpCode, message []byte, done func(error)) error {
+func (b *bridge) post(topic string, m reactor.Message, done func(error)) error {
 	if !b.up.Load() {
 		return errRedisAway
 	}
-	b.queue.add(outgoing{channelPrefix + topic, append([]byte{byte(op)}, message...), done})
+	kind := byte(kindBinary)
+	if m.Text {
+		kind = kindText
+	}
+	b.queue.add(outgoing{channelPrefix + topic, append([]byte{kind}, m.Data...), done})
 	return nil
 }
 
 // flush waits for the messages that are queued, by sending one to no topic behind them.
 func (b *bridge) flush(ctx context.Context) {
 	done := make(chan struct{})
-	if b.post("", ws.OpBinary, nil, func(error) { close(done) }) == nil {
+	if b.post("", reactor.Message{}, func(error) { close(done) }) == nil {
 		select {
 		case <-done:
 		case <-ctx.Done():

@@ -16,7 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gobwas/ws"
+	"github.com/reactor/reactor"
 
 	gorilla "github.com/gorilla/websocket"
 	"github.com/redis/go-redis/v9"
@@ -115,7 +115,7 @@ func TestWithRedisAClientMaySendAndHangUp(t *testing.T) {
 	listener := s.subscribe("t")
 	for range 10 {
 		c := s.subscribe("t")
-		must(io.WriteString(c.NetConn(), strings.Repeat(masked(ws.OpText, true, "hello"), 5)))
+		must(io.WriteString(c.NetConn(), strings.Repeat(masked(gorilla.TextMessage, "hello"), 5)))
 		c.Close()
 		for range 5 {
 			listener.expect(gorilla.TextMessage, "hello")
@@ -124,7 +124,7 @@ func TestWithRedisAClientMaySendAndHangUp(t *testing.T) {
 }
 
 func TestBusyClientsCannotMakeRedisCutTheInstanceOff(t *testing.T) {
-	s, large := withRedis(t), masked(ws.OpBinary, true, strings.Repeat("x", maxMessage))
+	s, large := withRedis(t), masked(gorilla.BinaryMessage, strings.Repeat("x", maxMessage))
 	quiet := s.subscribe("quiet")
 	var senders sync.WaitGroup
 	for i := range 64 {
@@ -146,7 +146,7 @@ func TestABacklogFromRedisIsNoOutage(t *testing.T) {
 		l.rate.Store(100 << 10) // The burst then takes longer than redisSilence.
 		var frames strings.Builder
 		for i := range burst {
-			frames.WriteString(masked(ws.OpBinary, true, string([]byte{byte(i)})))
+			frames.WriteString(masked(gorilla.BinaryMessage, string([]byte{byte(i)})))
 		}
 		must(io.WriteString(sender.NetConn(), frames.String()))
 		s.publish("quiet", "meanwhile")
@@ -161,12 +161,12 @@ func TestABacklogFromRedisIsNoOutage(t *testing.T) {
 func TestSlowDeliveryIsNoOutage(t *testing.T) {
 	addr := freeAddress()
 	startRedis(t, addr)
-	b := must(newBridge(addr, func(string, ws.OpCode, []byte) { time.Sleep(redisSilence * 3 / 2) }))
+	b := must(newBridge(addr, func(string, reactor.Message) { time.Sleep(redisSilence * 3 / 2) }))
 	b.want("t", true)
 	go b.run(t.Context())
 	becomes(t, b.up.Load, true)
 	done := make(chan error)
-	equal(t, b.post("t", ws.OpText, nil, func(err error) { done <- err }), nil)
+	equal(t, b.post("t", reactor.Message{}, func(err error) { done <- err }), nil)
 	equal(t, <-done, nil)
 }
 
@@ -252,7 +252,7 @@ func TestWhatWaitsForASlowRedisIsBounded(t *testing.T) {
 	eachRedis(t, nil, func(t *testing.T, l *link) {
 		const memory, clients = 16, 60 // in MiB, and of a MiB each
 		s, large := l.spawn(t, "-memory", fmt.Sprint(memory)), strings.Repeat("x", maxMessage)
-		polite, frame := s.subscribe("polite"), masked(ws.OpBinary, true, large)
+		polite, frame := s.subscribe("polite"), masked(gorilla.BinaryMessage, large)
 		l.rate.Store(32 << 10)
 		var senders []subscriber
 		for i := range clients {

@@ -9,13 +9,15 @@ import (
 	"io"
 	"mime"
 	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/gobwas/ws"
 	"github.com/reactor/reactor"
 )
 
@@ -33,11 +35,12 @@ var page []byte
 
 // A server is the part that net/http serves.
 type server struct {
-	loops    *reactor.Reactor
-	upgrader *upgrader
-	hub      *hub
-	bodies   *semaphore.Weighted
-	token    string
+	loops   *reactor.Reactor
+	options []reactor.SocketOption // for Upgrade
+	origins []string
+	hub     *hub
+	bodies  *semaphore.Weighted
+	token   string
 }
 
 func (s *server) routes() http.Handler {
@@ -74,9 +77,28 @@ func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 		case <-r.Context().Done(): // The upgrade will fail.
 		}
 	}
-	if !s.upgrader.upgrade(w, r, t) {
-		t.release()
+	if _, err := s.loops.NextLoop().Upgrade(w, r, t.join, s.options...); err != nil {
+		t.release() // Upgrade has answered the request.
 	}
+}
+
+// checkOptions finds a bad flag before any client does. Upgrade checks its options
+// before the request, and answers 500 only for them.
+func (s *server) checkOptions() error {
+	trial := httptest.NewRecorder()
+	if _, err := s.loops.NextLoop().Upgrade(trial, new(http.Request), new(topic).join, s.options...); trial.Code == http.StatusInternalServerError {
+		return fmt.Errorf("-origins or -subprotocols: %w", err)
+	}
+	return nil
+}
+
+// mayPublish keeps the pages of other sites out, unless -origins names them. Only browsers
+// send an Origin. A plain request may be from an https page, through a proxy that has ended its TLS.
+func (s *server) mayPublish(r *http.Request) bool {
+	origin := r.Header.Get("Origin")
+	u, err := url.Parse(origin)
+	own := err == nil && strings.EqualFold(u.Host, r.Host) && (r.TLS == nil || u.Scheme == "https")
+	return origin == "" || own || slices.Contains(s.origins, origin) || slices.Contains(s.origins, "*")
 }
 
 func (s *server) publish(w http.ResponseWriter, r *http.Request) {
@@ -86,7 +108,7 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "want the header Authorization: Bearer TOKEN", http.StatusUnauthorized)
 		return
 	}
-	if !sameOrigin(r) {
+	if !s.mayPublish(r) {
 		http.Error(w, "the Origin is another site", http.StatusForbidden)
 		return
 	}
@@ -94,21 +116,19 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 	if name == "" {
 		return
 	}
-	op := ws.OpBinary
-	if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind == "text/plain" {
-		op = ws.OpText
-	}
+	kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
 	body := &upload{ctx: r.Context(), body: http.MaxBytesReader(w, r.Body, maxMessage), control: http.NewResponseController(w), bodies: s.bodies}
 	defer body.release()
-	message, err := io.ReadAll(body)
+	data, err := io.ReadAll(body)
+	m := reactor.Message{Data: data, Text: kind == "text/plain"}
 	switch _, tooLarge := errors.AsType[*http.MaxBytesError](err); {
 	case tooLarge:
 		http.Error(w, fmt.Sprintf("a message may have %d bytes at the most", maxMessage), http.StatusRequestEntityTooLarge)
 	case err != nil:
 		http.Error(w, "the body was cut short", http.StatusBadRequest)
-	case op == ws.OpText && !utf8.Valid(message):
+	case m.Text && !utf8.Valid(data):
 		http.Error(w, "text/plain must be UTF-8", http.StatusBadRequest)
-	case s.hub.publish(name, op, message) != nil:
+	case s.hub.publish(name, m) != nil:
 		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
 	default:
 		w.WriteHeader(http.StatusNoContent)

@@ -87,7 +87,7 @@ func TestABadRequestIsToldWhy(t *testing.T) {
 	}{
 		{"GET /ws", "", upgrade, 400, "topic"},
 		{"GET /ws?topic=" + strings.Repeat("x", maxTopic+1), "", upgrade, 400, "topic"},
-		{"GET /ws?topic=a", "", nil, 400, "Upgrade"},
+		{"GET /ws?topic=a", "", nil, 400, "upgrade"},
 		{"GET /ws?topic=a", "", with(upgrade, "Sec-WebSocket-Version", "8"), 426, "Version"},
 		{"GET /ws?topic=a", "", with(upgrade, "Sec-WebSocket-Key", "short"), 400, "Key"},
 		{"GET /ws?topic=a", "", with(upgrade, "Origin", "http://other.test"), 403, "Origin"},

@@ -3,128 +3,81 @@
 package main
 
 import (
-	"bytes"
+	"bufio"
+	"encoding/binary"
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/gobwas/ws"
 	gorilla "github.com/gorilla/websocket"
 )
 
-// masked returns a frame as a client sends it.
-func masked(op ws.OpCode, fin bool, payload string) string {
-	return string(ws.MustCompileFrame(ws.MaskFrame(ws.NewFrame(op, fin, []byte(payload)))))
+// masked returns a message as a client sends it, with a mask of zero.
+func masked(kind int, payload string) string {
+	header := []byte{0x80 | byte(kind), 0x80 | byte(len(payload))}
+	if len(payload) > 125 { // This form is right only for 64 KiB or more.
+		header = binary.BigEndian.AppendUint64([]byte{header[0], 0x80 | 127}, uint64(len(payload)))
+	}
+	return string(header) + "\x00\x00\x00\x00" + payload
 }
 
-func headerOnly(h ws.Header) string {
-	var b strings.Builder
-	h.Masked = true
-	ws.WriteHeader(&b, h)
-	return b.String()
+func TestAMessageOverTheLimitGets1009(t *testing.T) {
+	c := start(t).subscribe("a")
+	must(io.WriteString(c.NetConn(), masked(gorilla.BinaryMessage, strings.Repeat("x", maxMessage+1))))
+	c.expectClose(gorilla.CloseMessageTooBig)
 }
 
-func TestEachBreachOfTheProtocolGetsItsCloseCode(t *testing.T) {
-	s, half := start(t), strings.Repeat("x", maxMessage/2)
-	for name, tc := range map[string]struct {
-		sent string
-		code int
-	}{
-		"an empty close":             {masked(ws.OpClose, true, ""), 1000},
-		"a normal close":             {masked(ws.OpClose, true, "\x03\xe8bye"), 1000},
-		"a private close code":       {masked(ws.OpClose, true, "\x0f\xa0"), 4000},
-		"a newer close code":         {masked(ws.OpClose, true, "\x03\xf5"), 1013},
-		"half a close code":          {masked(ws.OpClose, true, "\x03"), 1002},
-		"a reserved close code":      {masked(ws.OpClose, true, "\x03\xed"), 1002},
-		"a close code out of range":  {masked(ws.OpClose, true, "\x13\x88"), 1002},
-		"no mask":                    {"\x81\x01x", 1002},
-		"a reserved bit":             {headerOnly(ws.Header{Fin: true, Rsv: 4, OpCode: ws.OpText}), 1002},
-		"a reserved opcode":          {masked(3, true, ""), 1002},
-		"a fragmented ping":          {masked(ws.OpPing, false, ""), 1002},
-		"a long ping":                {headerOnly(ws.Header{Fin: true, OpCode: ws.OpPing, Length: 126}), 1002},
-		"a stray continuation":       {masked(ws.OpContinuation, true, "x"), 1002},
-		"a message within another":   {masked(ws.OpText, false, "") + masked(ws.OpText, true, "x"), 1002},
-		"a negative length":          {"\x82\xff" + strings.Repeat("\xff", 12), 1002},
-		"bad text":                   {masked(ws.OpText, true, "\xff"), 1007},
-		"bad text, before its end":   {masked(ws.OpText, false, "a\xed") + masked(ws.OpContinuation, false, "\xa0"), 1007},
-		"text that ends in mid-rune": {masked(ws.OpText, false, "\xe4") + masked(ws.OpContinuation, true, "\xb8"), 1007},
-		"a bad reason":               {masked(ws.OpClose, true, "\x03\xe8\xff"), 1007},
-		"a large header":             {headerOnly(ws.Header{Fin: true, OpCode: ws.OpBinary, Length: maxMessage + 1}), 1009},
-		"a huge header":              {masked(ws.OpBinary, false, "x") + headerOnly(ws.Header{Length: 1<<63 - 1}), 1009},
-		"large fragments":            {masked(ws.OpBinary, false, half) + headerOnly(ws.Header{Length: maxMessage/2 + 1}), 1009},
-	} {
-		t.Run(name, func(t *testing.T) {
-			c := subscriber{t, s.subscribe("a").Conn}
-			must(io.WriteString(c.NetConn(), tc.sent+masked(ws.OpText, true, "too late")[:3]))
-			c.expectClose(tc.code)
-			rest, err := io.ReadAll(c.NetConn())
-			equal(t, fmt.Sprint(len(rest), err), "0 <nil>")
+func TestOriginsAndSubprotocolsAreLists(t *testing.T) {
+	s := start(t, "-origins", "https://a.test, https://b.test", "-subprotocols", "v2,v1")
+	for origin, want := range map[string]string{"https://b.test": "101 v2 204", s.url: "101 v2 204", "https://c.test": "403  403"} {
+		dialer := gorilla.Dialer{Subprotocols: []string{"v0", "v1", "v2"}}
+		c, response, err := dialer.Dial("ws://"+s.addr+"/ws?topic=a", http.Header{"Origin": {origin}})
+		if err == nil {
 			c.Close()
-		})
-	}
-}
-
-func TestFragmentsMayBeCutAnywhereWithControlFramesBetween(t *testing.T) {
-	const text = "aé世🙂z"
-	c, pongs := start(t).subscribe("a"), ""
-	c.SetPongHandler(func(payload string) error { pongs += payload; return nil })
-	for cut := range len(text) + 1 {
-		sent := masked(ws.OpText, false, text[:cut]) + masked(ws.OpPing, true, "p") + masked(ws.OpContinuation, false, "") +
-			masked(ws.OpPong, true, "unasked") + masked(ws.OpContinuation, true, text[cut:])
-		for i := range len(sent) {
-			must(io.WriteString(c.NetConn(), sent[i:i+1]))
 		}
-		c.expect(gorilla.TextMessage, text)
+		published := s.status("POST", "/publish?topic=a", "", "Origin", origin)
+		equal(t, fmt.Sprintf("%d %s %d", response.StatusCode, response.Header.Get("Sec-WebSocket-Protocol"), published), want)
 	}
-	equal(t, pongs, strings.Repeat("p", len(text)+1))
 }
 
-func TestTheLargestMessageMayComeAByteAtATimeAndCountsAsMemory(t *testing.T) {
-	s := start(t)
-	c, message := s.subscribe("a"), strings.Repeat("世x", maxMessage/4)
-	var frames [256]string
-	for b := range frames {
-		frames[b] = masked(ws.OpContinuation, false, string([]byte{byte(b)}))
+func TestCompressionNeedsItsFlagAndTheClientsOffer(t *testing.T) {
+	message := strings.Repeat("compress me ", 1000)
+	for _, compress := range []bool{false, true} {
+		s := start(t, fmt.Sprint("-compress=", compress))
+		plain, nc := s.subscribe("a"), must(net.Dial("tcp", s.addr))
+		defer nc.Close()
+		nc.SetDeadline(time.Now().Add(patience))
+		fmt.Fprint(nc, "GET /ws?topic=a HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"+
+			"Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\nSec-WebSocket-Extensions: permessage-deflate\r\n\r\n")
+		in := bufio.NewReader(nc)
+		equal(t, must(http.ReadResponse(in, nil)).StatusCode, http.StatusSwitchingProtocols)
+		c, _, err := (&gorilla.Dialer{EnableCompression: true}).Dial("ws://"+s.addr+"/ws?topic=a", nil)
+		equal(t, err, nil)
+		defer c.Close()
+		equal(t, c.WriteMessage(gorilla.TextMessage, []byte(message)), nil)
+		subscriber{t, c}.expect(gorilla.TextMessage, message)
+		plain.expect(gorilla.TextMessage, message)
+		const compressedBit = 0x40
+		equal(t, must(in.ReadByte())&compressedBit != 0, compress)
 	}
-	sent := bytes.NewBufferString(masked(ws.OpText, false, ""))
-	for _, b := range []byte(message) {
-		sent.WriteString(frames[b])
-	}
-	must(sent.WriteTo(c.NetConn()))
-	becomes(t, func() int64 { return min(s.figures().Reactor.Memory, maxMessage) }, maxMessage)
-	must(io.WriteString(c.NetConn(), masked(ws.OpContinuation, true, "")))
-	c.expect(gorilla.TextMessage, message)
-	becomes(t, func() int64 { return s.figures().Reactor.Memory }, 0)
 }
 
-func TestFramesBehindTheRequestAreNotLost(t *testing.T) {
-	s := start(t)
-	listener, nc := s.subscribe("a"), must(net.Dial("tcp", s.addr))
-	defer nc.Close()
-	fmt.Fprintf(nc, "GET /ws?topic=a HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"+
-		"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n%s", masked(ws.OpText, true, "early"))
-	listener.expect(gorilla.TextMessage, "early")
-}
-
-func TestHeartbeatsFindADeadPeerAndSpareALiveOne(t *testing.T) {
-	old := heartbeat
-	t.Cleanup(func() { heartbeat = old })
-	heartbeat = 300 * time.Millisecond
-	s := start(t)
-	live := s.subscribe("live")
-	s.subscribe("dead") // A client answers pings only while it is reading.
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		if _, got, err := live.ReadMessage(); string(got) != "still here" {
-			t.Errorf("got %q, %v", got, err)
+func TestABurstThatPausesItsPublisherArrivesWhole(t *testing.T) {
+	const burst = 20_000 // which counts for far more than puts a Group behind
+	s := start(t, "-loops", "2")
+	all := []subscriber{s.subscribe("a"), s.subscribe("a"), s.subscribe("a")}
+	var frames strings.Builder
+	for i := range burst {
+		frames.WriteString(masked(gorilla.TextMessage, fmt.Sprint(i)))
+	}
+	must(io.WriteString(all[0].NetConn(), frames.String()))
+	for _, c := range all {
+		for i := range burst {
+			c.expect(gorilla.TextMessage, fmt.Sprint(i))
 		}
-	}()
-	becomes(t, func() int { return s.figures().Topics }, 1)
-	time.Sleep(2 * heartbeat)
-	s.publish("live", "still here")
-	<-done
+	}
 }
