@@ -37,6 +37,8 @@ func (s scenario) dial(p *process) (load.Load, error) {
 		return load.TLS(p.addr, s.Config)
 	case serve.Broadcast, serve.Stalled, serve.Push:
 		return load.Fanout(p.addr, s.mode, s.Config)
+	case centrifugeMode:
+		return load.Centrifuge(p.addr, s.Config)
 	case serve.UDP:
 		return load.UDP(p.addr, s.Config)
 	}
