@@ -65,6 +65,7 @@ type connExtras struct {
 	controls int // calls of Control under way
 	flow     *flowControl
 	work     *connWork
+	pace     *readPace
 	splicer  *splicer
 	mark     *sentMark              // the latest of WaitSent
 	detached func(net.Conn, []byte) // for a Detach that is under way

@@ -172,6 +172,7 @@ func (c *Conn) release() {
 		c.releaseWork()
 		c.leaveFlowControl()
 		c.stopSplicing()
+		c.stopPacing()
 	}
 }
 

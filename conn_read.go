@@ -1,8 +1,12 @@
 package reactor
 
-import "io"
+import (
+	"io"
+	"time"
+)
 
-// This file takes input from the socket to OnData, and holds it back during a pause.
+// This file takes input from the socket to OnData, and holds it back during a pause or to
+// keep the pace that PaceReads sets.
 
 // hasInput reports whether there is something to give a handler that is ready for it.
 func (c *Conn) hasInput() bool {
@@ -31,10 +35,12 @@ func (c *Conn) receive() (n int, err error) {
 	case admitted && c.input == inputOpen:
 		var input []byte
 		var readErr error
+		text := c.ch.loop.area.space()[:c.readLimit(readSize)]
 		if c.transport.status() == transportNeedsInput {
-			input, readErr = c.readSocket(c.transport.readSpace(&c.ch.loop.area))
+			space := c.transport.readSpace(&c.ch.loop.area)
+			input, readErr = c.readSocket(space[:min(len(space), len(text))])
 		}
-		n, err = c.transport.decode(c.ch.loop.area.space(), input, readErr)
+		n, err = c.transport.decode(text, input, readErr)
 		if err == errWouldBlock && readErr == nil {
 			err = nil // That error is for a socket that has nothing.
 		}
@@ -99,6 +105,7 @@ func (c *Conn) deliver(n int, err error) {
 	switch {
 	case n > 0:
 		c.offer(n)
+		c.keepPace(n)
 	case err == nil:
 	case err != errWouldBlock && err != io.EOF:
 		c.failTransport(err)
@@ -183,6 +190,88 @@ func (c *Conn) ResumeRead() {
 	c.mu.Lock()
 	defer c.unlock()
 	c.setPause(pausedByUser, false)
+}
+
+// PaceReads limits how fast c is read. pace is a callback of c. It hears of every read
+// once OnData has had it, and also of those that a [Relay] splices. Reading then pauses
+// for as long as pace returns, if that is positive. This pause is independent of
+// PauseRead's, and outlasts SetHandler. A nil pace ends the pacing and its pause at once.
+//
+// n counts plain text under TLS. It is at most 64 KiB, or [WithInputLimit] if that is
+// less: lower that limit to smooth a low rate, and let a token bucket hold as much.
+// Pauses end a little late, so keep the balance in a bucket rather than return n/rate.
+// With golang.org/x/time/rate, pace is:
+//
+//	func(n int) time.Duration { return limiter.ReserveN(time.Now(), n).Delay() }
+//
+// Like any pause, this one stops the read timeout but not the idle timeout, holds back
+// OnEOF, and loses the input that waits behind it if the peer resets the connection.
+func (c *Conn) PaceReads(pace func(n int) time.Duration) {
+	c.mu.Lock()
+	defer c.unlock()
+	switch p := c.readPace(); {
+	case pace == nil || c.stage == closed:
+		c.stopPacing()
+	case p != nil:
+		p.delay = pace
+	default:
+		p = &readPace{delay: pace}
+		p.timer = c.ch.loop.plainTimers.idle(func() { c.endPacePause(p) })
+		c.ensureExtras().pace = p
+	}
+}
+
+// A readPace belongs to a connection whose reads are paced.
+type readPace struct {
+	delay func(n int) time.Duration // the argument of PaceReads
+	timer Timer                     // ends the pause
+}
+
+// readPace returns the connection's readPace, or nil.
+func (c *Conn) readPace() *readPace {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.pace
+}
+
+// readLimit returns how many bytes the next read may take, given room for that many.
+func (c *Conn) readLimit(room int) int {
+	if c.readPace() == nil {
+		return room
+	}
+	return min(room, readSize, c.cfg.inputLimit)
+}
+
+// keepPace follows a read of n bytes, and pauses for as long as the user's function says.
+func (c *Conn) keepPace(n int) {
+	p := c.readPace()
+	if p == nil || c.closing() {
+		return
+	}
+	delay, pause := p.delay, time.Duration(0)
+	c.call(func() error { pause = delay(n); return nil })
+	if pause > 0 && c.readPace() == p {
+		c.setPause(pausedForPace, true)
+		p.timer.Reset(pause)
+	}
+}
+
+// endPacePause is the function of p's timer. It takes mu.
+func (c *Conn) endPacePause(p *readPace) {
+	c.mu.Lock()
+	defer c.unlock()
+	if c.readPace() == p {
+		c.setPause(pausedForPace, false)
+	}
+}
+
+func (c *Conn) stopPacing() {
+	if p := c.readPace(); p != nil {
+		p.timer.Stop()
+		c.extras.pace = nil
+		c.setPause(pausedForPace, false)
+	}
 }
 
 // setPause adds or removes a reason to pause. It is the one place that notices

@@ -11,7 +11,10 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/reactor/reactor"
 	"golang.org/x/sys/unix"
@@ -195,4 +198,120 @@ func TestInputSurvivesAFailureThatBothAWriteAndThePollerFind(t *testing.T) {
 	release()
 	wantErrType[*os.SyscallError](t, s.closeErr())
 	equal(t, got.String(), "last words")
+}
+
+// countInput returns a handler that discards its input, and a function that says how much has come.
+func countInput() (reactor.Handler, func() int) {
+	var total atomic.Int64
+	return reactor.Handler{OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
+		total.Add(int64(in.Discard(in.Len())))
+		return nil
+	}}, func() int { return int(total.Load()) }
+}
+
+func pauseFor(d time.Duration) func(int) time.Duration { return func(int) time.Duration { return d } }
+
+func TestPacedReadsKeepTheirRateAndLoseNothing(t *testing.T) {
+	for _, secure := range []bool{false, true} {
+		runInBubble(t, fmt.Sprint("TLS=", secure), func(t *testing.T) {
+			const size, limit = 30_000, 1000
+			opts := []reactor.SocketOption{reactor.WithInputLimit(limit), reactor.WithReadTimeout(100 * time.Millisecond)}
+			if secure {
+				opts = append(opts, reactor.WithTLS(serverTLS()))
+			}
+			var got strings.Builder
+			s := servePipes(t, reactor.Handler{OnData: collect(&got)}, opts...)
+			p := s.dial()
+			if secure {
+				p = p.secure(clientTLS())
+			}
+			heard, largest, start := 0, 0, time.Now()
+			s.conn().PaceReads(func(n int) time.Duration {
+				heard, largest = heard+n, max(largest, n)
+				return time.Duration(n) * time.Millisecond
+			})
+			p.sendAll(noise(size))
+			p.expectRest(nil)
+			equal(t, time.Since(start), size*time.Millisecond)
+			ok(t, s.closeErr())
+			sameBytes(t, []byte(got.String()), noise(size))
+			equal(t, []int{heard, largest}, []int{size, limit})
+		})
+	}
+}
+
+func TestAPacedPauseIsApartFromPauseRead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h, received := countInput()
+		p, c := servePipes(t, h).connect()
+		after := func(d time.Duration, want int) {
+			t.Helper()
+			pass(d)
+			equal(t, received(), want)
+		}
+		c.PaceReads(pauseFor(time.Second))
+		p.send("a")
+		after(0, 1)
+		p.send("b")
+		c.PauseRead()
+		c.ResumeRead()                         // This does not end the pace's pause,
+		c.SetHandler(h)                        // nor does a new handler,
+		c.PaceReads(pauseFor(2 * time.Second)) // nor a new pace.
+		after(time.Second-time.Millisecond, 1)
+		after(time.Millisecond, 2)
+
+		p.send("c")
+		c.PauseRead()
+		after(3*time.Second, 2) // The end of the pace's pause does not undo PauseRead.
+		c.ResumeRead()
+		after(0, 3)
+	})
+}
+
+func TestANilPaceEndsThePauseAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := servePipes(t, echoHandler)
+		p, c := s.connect()
+		start := time.Now()
+		c.PaceReads(pauseFor(never))
+		p.ping()
+		synctest.Wait()
+		c.PaceReads(nil)
+		p.ping()
+		c.PaceReads(func(int) time.Duration { c.PaceReads(nil); return time.Hour })
+		p.ping()
+		p.ping()
+		equal(t, time.Since(start), 0)
+		equal(t, s.r.Stats().Timers, 0)
+	})
+}
+
+func TestPaceIsACallbackOfItsConnection(t *testing.T) {
+	runInBubble(t, "a panic aborts it", func(t *testing.T) {
+		var log logBuffer
+		s := serveOn(t, newReactor(t, reactor.WithSynctest(), log.option()), "pipe", echoHandler)
+		p, c := s.connect()
+		c.PaceReads(func(int) time.Duration { panic("boom") })
+		p.send("x")
+		wantErrType[*reactor.PanicError](t, s.closeErr())
+	})
+	runInBubble(t, "it does not follow Close", func(t *testing.T) {
+		s := servePipes(t, reactor.Handler{OnData: func(*reactor.Conn, *reactor.Buffer) error { return errBoom }})
+		p, c := s.connect()
+		c.PaceReads(func(int) time.Duration { t.Error("pace ran after Close"); return 0 })
+		p.send("x")
+		wantErr(t, s.closeErr(), errBoom)
+	})
+	runInBubble(t, "its pause holds up no Close", func(t *testing.T) {
+		s := servePipes(t, echoHandler)
+		p, c := s.connect()
+		c.PaceReads(pauseFor(time.Hour))
+		p.ping()
+		synctest.Wait()
+		c.Close()
+		p.sendAll([]byte("discarded"))
+		ok(t, s.closeErr())
+		c.PaceReads(pauseFor(time.Hour))
+		equal(t, s.r.Stats().Timers, 0)
+	})
 }

@@ -118,6 +118,7 @@ const (
 	pausedForWork                    // As many calls of Go are unfinished as are allowed.
 	pausedForAwait                   // The then callback of an Await has yet to return.
 	pausedForServe                   // The serve function of Blocking has input, and has not asked for more.
+	pausedForPace                    // The function of PaceReads has asked for a pause, whose timer has yet to run.
 	pausedForSink                    // Input is waiting in the queue of a congested connection.
 )
 
@@ -283,6 +284,8 @@ func (c *Conn) brokenInvariant() string {
 		return "input is paused while the then callback of an Await is to come"
 	case (c.pauses&pausedForServe != 0) != (c.serving() && !c.serveJob().isWaiting()):
 		return "input is paused for serve exactly while that is not waiting for more"
+	case c.pauses&pausedForPace != 0 && c.readPace() == nil:
+		return "only a paced connection is paused for its pace"
 	case (c.pauses&pausedForSink != 0) != c.waitsForSink():
 		return "input is paused for a sink exactly while it stands in that sink's queue"
 	case c.Congested() && weight <= int64(c.cfg.lowMark), !c.Congested() && weight > int64(c.cfg.highMark):

@@ -31,7 +31,8 @@
 // [Conn.Write] never blocks: it queues what the kernel cannot take. While too
 // much is queued the connection stops reading, so a peer that does not read
 // cannot fill your memory. Output that has another source is paced with
-// [Conn.ThrottleBy], [Conn.Congested] or [Conn.BlockingWriter].
+// [Conn.ThrottleBy], [Conn.Congested] or [Conn.BlockingWriter]. [Conn.PaceReads]
+// limits the rate of a connection's input.
 //
 // # Many connections
 //

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"time"
 
@@ -412,4 +413,28 @@ func ExampleLoop_AdoptPacket() {
 	}))
 	successor.Run()
 	// Output: "sent meanwhile"
+}
+
+// Each client may send 1 MB a second. examples/proxy does this to a Relay.
+func ExampleConn_PaceReads() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	const timePerByte, burst = time.Microsecond, 10 * time.Millisecond
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		paidUntil := time.Now() // This is the whole state of a token bucket.
+		c.PaceReads(func(n int) time.Duration {
+			if full := time.Now().Add(-burst); paidUntil.Before(full) {
+				paidUntil = full
+			}
+			paidUntil = paidUntil.Add(time.Duration(n) * timePerByte)
+			return time.Until(paidUntil)
+		})
+		return echoHandler
+	}))
+
+	start := time.Now()
+	echoed := talk(a.Addr(), strings.Repeat("x", 100_000))
+	fmt.Println(len(echoed), time.Since(start) >= 100*time.Millisecond)
+	// Output: 100000 true
 }

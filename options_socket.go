@@ -63,7 +63,8 @@ func WithWatermarks(low, high int) SocketOption {
 // with reading not paused, leaving more than n bytes. The default is 16 MiB.
 //
 // It is no limit on a frame that arrives whole: check that in the [SplitFunc]. And a
-// paused connection can hold one read, of 64 KiB, whatever n is.
+// paused connection can hold one read, of 64 KiB, whatever n is. Under
+// [Conn.PaceReads], no read is larger than n.
 func WithInputLimit(n int) SocketOption {
 	return SocketOption{"WithInputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.inputLimit, n, 1) }}
 }

@@ -150,6 +150,9 @@ func (s *scenario) throughRelay(near net.Conn) (raw net.Conn) {
 			<-known
 			return reactor.Relay(c, ends[1-i])
 		}, reactor.WithWatermarks(s.roll(high+1), high)))
+		if pause := time.Duration(s.roll(2)) * time.Millisecond; s.roll(3) == 0 {
+			ends[i].PaceReads(func(int) time.Duration { return pause })
+		}
 	}
 	close(known)
 	return raw

@@ -177,6 +177,15 @@ func (s *scenario) operate() {
 		c.PauseRead()
 	case "ResumeRead":
 		c.ResumeRead()
+	case "PaceReads":
+		pause := time.Duration(s.rng.IntN(3)) * time.Millisecond
+		c.PaceReads(func(n int) time.Duration {
+			s.check(n > 0 && n <= 64*KiB, "pace heard of %d bytes", n)
+			s.callback()
+			return pause
+		})
+	case "stop pacing":
+		c.PaceReads(nil)
 	case "AfterFunc":
 		c.AfterFunc(time.Duration(s.rng.IntN(2000))*time.Microsecond, func() { s.callback() })
 	case "WaitSent":
@@ -233,7 +242,7 @@ var operations = func() (all []string) {
 	weights := map[string]int{
 		"Write": 25, "Writev": 5, "WriteShared": 5, "broadcast": 10, "join or leave": 4,
 		"SendFile": 8, "Go": 12, "PauseRead": 10, "ResumeRead": 12, "AfterFunc": 4, "WaitSent": 4,
-		"ThrottleBy": 8, "congest the neighbour": 6, "abort the neighbour": 1,
+		"PaceReads": 4, "stop pacing": 2, "ThrottleBy": 8, "congest the neighbour": 6, "abort the neighbour": 1,
 		"CloseWrite": 3, "Close": 2, "Abort": 1, "Detach": 2, "SetHandler": 5, "SetOptions": 3, "Shutdown": 2, "Await": 5, "Drain": 1,
 	}
 	for _, op := range slices.Sorted(maps.Keys(weights)) {

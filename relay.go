@@ -21,7 +21,8 @@ import (
 // has closed ends src in the same way. At Shutdown or Drain the relay carries on.
 //
 // Between plain sockets, bulk data goes by splice(2). It then bypasses OnData, but
-// is counted in Stats. That takes one pipe for each loop, and none for a connection.
+// is counted in Stats and paced by [Conn.PaceReads]. That takes one pipe for each
+// loop, and none for a connection.
 func Relay(src, dst *Conn) Handler {
 	src.ThrottleBy(dst)
 	// An error from dst is never returned. That would close src gracefully, and its
@@ -158,8 +159,8 @@ func (c *Conn) canSplice() bool {
 // spliceOnce fills the pipe from the socket, empties it into the destination, and returns how
 // much it moved.
 func (c *Conn) spliceOnce(to splicer) (n int) {
-	l := c.ch.loop
-	n, err := l.pipe.fill(c.sock(), to.size, c.exposed)
+	l, size := c.ch.loop, c.readLimit(to.size)
+	n, err := l.pipe.fill(c.sock(), size, c.exposed)
 	if n < smallestSplice {
 		c.stopSplicing()
 	}
@@ -169,7 +170,7 @@ func (c *Conn) spliceOnce(to splicer) (n int) {
 	if n == 0 {
 		return 0
 	}
-	if n < to.size { // Asking again would be a wasted call.
+	if n < size { // Asking again would be a wasted call.
 		c.take(pendingRead)
 	}
 	c.noteReceived(n)
@@ -184,6 +185,7 @@ func (c *Conn) spliceOnce(to splicer) (n int) {
 	if !keptUp {
 		c.stopSplicing()
 	}
+	c.keepPace(n)
 	return n
 }
 

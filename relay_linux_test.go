@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/reactor/reactor"
 	"golang.org/x/sys/unix"
@@ -68,6 +69,12 @@ func TestWhatOneRelayCouldNotDeliverNeverReachesAnothersPeer(t *testing.T) {
 	must(other.peers[0].Write(noise(20 * KiB)))
 	sameBytes(t, other.peers[1].read(20*KiB), noise(20*KiB))
 	equal(t, other.copied.Load(), copied)
+}
+
+func TestAPacedRelayStillSplices(t *testing.T) {
+	k := newLink(t, 1, [2]string{"tcp", "tcp"})
+	k.ends[0].PaceReads(pauseFor(time.Millisecond))
+	k.startSplicing()
 }
 
 func TestStartTLSOnASplicingRelayIsNeverBypassed(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/reactor/reactor"
 	"golang.org/x/sys/unix"
@@ -181,4 +182,23 @@ func TestARelayCarriesOnAtShutdown(t *testing.T) {
 	awaitRefusal(t, k.ends[0].LocalAddr())
 	checkRelayPassesEverything(t, k)
 	ok(t, await(t, done))
+}
+
+func TestPaceHearsOfEveryByteThatARelayMoves(t *testing.T) {
+	eachLink(t, func(t *testing.T, k *link) {
+		const size = 4 * MiB
+		heard, largest, tooSoon, next := 0, 0, 0, time.Now()
+		k.ends[0].PaceReads(func(n int) time.Duration {
+			if time.Now().Before(next) {
+				tooSoon++
+			}
+			heard, largest, next = heard+n, max(largest, n), time.Now().Add(time.Millisecond)
+			return time.Millisecond
+		})
+		k.peers[0].sendAll(noise(size))
+		k.peers[1].expectRest(noise(size))
+		onLoop(t, k.ends[0].Loop(), func() {})
+		equal(t, []int{heard, tooSoon}, []int{size, 0})
+		atMost(t, largest, 64*KiB)
+	})
 }

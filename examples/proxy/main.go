@@ -7,6 +7,8 @@
 // Each side sees what the other did: a half-close as a half-close, a failure as
 // a reset, and a slow reader as a full socket, so the proxy's memory stays flat.
 // At shutdown, open streams get time to finish.
+//
+// With -rate, each direction of each connection is held to that many bytes a second.
 package main
 
 import (
@@ -26,7 +28,7 @@ import (
 	"github.com/reactor/reactor"
 )
 
-const usage = `Usage: proxy [-addr HOST:PORT] -to HOST:PORT
+const usage = `Usage: proxy [-addr HOST:PORT] [-rate BYTES] -to HOST:PORT
 
 Proxy relays TCP connections. After SIGINT or SIGTERM it accepts no more, and
 gives the open ones 30 seconds to finish.
@@ -35,20 +37,46 @@ gives the open ones 30 seconds to finish.
 
 var grace = 30 * time.Second // a variable, so that tests need not wait this long
 
-// proxyTo returns the setup for accepted connections.
-func proxyTo(addr string) func(*reactor.Conn) reactor.Handler {
+// proxyTo returns the setup for accepted connections. A rate of 0 is no limit.
+func proxyTo(addr string, rate int64) func(*reactor.Conn) reactor.Handler {
 	return func(client *reactor.Conn) reactor.Handler {
 		// Dial returns at once, and what the client sends meanwhile is queued.
 		// Sharing a loop saves waking another for each write.
 		server, err := client.Loop().Dial("tcp", addr, func(server *reactor.Conn) reactor.Handler {
+			limitRate(server, rate)
 			return reactor.Relay(server, client)
 		})
 		if err != nil {
 			client.Abort(err)
 			return reactor.Handler{}
 		}
+		limitRate(client, rate)
 		return logged(reactor.Relay(client, server))
 	}
+}
+
+// burst is how long a connection may save up its allowance for. That makes up for pauses
+// which end late.
+const burst = 50 * time.Millisecond
+
+// limitRate has c read at no more than rate bytes a second, unless rate is 0.
+func limitRate(c *reactor.Conn, rate int64) {
+	if rate == 0 {
+		return
+	}
+	// One read is then no more than one burst, so even a low rate is smooth. A relay leaves no
+	// input unconsumed, so the limit has no other effect. This fails only if c has ended.
+	perBurst := rate / int64(time.Second/burst)
+	c.SetOptions(reactor.WithInputLimit(int(min(max(perBurst, 1), 64<<10))))
+
+	var paidUntil time.Time // when the rate will have allowed all that has been read
+	c.PaceReads(func(n int) time.Duration {
+		if earliest := time.Now().Add(-burst); paidUntil.Before(earliest) {
+			paidUntil = earliest
+		}
+		paidUntil = paidUntil.Add(time.Duration(n) * time.Second / time.Duration(rate))
+		return time.Until(paidUntil)
+	})
 }
 
 // logged adds a line in the log for a client that fails. Its error says why, also
@@ -76,6 +104,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	flags := flag.NewFlagSet("proxy", flag.ContinueOnError)
 	addr := flags.String("addr", "127.0.0.1:7002", "listen on `HOST:PORT`; port 0 picks a free one")
 	to := flags.String("to", "", "relay to `HOST:PORT` (required)")
+	rate := flags.Int64("rate", 0, "limit each direction of a connection to `BYTES` a second; 0 is no limit")
 	flags.SetOutput(io.Discard) // main reports errors
 	switch err := flags.Parse(args); {
 	case errors.Is(err, flag.ErrHelp):
@@ -87,6 +116,8 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return fmt.Errorf("%w; try -h", err)
 	case flags.NArg() > 0:
 		return fmt.Errorf("unexpected argument %q; try -h", flags.Arg(0))
+	case *rate < 0:
+		return errors.New("-rate must not be negative; try -h")
 	case *to == "":
 		return errors.New("-to is required; try -h")
 	}
@@ -100,7 +131,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return err
 	}
 	defer r.Close()
-	a, err := r.Listen("tcp", *addr, proxyTo(*to))
+	a, err := r.Listen("tcp", *addr, proxyTo(*to, *rate))
 	if err != nil {
 		return err
 	}

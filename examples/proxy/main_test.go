@@ -76,6 +76,8 @@ func TestBadCommandLine(t *testing.T) {
 		{"stray", `"stray"`},
 		{"-to " + taken + " -addr 127.0.0.1", "missing port"},
 		{"-to " + taken + " -addr " + taken, "in use"},
+		{"-to " + taken + " -rate -1", "-rate must not be negative"},
+		{"-to " + taken + " -rate 1M", "-rate"},
 		{"", "-to is required"},
 		{"-to 127.0.0.1", "not HOST:PORT"},
 		{"-to 127.0.0.1:0", "not HOST:PORT"},

@@ -11,9 +11,13 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"strconv"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
+
+	"github.com/reactor/reactor"
 )
 
 func listen(t *testing.T) *net.TCPListener {
@@ -28,10 +32,10 @@ func listen(t *testing.T) *net.TCPListener {
 }
 
 // stream starts a proxy, and returns the two ends of a connection through it.
-func stream(t *testing.T) (client, server *net.TCPConn, stop func() error) {
+func stream(t *testing.T, args ...string) (client, server *net.TCPConn, stop func() error) {
 	t.Helper()
 	ln := listen(t)
-	addr, stop := start(t, "-to", ln.Addr().String())
+	addr, stop := start(t, append(args, "-to", ln.Addr().String())...)
 	client = dial(t, addr)
 	server, err := ln.AcceptTCP()
 	if err != nil {
@@ -193,4 +197,50 @@ func TestShutdownResetsStreamsThatOutlastIt(t *testing.T) {
 	}
 	expectReset(t, client)
 	expectReset(t, server)
+}
+
+// A busy machine can make a transfer late but never early, so this test has only a lower bound.
+func TestRateHoldsBackEachDirection(t *testing.T) {
+	const rate = 4 << 20 // fast enough to be spliced
+	client, server, _ := stream(t, "-rate", strconv.Itoa(rate))
+	for _, ends := range [][2]*net.TCPConn{{client, server}, {server, client}} {
+		start := time.Now()
+		transfer(t, ends[0], ends[1], random(rate/2))
+		if took, least := time.Since(start), time.Second/2-burst; took < least {
+			t.Errorf("half a second's bytes took %v, want at least %v", took, least)
+		}
+	}
+}
+
+func TestRateHoldsWithinATenthOverThreeSeconds(t *testing.T) {
+	for _, rate := range []int64{10, 1000, 100_000, 1 << 20, 8 << 20} {
+		synctest.Test(t, func(t *testing.T) {
+			r, err := reactor.New(reactor.WithSynctest())
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer func() { r.Close(); <-r.Done() }()
+			var peers [2]net.Conn
+			var ends [2]*reactor.Conn
+			for i := range ends {
+				var ours net.Conn
+				if peers[i], ours, err = reactor.Pipe(); err != nil {
+					t.Fatal(err)
+				}
+				defer peers[i].Close()
+				if ends[i], err = r.NextLoop().Adopt(ours, func(*reactor.Conn) reactor.Handler { return reactor.Handler{} }); err != nil {
+					t.Fatal(err)
+				}
+			}
+			limitRate(ends[0], rate)
+			ends[0].SetHandler(reactor.Relay(ends[0], ends[1]))
+			time.Sleep(time.Minute) // Idle time must not be saved up.
+
+			go io.Copy(peers[0], rand.NewChaCha8([32]byte{1}))
+			peers[1].SetDeadline(time.Now().Add(3 * time.Second))
+			if got, _ := io.Copy(io.Discard, peers[1]); got < 3*rate*9/10 || got > 3*rate*11/10 {
+				t.Errorf("at -rate %d, %d bytes came in three seconds", rate, got)
+			}
+		})
+	}
 }
