@@ -3,6 +3,7 @@
 package reactor_test
 
 import (
+	"bufio"
 	"bytes"
 	"crypto/tls"
 	"errors"
@@ -58,10 +59,42 @@ func (s *scenario) options(dialled bool) []reactor.SocketOption {
 	return opts
 }
 
+func (s *scenario) newReactor(opts ...reactor.Option) *reactor.Reactor {
+	if s.bubbled {
+		opts = append(opts, reactor.WithSynctest())
+	}
+	return must(reactor.New(append(opts, reactor.WithLoops(s.roll(3)))...))
+}
+
+// pair returns the ends of a Pipe or, outside a bubble, perhaps of a plain Unix socket.
+func (s *scenario) pair() (a, b net.Conn) {
+	if !s.bubbled && s.roll(2) == 0 {
+		return socketPair()
+	}
+	a, b, err := reactor.Pipe()
+	return must(a, err), b
+}
+
+// readMessage is the work of a serve function. It checks a random amount of input.
+func (s *scenario) readMessage(r *bufio.Reader) {
+	message, clearLeft := make([]byte, 1+s.roll(1<<s.roll(19))), s.startTLSAt-s.received
+	if clearLeft > 0 {
+		message = message[:min(len(message), clearLeft)]
+	}
+	n, _ := io.ReadFull(r, message) // OnEOF or OnClose hears why it fell short.
+	s.check(bytes.HasPrefix(noise(maxStream)[s.received:], message[:n]), "serve got wrong input at %d", s.received)
+	if s.received += n; n == clearLeft && n > 0 {
+		s.switchToTLS()
+	}
+	for s.roll(3) == 0 {
+		s.operate()
+	}
+}
+
 // startNeighbour adopts a second connection, whose peer reads slowly and sends
 // some noise. The result says whether that all arrived.
 func (s *scenario) startNeighbour() <-chan error {
-	ours, theirs := socketPair()
+	ours, theirs := s.pair()
 	size, received, done := s.roll(MiB), 0, make(chan error, 1)
 	s.neighbour = must(s.r.NextLoop().Adopt(ours, use(reactor.Handler{
 		OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
@@ -92,13 +125,15 @@ func (s *scenario) startNeighbour() <-chan error {
 // open makes the connection, and returns the peer's end.
 func (s *scenario) open() (raw net.Conn, err error) {
 	network, address := "tcp", loopback
-	if s.roll(4) == 0 {
+	if s.bubbled || s.roll(8) == 0 {
+		network = "pipe"
+	} else if s.roll(4) == 0 {
 		dir := must(os.MkdirTemp("", "reactor"))
 		defer os.RemoveAll(dir)
 		network, address = "unix", dir+"/s"
 	}
-	dialled := s.roll(3) == 0
-	s.dialled, s.relays = dialled, must(reactor.New(reactor.WithLoops(s.roll(3))))
+	dialled := s.roll(3) == 0 && network != "pipe"
+	s.dialled, s.relays = dialled, s.newReactor()
 	opts := s.options(dialled)
 	s.kind += ", " + network
 	ready, connected := make(chan struct{}), make(chan struct{})
@@ -117,6 +152,11 @@ func (s *scenario) open() (raw net.Conn, err error) {
 		s.background.Go(func() { <-s.done; ln.Close() })
 		must(s.r.NextLoop().Dial(network, ln.Addr().String(), setup, opts...))
 		raw, err = ln.Accept()
+	} else if network == "pipe" {
+		var ours net.Conn
+		ours, raw = s.pair()
+		close(connected)
+		must(s.r.NextLoop().Adopt(ours, setup, opts...))
 	} else {
 		a := must(s.r.Listen(network, address, setup, opts...))
 		defer a.Close()
@@ -139,12 +179,18 @@ func (s *scenario) open() (raw net.Conn, err error) {
 
 // throughRelay puts a relay before the peer, which must be unable to tell.
 func (s *scenario) throughRelay(near net.Conn) (raw net.Conn) {
-	ln := must(net.Listen("tcp", loopback))
-	defer ln.Close()
-	raw = must(net.Dial("tcp", ln.Addr().String()))
+	var far net.Conn
+	if s.bubbled {
+		raw, far = s.pair()
+	} else {
+		ln := must(net.Listen("tcp", loopback))
+		defer ln.Close()
+		raw = must(net.Dial("tcp", ln.Addr().String()))
+		far = must(ln.Accept())
+	}
 	var ends [2]*reactor.Conn
 	known := make(chan struct{})
-	for i, nc := range []net.Conn{near, must(ln.Accept())} {
+	for i, nc := range []net.Conn{near, far} {
 		high := 1 << s.roll(20)
 		ends[i] = must(s.relays.NextLoop().Adopt(nc, func(c *reactor.Conn) reactor.Handler {
 			<-known
@@ -206,7 +252,7 @@ func (p *randomPeer) skipClear(s *scenario, raw net.Conn) *io.PipeReader {
 }
 
 func (s *scenario) startPeer(raw net.Conn) *randomPeer {
-	p, nc, clearSent := &randomPeer{toSend: s.startTLSAt + s.roll(2<<s.roll(21))}, raw, make(chan struct{})
+	p, nc, mayRead := &randomPeer{toSend: s.startTLSAt + s.roll(2<<s.roll(21))}, raw, make(chan struct{})
 	afterReading := func() error { return nil }
 	if s.startTLSAt > 0 {
 		rest := p.skipClear(s, raw)
@@ -236,7 +282,7 @@ func (s *scenario) startPeer(raw net.Conn) *randomPeer {
 	}
 	p.finished.Go(func() {
 		defer afterReading()
-		<-clearSent
+		<-mayRead
 		stall(2)
 		for buf := make([]byte, 64*KiB); p.readErr == nil; stall(20) {
 			var n int
@@ -249,8 +295,12 @@ func (s *scenario) startPeer(raw net.Conn) *randomPeer {
 		if s.startTLSAt > 0 {
 			raw.Write(noise(s.startTLSAt)) // If this fails, so does the handshake.
 		}
-		close(clearSent)
+		letRead := sync.OnceFunc(func() { close(mayRead) })
+		if !s.bubbled { // A reader that waited for the handshake's mutex would stop the bubble's clock.
+			letRead()
+		}
 		_, p.writeErr = nc.Write(nil) // This completes a TLS handshake.
+		letRead()
 		for piece := range slices.Chunk(noise(p.toSend)[s.startTLSAt:], 1+p.toSend/(1+s.roll(20))) {
 			if stall(10); p.writeErr == nil {
 				_, p.writeErr = nc.Write(piece)

@@ -3,6 +3,7 @@
 package reactor_test
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"errors"
@@ -18,6 +19,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -33,22 +35,35 @@ var (
 // and resets, and a neighbour that throttles it and is throttled by it. A seed fixes the choices; the scheduler adds its own.
 func TestRandomOperations(t *testing.T) { runScenarios(t) }
 
+func TestRandomOperationsInABubble(t *testing.T) {
+	runBatches(t, func(batch func(*testing.T, bool)) {
+		synctest.Test(t, func(t *testing.T) { batch(t, true) })
+	})
+}
+
 func runScenarios(t *testing.T) {
+	runBatches(t, func(batch func(*testing.T, bool)) { batch(t, false) })
+}
+
+// runBatches has run call each batch of scenarios.
+func runBatches(t *testing.T, run func(batch func(t *testing.T, bubbled bool))) {
 	const batch = 50
 	file, start, seed := noiseFile(t, maxStream), time.Now(), *firstSeed
 	for more := true; more && !t.Failed(); more = seed < *firstSeed+300 || time.Since(start) < *randomFor {
 		before := countResources()
-		var wg sync.WaitGroup
-		for range batch {
-			s := &scenario{file: file, seed: seed, rng: rand.New(rand.NewPCG(seed, 0))}
-			wg.Go(func() {
-				if err := s.run(); err != nil {
-					t.Errorf("-seed %d (%s): %v\n%q", s.seed, s.kind, err, s.trace)
-				}
-			})
-			seed++
-		}
-		wg.Wait()
+		run(func(t *testing.T, bubbled bool) {
+			var wg sync.WaitGroup
+			for range batch {
+				s := &scenario{file: file, seed: seed, bubbled: bubbled, rng: rand.New(rand.NewPCG(seed, 0))}
+				wg.Go(func() {
+					if err := s.run(); err != nil {
+						t.Errorf("-seed %d (%s): %v\n%q", s.seed, s.kind, err, s.trace)
+					}
+				})
+				seed++
+			}
+			wg.Wait()
+		})
 		eventually(t, fmt.Sprintf("the batch from -seed %d has freed everything", seed-batch), before.cover)
 	}
 	t.Logf("%d scenarios", seed-*firstSeed)
@@ -67,6 +82,7 @@ type scenario struct {
 	neighbour   *reactor.Conn
 	memoryLimit int64
 	dialled     bool
+	bubbled     bool // It runs in a bubble of testing/synctest, on pipes.
 	hasty       bool // The timeouts are so short that they may pass.
 	startTLSAt  int  // the input before StartTLS, or 0 if there is none
 	role        reactor.TLSRole
@@ -89,7 +105,8 @@ type scenario struct {
 	clear     int // the output before StartTLS; -1 until that is known
 	problems  []error
 
-	// Loop only, until done is closed.
+	// Loop only, until done is closed, but for the serve function of Blocking, which holds serving.
+	serving               sync.Mutex
 	received, opens, eofs int
 	listening             int // the handler that last had OnOpen
 	handedOver            bool
@@ -311,6 +328,10 @@ func (s *scenario) startTLS(in *reactor.Buffer) {
 	plain, _ := in.Next(s.startTLSAt - s.received)
 	s.check(bytes.HasPrefix(noise(maxStream)[s.received:], plain), "wrong input at %d", s.received)
 	s.received = s.startTLSAt
+	s.switchToTLS()
+}
+
+func (s *scenario) switchToTLS() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.clear = s.accepted
@@ -357,6 +378,15 @@ func (s *scenario) handler(number int, hearsShutdown bool) reactor.Handler {
 			close(s.done)
 		},
 	}
+	if (s.seed+uint64(number))%3 == 0 {
+		h.OnData = reactor.Blocking(func(_ context.Context, _ *reactor.Conn, r *bufio.Reader) error {
+			s.serving.Lock()
+			defer s.serving.Unlock()
+			input()
+			s.readMessage(r)
+			return nil
+		})
+	}
 	if hearsShutdown {
 		h.OnShutdown = func(*reactor.Conn) error {
 			s.check(shutdowns == 0, "a second OnShutdown for handler %d", number)
@@ -371,7 +401,7 @@ func (s *scenario) run() error {
 	if s.roll(8) == 0 {
 		s.memoryLimit = 16 * KiB << s.roll(8)
 	}
-	s.r = must(reactor.New(reactor.WithLoops(s.roll(3)), reactor.WithMemoryLimit(s.memoryLimit)))
+	s.r = s.newReactor(reactor.WithMemoryLimit(s.memoryLimit))
 	defer s.r.Close()
 	s.done, s.carriedOn, s.tlsStarted, s.budget = make(chan struct{}), make(chan struct{}), make(chan struct{}), s.roll(60)
 	neighbourDone := s.startNeighbour()
@@ -425,6 +455,8 @@ func (s *scenario) run() error {
 	s.check(err == nil, "the neighbour: %v", err)
 	s.shutdown()
 	s.background.Wait()
+	s.serving.Lock()
+	defer s.serving.Unlock()
 	s.judge(p)
 	return errors.Join(s.problems...)
 }
