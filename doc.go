@@ -24,7 +24,7 @@
 //
 // OnData gets a Buffer. What it leaves there comes again with the next bytes,
 // and [Frames] turns that into whole messages. Slices from the Buffer expire
-// when the callback returns.
+// when the callback returns. A decoder that needs an io.Reader runs under [Blocking].
 //
 // # Writing
 //
@@ -52,6 +52,11 @@
 // [Conn.Abort] and [Reactor.Close] do not. OnClose comes exactly once, last, and
 // with an error if any output was lost. [Reactor.Drain] finishes the clients first,
 // while backends can still be reached.
+//
+// # Testing
+//
+// [Pipe] connects a test to a handler. With [WithSynctest], the loops keep the fake
+// time of a testing/synctest bubble.
 //
 // # Platforms
 //

@@ -55,8 +55,21 @@ func TestTheRecipesInTheDocsAreThoseThatTheExamplesRun(t *testing.T) {
 	}
 }
 
+func TestTheTestsInTheDocsPass(t *testing.T) {
+	dir, args := t.TempDir(), []string{"test", "-v"}
+	for i, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(readAll("docs/testing.md"), -1) {
+		name := filepath.Join(dir, strconv.Itoa(i)+"_test.go")
+		ok(t, os.WriteFile(name, []byte(block[1]), 0o600))
+		args = append(args, name)
+	}
+	out, err := exec.Command("go", args...).CombinedOutput()
+	if err != nil || strings.Count(string(out), "--- PASS") != 2 {
+		t.Errorf("%v: %s", err, out)
+	}
+}
+
 func TestTheDocsNameOnlyTestsThatExist(t *testing.T) {
-	tests := readAll("*_test.go", "examples/*/*_test.go")
+	tests := readAll("*_test.go", "examples/*/*_test.go", "docs/testing.md")
 	names := regexp.MustCompile(`\bTest[A-Z]\w+`).FindAllString(readAll("docs/*.md"), -1)
 	atLeast(t, len(names), 1)
 	for _, name := range names {

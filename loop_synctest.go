@@ -11,11 +11,13 @@ import (
 // loops have finished their work.
 //
 // Such loops serve only the ends of a [Pipe] that was made in the bubble, through the same
-// code as any other connection. Listen, Serve, ListenPacket, Dial, Connect, Watch, and
-// Adopt of any other connection, are errors. So is this option outside a bubble.
+// code as any other connection. Listen, Serve, Listener, ListenPacket, Dial, Connect,
+// Watch, and Adopt of any other connection, are errors. So is this option outside a
+// bubble.
 //
 // Use the loops and their connections only from inside the bubble, and end them before it
 // ends. A loop without this option keeps real time, and stops a bubble's clock from moving.
+// docs/testing.md has two whole tests.
 func WithSynctest() Option {
 	return Option{"WithSynctest", func(cfg *loopConfig) error {
 		if !inBubble() {

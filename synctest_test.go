@@ -255,6 +255,7 @@ func TestALoopInABubbleServesOnlyThePipesOfABubble(t *testing.T) {
 		for _, err := range []error{
 			errOf(r.Listen("tcp", loopback, setup)),
 			errOf(r.Serve(ln, setup)),
+			errOf(r.Listener(ln)),
 			errOf(r.ListenPacket("udp", loopback, func(*reactor.PacketConn, reactor.Packet) {})),
 			errOf(l.Dial("tcp", ln.Addr().String(), setup)),
 			errOf(l.Connect("tcp", ln.Addr().String(), setup)),
