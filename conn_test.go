@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -107,44 +108,46 @@ func TestSetHandlerAfterStartTLSOpensWhenTheHandshakeIsDone(t *testing.T) {
 }
 
 func TestSetOptionsChangesOneConnectionOrNothing(t *testing.T) {
-	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, echoLine)}, reactor.WithInputLimit(8))
-	p, c := s.connect()
-	other, unchanged := s.connect()
-	wantErrText(t, unchanged.SetOptions(reactor.WithInputLimit(MiB), reactor.WithNagle()), "WithNagle")
-	wantErrText(t, unchanged.SetOptions(reactor.WithInputLimit(MiB), reactor.WithIdleTimeout(-1)), "WithIdleTimeout")
-	ok(t, c.SetOptions(reactor.WithInputLimit(MiB)))
-	p.send("a long half of a line")
-	other.send("a long half of a line")
-	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
-	p.send("\n")
-	p.expect("a long half of a line\n")
+	synctest.Test(t, func(t *testing.T) {
+		s := servePipes(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, echoLine)}, reactor.WithInputLimit(8))
+		p, c := s.connect()
+		other, unchanged := s.connect()
+		wantErrText(t, unchanged.SetOptions(reactor.WithInputLimit(MiB), reactor.WithNagle()), "WithNagle")
+		wantErrText(t, unchanged.SetOptions(reactor.WithInputLimit(MiB), reactor.WithIdleTimeout(-1)), "WithIdleTimeout")
+		ok(t, c.SetOptions(reactor.WithInputLimit(MiB)))
+		p.send("a long half of a line")
+		other.send("a long half of a line")
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+		p.send("\n")
+		p.expect("a long half of a line\n")
 
-	time.Sleep(timeout / 2)
-	start := time.Now()
-	ok(t, c.SetOptions(reactor.WithReadTimeout(timeout)))
-	wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
-	atLeast(t, time.Since(start), timeout)
-	wantErr(t, c.SetOptions(), net.ErrClosed)
+		time.Sleep(timeout / 2)
+		ok(t, c.SetOptions(reactor.WithReadTimeout(timeout)))
+		s.closesAfter(timeout, reactor.ErrReadTimeout)
+		wantErr(t, c.SetOptions(), net.ErrClosed)
+	})
 }
 
 func TestSetOptionsTakesEffectOnPausesAndTimeoutsAtOnce(t *testing.T) {
-	drained := make(chan bool, 1)
-	s := serve(t, reactor.Handler{OnData: echo, OnDrain: func(*reactor.Conn) error { drained <- true; return nil }}, reactor.WithIdleTimeout(timeout))
-	p, c := s.connect()
-	ok(t, c.SetOptions(reactor.WithIdleTimeout(0)))
-	gate := make(chan struct{})
-	c.Go(nil, gated(gate, reply("")))
-	c.Write(noise(MiB))
-	p.send("ping")
-	time.Sleep(2 * timeout)
-	equal(t, c.Buffered(), MiB)
+	synctest.Test(t, func(t *testing.T) {
+		drained := make(chan bool, 1)
+		s := servePipes(t, reactor.Handler{OnData: echo, OnDrain: func(*reactor.Conn) error { drained <- true; return nil }}, reactor.WithIdleTimeout(timeout))
+		p, c := s.connect()
+		ok(t, c.SetOptions(reactor.WithIdleTimeout(0)))
+		gate := make(chan struct{})
+		c.Go(nil, gated(gate, reply("")))
+		c.Write(noise(MiB))
+		p.send("ping")
+		time.Sleep(2 * timeout)
+		equal(t, c.Buffered(), MiB)
 
-	ok(t, c.SetOptions(reactor.WithWatermarks(2*MiB, 2*MiB), reactor.WithMaxInFlight(2)))
-	await(t, drained)
-	eventually(t, "the input is read", func() bool { return c.Buffered() == MiB+len("ping") })
-	close(gate)
-	ok(t, errOf(io.CopyN(io.Discard, p, MiB)))
-	p.expect("ping")
+		ok(t, c.SetOptions(reactor.WithWatermarks(2*MiB, 2*MiB), reactor.WithMaxInFlight(2)))
+		await(t, drained)
+		eventually(t, "the input is read", func() bool { return c.Buffered() == MiB+len("ping") })
+		close(gate)
+		ok(t, errOf(io.CopyN(io.Discard, p, MiB)))
+		p.expect("ping")
+	})
 }
 
 func TestControlKeepsTheDescriptorOpen(t *testing.T) {

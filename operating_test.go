@@ -11,29 +11,32 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
 )
 
 func TestEachTimeoutHasItsOwnErrorWithTheSameText(t *testing.T) {
-	const short = 20 * time.Millisecond
-	all := []error{reactor.ErrOpenTimeout, reactor.ErrIdleTimeout, reactor.ErrReadTimeout, reactor.ErrCloseTimeout}
-	for i, opts := range [][]reactor.SocketOption{
-		{reactor.WithOpenTimeout(short), reactor.WithTLS(serverTLS())}, {reactor.WithIdleTimeout(short)},
-		{reactor.WithReadTimeout(short)}, {reactor.WithCloseTimeout(short)},
-	} {
-		s := serve(t, reactor.Handler{}, opts...)
-		if dial(t, s.Addr()); all[i] == reactor.ErrCloseTimeout {
-			c := s.conn()
-			c.Write(noise(16 * MiB))
-			c.Close()
+	synctest.Test(t, func(t *testing.T) {
+		const short = 20 * time.Millisecond
+		all := []error{reactor.ErrOpenTimeout, reactor.ErrIdleTimeout, reactor.ErrReadTimeout, reactor.ErrCloseTimeout}
+		for i, opts := range [][]reactor.SocketOption{
+			{reactor.WithOpenTimeout(short), reactor.WithTLS(serverTLS())}, {reactor.WithIdleTimeout(short)},
+			{reactor.WithReadTimeout(short)}, {reactor.WithCloseTimeout(short)},
+		} {
+			s := servePipes(t, reactor.Handler{}, opts...)
+			if s.dial(); all[i] == reactor.ErrCloseTimeout {
+				c := s.conn()
+				c.Write(noise(16 * MiB))
+				c.Close()
+			}
+			err := s.closeErr()
+			equal(t, slices.IndexFunc(all, func(e error) bool { return errors.Is(err, e) }), i)
+			wantErr(t, err, os.ErrDeadlineExceeded)
+			equal(t, err.Error(), "reactor: "+[]string{"open", "idle", "read", "close"}[i]+" timeout: i/o timeout")
 		}
-		err := s.closeErr()
-		equal(t, slices.IndexFunc(all, func(e error) bool { return errors.Is(err, e) }), i)
-		wantErr(t, err, os.ErrDeadlineExceeded)
-		equal(t, err.Error(), "reactor: "+[]string{"open", "idle", "read", "close"}[i]+" timeout: i/o timeout")
-	}
+	})
 }
 
 func explode() error { panic(errBoom) }

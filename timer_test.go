@@ -35,13 +35,15 @@ func TestTimersRunInOrderAndNeverEarly(t *testing.T) {
 }
 
 func TestTimerCountsFromTheCallAfterAStall(t *testing.T) {
-	l, took := newLoop(t), make(chan time.Duration, 1)
-	onLoop(t, l, func() {
-		time.Sleep(20 * time.Millisecond)
-		start := time.Now()
-		l.AfterFunc(10*time.Millisecond, func() { took <- time.Since(start) })
+	synctest.Test(t, func(t *testing.T) {
+		l, took := newLoop(t, reactor.WithSynctest()), make(chan time.Duration, 1)
+		onLoop(t, l, func() {
+			time.Sleep(20 * time.Millisecond)
+			start := time.Now()
+			l.AfterFunc(10*time.Millisecond, func() { took <- time.Since(start) })
+		})
+		equal(t, await(t, took), 10*time.Millisecond)
 	})
-	atLeast(t, await(t, took), 10*time.Millisecond)
 }
 
 func TestTimerStopResetAndActive(t *testing.T) {
@@ -76,22 +78,24 @@ func TestTimerResetAndStopFromItsOwnCallback(t *testing.T) {
 }
 
 func TestEverySkipsMissedBeats(t *testing.T) {
-	const period = 5 * time.Millisecond
-	l, beats := newLoop(t), make(chan time.Duration, 4)
-	start, n := time.Now(), 0
-	onLoop(t, l, func() {
-		var timer *reactor.Timer
-		timer = l.Every(period, func() {
-			if n++; n == 1 {
-				time.Sleep(10 * period)
-			} else if n == 4 {
-				timer.Stop()
-			}
-			beats <- time.Since(start)
+	synctest.Test(t, func(t *testing.T) {
+		const period = 5 * time.Millisecond
+		l, beats := newLoop(t, reactor.WithSynctest()), make(chan time.Duration, 4)
+		start, n := time.Now(), 0
+		onLoop(t, l, func() {
+			var timer *reactor.Timer
+			timer = l.Every(period, func() {
+				if n++; n == 1 {
+					time.Sleep(10 * period)
+				} else if n == 4 {
+					timer.Stop()
+				}
+				beats <- time.Since(start)
+			})
 		})
+		resumed, _, _, last := await(t, beats), await(t, beats), await(t, beats), await(t, beats)
+		equal(t, last-resumed >= period, true) // a burst would have run all three at once
 	})
-	resumed, _, _, last := await(t, beats), await(t, beats), await(t, beats), await(t, beats)
-	equal(t, last-resumed >= period, true) // a burst would have run all three at once
 }
 
 func TestConnTimersStopWhenItCloses(t *testing.T) {
