@@ -244,6 +244,32 @@ func TestDrainAndShutdownWorkInABubble(t *testing.T) {
 	}
 }
 
+func TestAWebSocketIsUpgradedOverPipesInABubble(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		synctest.Test(t, func(t *testing.T) {
+			s := serveWSInBubble(t, wsEcho)
+			if secure {
+				ln := make(pipeListener)
+				s.serve(tls.NewListener(ln, serverTLS())).connect = func() peer {
+					p, end := pipeEnds(t)
+					ln <- end
+					return p.secure(clientTLS())
+				}
+			}
+			c, _ := s.open()
+			c.SetDeadline(time.Time{})
+			c.echoes()
+			for range time.Hour / wsBeat {
+				c.pingedAfter(wsBeat)
+				c.pong()
+			}
+			stopped := async(func() error { return shutdown(s.r) })
+			c.expectClose(1001)
+			ok(t, await(t, stopped))
+		})
+	})
+}
+
 func TestALoopInABubbleServesOnlyThePipesOfABubble(t *testing.T) {
 	wantErrText(t, errOf(reactor.New(reactor.WithSynctest())), "WithSynctest: not in a bubble")
 	ln, realLoop := listen(t, "tcp"), newLoop(t)
