@@ -39,6 +39,8 @@ func (s scenario) dial(p *process) (load.Load, error) {
 		return load.Fanout(p.addr, s.mode, s.Config)
 	case centrifugeMode:
 		return load.Centrifuge(p.addr, s.Config)
+	case serve.WebSocketEcho, serve.WebSocketText:
+		return load.WebSockets(p.addr, s.mode, s.Config)
 	case serve.UDP:
 		return load.UDP(p.addr, s.Config)
 	}

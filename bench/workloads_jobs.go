@@ -25,7 +25,7 @@ func pushWorkloads() (all []workload) {
 			name: scheme + "-idle", label: "Idle subscribers, " + scheme,
 			about: "8,000 idle subscribers over " + scheme + ": growth of resident memory, with no forced collection",
 			run:   hub(8000, 1).subscribers, maxStarts: 3, metrics: []metric{resident},
-			compare: []comparison{{metric: resident, headline: true}, {metric: resident, against: "bun"}},
+			compare: []comparison{{metric: resident, headline: true}, {metric: resident, against: "nbio"}, {metric: resident, against: "bun"}},
 		})
 	}
 	return all
@@ -115,6 +115,19 @@ var backendWorkloads = []workload{{
 	name: "await", about: "As go, through Await against Go",
 	run:     scenario{Config: workers, mode: serve.Await, also: []server{variant("Go", peer, "-mode", serve.Go)}}.traffic,
 	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+}, {
+	name: "decoder", label: "Blocking decoders",
+	about: "Length-prefixed echo by a decoder that blocks, 1,000 connections, 512 B: Blocking, netpoll's Reader, and a goroutine for each connection",
+	run: scenario{Config: load.Config{Conns: 1000, Size: 512, Framed: true}, mode: serve.Framed, against: []string{"netpoll", "net"},
+		also: []server{
+			{name: "netpoll-1P", pkg: "./servers/netpoll", env: onOneP}, netOnOneP[0],
+		}}.traffic,
+	metrics: trafficMetrics, compare: []comparison{{metric: cpu, headline: true}, {metric: cpu, against: "netpoll"}, {metric: cpu, against: "net"}},
+}, {
+	name: "decoder-idle", about: "10,000 idle connections, each after one message of 512 B, with Blocking against a plain OnData",
+	run: scenario{Config: load.Config{Conns: 10_000, Size: 512, Framed: true}, mode: serve.Framed,
+		also: []server{variant("without", peer, "-mode", serve.Echo)}}.memory,
+	maxStarts: 3, metrics: memoryMetrics, compare: []comparison{{metric: resident}},
 }, {
 	name: "inflight", about: "Finishing one Go, and starting the next, with 100,000 in flight against 1,000",
 	run: microAgainst("1,000"), metrics: []metric{nanos("finish")}, compare: []comparison{{metric: nanos("finish")}},

@@ -3,12 +3,10 @@ package load
 import (
 	"bufio"
 	"bytes"
-	"crypto/tls"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"net/netip"
 	"slices"
 	"time"
@@ -31,9 +29,10 @@ type Audience struct {
 }
 
 type member struct {
-	socket *spinner
-	conn   net.Conn // the socket, or TLS over it
-	in     *bufio.Reader
+	socket     *spinner
+	conn       net.Conn // the socket, or TLS over it
+	in         *bufio.Reader
+	compressed bool // The server has agreed to that.
 }
 
 // Fanout connects to a server in mode Broadcast, Stalled or Push.
@@ -60,21 +59,10 @@ func (a *Audience) join() error {
 	if err != nil {
 		return err
 	}
-	m := member{socket: s, conn: s}
-	if a.Secure { // The server is a child process, with a certificate that was just made up.
-		m.conn = tls.Client(s, &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS13})
-	}
-	m.in = bufio.NewReaderSize(m.conn, max(512, min(a.Depth*(a.Size+4), 8<<10)))
-	if a.members = append(a.members, m); !a.webSocket {
+	if a.members = append(a.members, newMember(s, a.Config)); !a.webSocket {
 		return s.introduce(serve.Member)
 	}
-	fmt.Fprintf(m.conn, "GET /ws?topic=t HTTP/1.1\r\nHost: %v\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"+
-		"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n", a.addr)
-	response, err := http.ReadResponse(m.in, nil)
-	if err == nil && response.StatusCode != http.StatusSwitchingProtocols {
-		err = errors.New(response.Status)
-	}
-	return err
+	return a.members[len(a.members)-1].upgrade(a.addr, a.Config)
 }
 
 // publish sends the next n messages in one write.
@@ -127,14 +115,22 @@ func (a *Audience) collect() error {
 	return nil
 }
 
+// share publishes a burst, and waits until every member has it.
+func (a *Audience) share() error {
+	if a.Compression != NoOffer {
+		return a.shareDocument()
+	}
+	if err := a.publish(a.Depth); err != nil {
+		return err
+	}
+	return a.collect()
+}
+
 // Run publishes a burst whenever every member has the last.
 func (a *Audience) Run(r *Result, more func(time.Duration) bool) error {
 	for r.begin(); r.Messages == 0 || more(r.now()); {
 		sent := r.now()
-		if err := a.publish(a.Depth); err != nil {
-			return err
-		}
-		if err := a.collect(); err != nil {
+		if err := a.share(); err != nil {
 			return err
 		}
 		r.record(a.Depth*len(a.members), sent)

@@ -1,6 +1,6 @@
 // Package load holds the benchmark's clients. Each runs on the caller's
-// goroutine in a closed loop, allocates nothing per message, and checks every
-// byte that comes back.
+// goroutine in a closed loop, allocates nothing for each connection's message, and checks
+// every byte that comes back.
 package load
 
 import (
@@ -23,15 +23,28 @@ type Load interface {
 
 // Config describes a Load.
 type Config struct {
-	Conns  int
-	Size   int           // bytes in a message
-	Depth  int           // messages sent at once on a connection; 0 means 1
-	Pace   time.Duration // TCP: one message in all per Pace, not as many as possible
-	Churn  bool          // TCP: a new connection for every message
-	Secure bool          // Fanout: under TLS
-	Summed bool          // TCP: the reply is the request's checksum
-	Sleepy bool          // TCP: wait in the kernel, leaving the core to the server
+	Conns       int
+	Size        int           // bytes in a message
+	Depth       int           // messages sent at once on a connection; 0 means 1
+	Pace        time.Duration // TCP: one message in all per Pace, not as many as possible
+	Churn       bool          // TCP: a new connection for every message
+	Secure      bool          // Fanout: under TLS
+	Summed      bool          // TCP: the reply is the request's checksum
+	Framed      bool          // TCP: the first 4 bytes of a message are the length of the rest
+	Note        string        // WebSockets: the free text in each record of JSON
+	Compression Offer         // Fanout: if it is offered, the messages are JSON
+	Sleepy      bool          // TCP: wait in the kernel, leaving the core to the server
 }
+
+// An Offer says whether a WebSocket client asks for compression.
+type Offer int
+
+// A server may decline compression that is only Offered.
+const (
+	NoOffer Offer = iota
+	Offered
+	Required
+)
 
 // A Result is what one Run saw.
 type Result struct {

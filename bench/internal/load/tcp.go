@@ -2,6 +2,7 @@ package load
 
 import (
 	"cmp"
+	"encoding/binary"
 	"fmt"
 	"io"
 	"net/netip"
@@ -20,7 +21,8 @@ type tcpLoad struct {
 	conns          []tcpConn
 	events         []unix.EpollEvent
 	buf            []byte
-	seq            int // exchanges begun
+	frames         [variety][]byte // the messages, if they are Framed
+	seq            int             // exchanges begun
 	inFlight       int
 	blocked        []int // connections with something unsent
 }
@@ -42,6 +44,9 @@ func TCP(addr netip.AddrPort, cfg Config) (Load, error) {
 	l := &tcpLoad{
 		Config: cfg, server: sockaddr(addr), source: new(unix.SockaddrInet4), epfd: epfd,
 		events: make([]unix.EpollEvent, 1024), buf: make([]byte, cfg.Size*cfg.Depth+1),
+	}
+	for i := 0; cfg.Framed && i < variety; i++ {
+		l.frames[i] = append(binary.BigEndian.AppendUint32(nil, uint32(cfg.Size-4)), payload(i, cfg.Size-4)...)
 	}
 	for i := range cfg.Conns {
 		l.conns = append(l.conns, tcpConn{fd: -1})
@@ -140,6 +145,9 @@ func (l *tcpLoad) request(i int, now time.Duration) error {
 	l.seq++
 	l.inFlight++
 	c, p := &l.conns[i], payload(l.seq, l.Size*l.Depth)
+	if l.Framed {
+		p = l.frames[l.seq%variety]
+	}
 	c.unsent, c.want, c.sent = p, p, now
 	if l.Summed {
 		c.want = serve.Checksum(c.sum[:0], p)

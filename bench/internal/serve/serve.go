@@ -9,6 +9,7 @@ import (
 	"flag"
 	"fmt"
 	"hash/crc32"
+	"io"
 	"log"
 	"net"
 	"os"
@@ -31,6 +32,7 @@ const (
 	Timed    = "timed"    // with an idle and a read timeout
 	Go       = "go"       // as the reply of slow work that takes no time
 	Await    = "await"    // after such work
+	Framed   = "framed"   // by a decoder that blocks, one whole length-prefixed message at a time
 	Relay    = "relay"    // from Backend, to which it relays them
 )
 
@@ -41,8 +43,10 @@ const (
 	Broadcast = "broadcast"
 	Stalled   = "stalled" // as Broadcast, with the kernel holding only SmallBuffer for each
 
-	Push = "push" // each WebSocket message goes to all clients
-	Sum  = "sum"  // every Size bytes are answered with their checksum
+	Push          = "push"    // each WebSocket message goes to all clients
+	WebSocketEcho = "ws-echo" // each WebSocket message comes back
+	WebSocketText = "ws-text" // each is checked to be UTF-8, and answered with its Excerpt
+	Sum           = "sum"     // every Size bytes are answered with their checksum
 )
 
 // The first bytes of mode Broadcast.
@@ -64,6 +68,7 @@ var (
 	Size      int
 	Backend   string
 	Cert, Key string
+	Compress  bool
 )
 
 // Init parses the flags and exits unless -mode is one of modes.
@@ -74,8 +79,9 @@ func Init(modes ...string) {
 	flag.IntVar(&Loops, "loops", 1, "event loops; 0 for the library's own choice on several cores")
 	flag.IntVar(&Size, "size", 512, "`bytes` in a message, for servers that must size a buffer per connection")
 	flag.StringVar(&Backend, "backend", "", "relay to `address`")
-	flag.StringVar(&Cert, "cert", "", "in mode push, serve TLS with the certificate in `file`")
+	flag.StringVar(&Cert, "cert", "", "serve wss with the certificate in `file`")
 	flag.StringVar(&Key, "key", "", "its key is in `file`")
+	flag.BoolVar(&Compress, "compress", false, "in mode push, agree to permessage-deflate")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to `file`")
 	flag.Parse()
 	if !slices.Contains(modes, Mode) {
@@ -133,6 +139,32 @@ func Gather(out, data []byte) []byte {
 		out = append(out, request...)
 	}
 	return out
+}
+
+// Excerpt is the reply to a message in mode WebSocketText.
+func Excerpt(message []byte) []byte { return message[len(message)-128:][:64] }
+
+// Answer returns the binary reply to a message in mode WebSocketEcho or WebSocketText.
+func Answer(message []byte) []byte {
+	if Mode == WebSocketText {
+		return Excerpt(message)
+	}
+	return message
+}
+
+// EchoFrame copies one message of mode Framed from r to w, straight from r's buffer.
+func EchoFrame(w io.Writer, r *bufio.Reader) error {
+	header, err := r.Peek(4)
+	if err != nil {
+		return err
+	}
+	frame, err := r.Peek(4 + int(binary.BigEndian.Uint32(header)))
+	if err != nil {
+		return err
+	}
+	r.Discard(len(frame))
+	_, err = w.Write(frame)
+	return err
 }
 
 // Check exits if err is not nil.

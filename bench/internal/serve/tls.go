@@ -9,6 +9,7 @@ import (
 	"crypto/x509/pkix"
 	"encoding/pem"
 	"errors"
+	"net"
 	"net/http"
 	"os"
 	"time"
@@ -34,8 +35,10 @@ func WriteCertificate(cert, key string) error {
 }
 
 // HTTP serves h on package net, under TLS if there is a certificate.
-func HTTP(h http.HandlerFunc) {
-	ln := Listen()
+func HTTP(h http.HandlerFunc) { HTTPOn(Listen(), h) }
+
+// HTTPOn is HTTP on a listener of the caller's.
+func HTTPOn(ln net.Listener, h http.HandlerFunc) {
 	go Ready(ln.Addr())
 	if Cert != "" {
 		Check(http.ServeTLS(ln, h, Cert, Key))

@@ -15,7 +15,7 @@ import (
 
 func main() {
 	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.Busy, serve.TLS, serve.UDP,
-		serve.Go, serve.Relay, serve.Sum, serve.Broadcast, serve.Stalled)
+		serve.Go, serve.Framed, serve.Relay, serve.Sum, serve.Broadcast, serve.Stalled)
 	if serve.Mode == serve.UDP {
 		packets()
 	}
@@ -26,6 +26,8 @@ func main() {
 	go serve.Ready(ln.Addr())
 	handle := stream // In mode Go too: a handler with a goroutine of its own simply blocks.
 	switch serve.Mode {
+	case serve.Framed:
+		handle = frames
 	case serve.Relay:
 		handle = relay
 	case serve.Sum:
@@ -63,6 +65,12 @@ func stream(c net.Conn) {
 		default:
 			c.Write(data)
 		}
+	}
+}
+
+func frames(c net.Conn) {
+	defer c.Close()
+	for in := bufio.NewReaderSize(c, serve.Size); serve.EchoFrame(c, in) == nil; {
 	}
 }
 

@@ -6,6 +6,7 @@ package main
 
 import (
 	"context"
+	"encoding/binary"
 	"io"
 	"sync"
 
@@ -14,14 +15,14 @@ import (
 )
 
 func main() {
-	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async)
+	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.Framed)
 	config := netpoll.Config{PollerNum: serve.Loops, LoggerOutput: io.Discard}
 	if serve.Size > 8<<10 {
 		config.BufferSize = 2 * serve.Size // a message in one node, which Next need not copy
 	}
 	serve.Check(netpoll.Configure(config))
 
-	handler := map[string]netpoll.OnRequest{serve.Echo: echo, serve.Pipeline: pipeline, serve.Batch: batch, serve.Async: async}
+	handler := map[string]netpoll.OnRequest{serve.Echo: echo, serve.Pipeline: pipeline, serve.Batch: batch, serve.Async: async, serve.Framed: frame}
 	var opts []netpoll.Option
 	if serve.Mode == serve.Async {
 		opts = append(opts, netpoll.WithOnPrepare(func(netpoll.Connection) context.Context {
@@ -39,6 +40,21 @@ func echo(_ context.Context, c netpoll.Connection) error {
 	defer r.Release()
 	data, _ := r.Next(r.Len())
 	w.WriteBinary(data) // refers to a large slice, and copies a small one
+	return w.Flush()
+}
+
+func frame(_ context.Context, c netpoll.Connection) error {
+	r, w := c.Reader(), c.Writer()
+	defer r.Release()
+	header, err := r.Peek(4)
+	if err != nil {
+		return err
+	}
+	message, err := r.Next(4 + int(binary.BigEndian.Uint32(header)))
+	if err != nil {
+		return err
+	}
+	w.WriteBinary(message)
 	return w.Flush()
 }
 

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"flag"
@@ -15,7 +16,7 @@ import (
 func main() {
 	noPolling := flag.Bool("no-polling", false, "use WithBusyPoll(0)")
 	serve.Init(serve.Echo, serve.Pipeline, serve.Batch, serve.Async, serve.Busy, serve.TLS, serve.UDP,
-		serve.Timed, serve.Go, serve.Await, serve.Relay, serve.Broadcast, serve.Stalled)
+		serve.Timed, serve.Go, serve.Await, serve.Framed, serve.Relay, serve.Broadcast, serve.Stalled)
 	var opts []reactor.Option
 	if *noPolling {
 		opts = append(opts, reactor.WithBusyPoll(0))
@@ -42,6 +43,8 @@ func main() {
 		h.OnData = slowWork
 	case serve.Await:
 		h.OnData = await
+	case serve.Framed:
+		h.OnData = reactor.Blocking(func(_ context.Context, c *reactor.Conn, r *bufio.Reader) error { return serve.EchoFrame(c, r) })
 	case serve.Relay:
 		setup = relay
 	case serve.Broadcast, serve.Stalled:

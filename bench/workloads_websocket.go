@@ -1,0 +1,62 @@
+package main
+
+import (
+	"slices"
+
+	"github.com/reactor/reactor/bench/internal/load"
+	"github.com/reactor/reactor/bench/internal/serve"
+)
+
+var (
+	reactorWS = server{name: "reactor", role: subject, pkg: "./servers/reactorws"}
+	gwsPeers  = []server{{name: "gws", pkg: "./servers/gws"}, {name: "gws-1P", pkg: "./servers/gws", env: onOneP}}
+
+	// Each has the number of Ps with which it did better.
+	wsEchoers = []server{
+		reactorWS, gwsPeers[1],
+		{name: "gorilla-1P", pkg: "./servers/gorilla", env: onOneP},
+		{name: "nbio", pkg: "./servers/nbiows"},
+	}
+)
+
+// compressing returns the hubs that are written in Go, with compression on.
+func compressing() (all []server) {
+	for _, hub := range hubs {
+		if hub.pkg != "" {
+			hub.args = append(slices.Clone(hub.args), "-compress")
+			all = append(all, hub)
+		}
+	}
+	return all
+}
+
+func webSocketWorkloads() (all []workload) {
+	for _, scheme := range []string{"ws", "wss"} {
+		all = append(all, workload{
+			name: scheme + "-echo", label: "Echo, " + scheme, about: "WebSocket echo over " + scheme + ", 1,000 connections, binary messages of 512 B",
+			run:     scenario{Config: load.Config{Conns: 1000, Size: 512, Secure: scheme == "wss"}, mode: serve.WebSocketEcho, also: wsEchoers}.traffic,
+			metrics: trafficMetrics, compare: []comparison{{metric: cpu, headline: true}},
+		})
+	}
+	text := func(note string) scenario {
+		return scenario{Config: load.Config{Conns: 4, Size: 64 << 10, Note: note}, mode: serve.WebSocketText, also: append([]server{reactorWS}, gwsPeers...)}
+	}
+	uncompressed := hubs[0]
+	uncompressed.name, uncompressed.role = "without", peer
+	return append(all, workload{
+		name: "ws-text", about: "Receiving, unmasking and checking 64 KiB of ASCII JSON, which is answered with 64 B; 4 connections",
+		run: text("the order was filled").traffic, metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+	}, workload{
+		name: "ws-text-utf8", about: "As ws-text, with Cyrillic and Japanese in every record",
+		run: text("заказ выполнен, 注文は完了しました").traffic, metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+	}, workload{
+		name: "ws-deflate", label: "Push, compressed", about: "examples/push over ws, 1,000 subscribers, 2 KiB of JSON that every server compresses once, at level 1",
+		run:     scenario{Config: load.Config{Conns: 1000, Size: 2 << 10, Compression: load.Required}, mode: serve.Push, also: compressing()}.traffic,
+		metrics: trafficMetrics, compare: []comparison{{metric: cpu, headline: true}},
+	}, workload{
+		name: "ws-deflate-idle", about: "As ws-idle, with compression agreed against declined",
+		run: scenario{Config: load.Config{Conns: 8000, Size: 2 << 10, Compression: load.Offered}, mode: serve.Push,
+			also: []server{compressing()[0], uncompressed}}.subscribers,
+		maxStarts: 3, metrics: []metric{resident}, compare: []comparison{{metric: resident}},
+	})
+}
