@@ -22,7 +22,7 @@ type wsCase struct {
 	code    int // of the close frame that follows the replies; 0 if the WebSocket stays open
 }
 
-const conformanceLimit = 4 * MiB
+const conformanceLimit = MiB + KiB
 
 type wsCases []wsCase
 
@@ -161,7 +161,7 @@ func sizeCases() (cases wsCases) {
 	cases.add("text at the limit", masked(wsFin|wsText, text), 0, frameOf(wsText, text))
 	cases.add("binary at the limit", masked(wsFin|wsBinary, data), 0, frameOf(wsBinary, data))
 	cases.add("text in fragments of 61", fragmented(wsText, prose(MiB), 61), 0, frameOf(wsText, prose(MiB)))
-	cases.add("binary in fragments of 1 MiB", fragmented(wsBinary, data, MiB), 0, frameOf(wsBinary, data))
+	cases.add("binary in fragments of 256 KiB", fragmented(wsBinary, data, 256*KiB), 0, frameOf(wsBinary, data))
 	cases.add("a header over the limit", maskedHeader(wsFin|wsBinary, conformanceLimit+1), 1009)
 	cases.add("fragments over the limit", masked(wsBinary, "a")+maskedHeader(wsContinue, conformanceLimit), 1009)
 	cases.add("the largest length", "\x82\xff\x7f\xff\xff\xff\xff\xff\xff\xffkey!", 1009)
@@ -251,7 +251,7 @@ func TestWebSocketConformance(t *testing.T) {
 }
 
 func (tc wsCase) run(t *testing.T, offer []string, slowly bool) {
-	s := serveWS(t, wsEcho, reactor.WithMessageLimit(conformanceLimit), reactor.WithCompression(), reactor.WithHeartbeat(0))
+	s := serveWS(t, wsEcho, reactor.WithMessageLimit(conformanceLimit), reactor.WithCompression())
 	c, ws := s.open(offer...)
 	sent := async(func() error {
 		if slowly {

@@ -33,14 +33,15 @@ func (ln pipeListener) Accept() (net.Conn, error) {
 // serveWSInBubble serves through pipes, on the time of the caller's bubble.
 func serveWSInBubble(t *testing.T, h reactor.WebSocketHandler, opts ...reactor.SocketOption) *wsServer {
 	ln := make(pipeListener)
-	s := newWSServer(t, newReactor(t, reactor.WithSynctest()), h, opts).serve(ln)
+	s := newWSServer(t, newReactor(t, reactor.WithSynctest()), h, nil)
+	s.opts = opts // The heartbeat has its default.
 	s.connect = func() peer {
 		p, nc := pipeEnds(t)
 		p.SetDeadline(time.Now().Add(24 * time.Hour))
 		ln <- nc
 		return p
 	}
-	return s
+	return s.serve(ln)
 }
 
 func (s *wsServer) dropsAfter(d time.Duration) {

@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"bytes"
 	"compress/flate"
+	"crypto/subtle"
 	"crypto/tls"
 	"encoding/binary"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/reactor/reactor"
 )
@@ -49,9 +51,10 @@ type wsServer struct {
 	closed  chan error
 }
 
+// newWSServer puts the heartbeat off for an hour, so that a slow machine sees no stray ping.
 func newWSServer(t *testing.T, r *reactor.Reactor, h reactor.WebSocketHandler, opts []reactor.SocketOption) *wsServer {
 	return &wsServer{
-		t: t, r: r, opts: opts,
+		t: t, r: r, opts: append([]reactor.SocketOption{reactor.WithHeartbeat(time.Hour)}, opts...),
 		before: func(http.ResponseWriter) {},
 		setup:  func(*reactor.WebSocket) reactor.WebSocketHandler { return h },
 		opened: make(chan *reactor.WebSocket, KiB), refused: make(chan error, KiB), closed: make(chan error, KiB),
@@ -164,9 +167,7 @@ func maskedHeader(first byte, length int) string {
 
 func masked(first byte, payload string) string {
 	header, body := maskedHeader(first, len(payload)), []byte(payload)
-	for i := range body {
-		body[i] ^= header[len(header)-4+i%4]
-	}
+	subtle.XORBytes(body, body, bytes.Repeat([]byte(header[len(header)-4:]), len(body)/4+1))
 	return header + string(body)
 }
 

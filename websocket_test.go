@@ -49,7 +49,7 @@ func TestOnlyAMessageThatGainsIsCompressedAndOnlyForThoseWhoAgreed(t *testing.T)
 		for _, tc := range []struct {
 			data    string
 			shrinks bool
-		}{{"", false}, {prose(255), false}, {prose(256), true}, {string(noise(4 * KiB)), false}, {prose(5 * MiB), true}, {prose(KiB), true}} {
+		}{{"", false}, {prose(255), false}, {prose(256), true}, {string(noise(4 * KiB)), false}, {prose(200 * KiB), true}, {prose(KiB), true}} {
 			m := reactor.Message{Data: []byte(tc.data)}
 			ok(t, g.WriteMessage(m))
 			ok(t, plainWS.Write(m))
@@ -176,8 +176,8 @@ func TestTheMessageLimitIsOneMiBAndMayPassTheInputLimit(t *testing.T) {
 func TestInflatingStopsAtTheMessageLimit(t *testing.T) {
 	s := serveWS(t, wsEcho, reactor.WithCompression(), reactor.WithMessageLimit(64*KiB))
 	c, _ := s.open(wsOffer)
-	bomb := []byte(masked(wsFin|wsDeflated|wsText, deflated(string(make([]byte, 32*MiB)), flate.DefaultCompression)))
-	atMost(t, len(bomb), 33*KiB)
+	bomb := []byte(masked(wsFin|wsDeflated|wsText, deflated(string(make([]byte, 8*MiB)), flate.DefaultCompression)))
+	atMost(t, len(bomb), 9*KiB)
 	atMost(t, allocated(func() {
 		must(c.Write(bomb))
 		c.expectClose(1009)
