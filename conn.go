@@ -67,6 +67,7 @@ type connExtras struct {
 	work     *connWork
 	pace     *readPace
 	splicer  *splicer
+	decoded  int                    // the argument of setDecodedInput
 	mark     *sentMark              // the latest of WaitSent
 	detached func(net.Conn, []byte) // for a Detach that is under way
 	value    any                    // the argument of SetValue

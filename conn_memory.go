@@ -8,7 +8,7 @@ package reactor
 func (c *Conn) chargeInput() {
 	var size int64
 	if c.stage < aborted {
-		size = int64(c.transport.heldInput()) + c.heldByReader()
+		size = int64(c.transport.heldInput()) + c.heldByReader() + c.decodedInput()
 		if c.in != nil {
 			size += int64(c.in.Cap())
 		}

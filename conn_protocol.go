@@ -36,6 +36,21 @@ func (c *Conn) holdOutput() (release func(first []byte)) {
 	}
 }
 
+// setDecodedInput says how much memory OnData holds outside its Buffer for an unfinished
+// message. It counts towards the memory limit from the end of this visit. It takes mu.
+func (c *Conn) setDecodedInput(size int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ensureExtras().decoded = size
+}
+
+func (c *Conn) decodedInput() int64 {
+	if c.extras == nil {
+		return 0
+	}
+	return int64(c.extras.decoded)
+}
+
 // traffic is what a connection knows of its peer's progress. It counts bytes on the wire.
 type traffic struct {
 	received int64

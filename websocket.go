@@ -22,6 +22,7 @@ type WebSocket struct {
 	// Loop only.
 	handler   WebSocketHandler
 	reader    messageReader
+	inflater  *inflater    // nil unless a message is being inflated
 	pongs     *pongBacklog // nil unless the client has pinged a congested connection
 	peerClose *CloseError  // the client's close frame, once it has come
 	heartbeat heartbeat
@@ -171,7 +172,7 @@ func (g *Group) publishMessage(m Message, want func(*Conn) bool) error {
 }
 
 // largestPooled keeps one huge message from leaving a huge buffer in a pool.
-const largestPooled = 4 << 20
+const largestPooled = 2 << 20
 
 // start takes the user's callbacks, and returns the ones for the connection.
 func (ws *WebSocket) start(h WebSocketHandler) Handler {
@@ -194,6 +195,7 @@ func (ws *WebSocket) onDrain(*Conn) error {
 
 func (ws *WebSocket) onClose(_ *Conn, err error) {
 	ws.stopHeartbeat()
+	ws.releaseInflater()
 	if ws.peerClose != nil { // A client that has said goodbye may hang up without waiting for ours.
 		err = ws.peerClose.unlessNormal()
 	}

@@ -26,7 +26,7 @@ func readInPieces(t *testing.T, input []byte, step int) (events []string) {
 			}
 			switch isMessage := op == opText || op == opBinary; {
 			case err == nil && isMessage && r.compressed:
-				payload, err = inflaters.New().(*inflater).inflate(payload, limit)
+				payload, err = inflaters.New().(*inflater).step(payload, limit)
 			case op == opText && !utf8.Valid(payload):
 				t.Fatalf("the text %q was let in", payload)
 			case op == opClose:
@@ -41,6 +41,9 @@ func readInPieces(t *testing.T, input []byte, step int) (events []string) {
 				t.Fatalf("a message of %d bytes was let in", len(payload))
 			}
 			events = append(events, fmt.Sprintf("%d %q", op, payload))
+			if op == opText || op == opBinary {
+				r.endMessage(in)
+			}
 		}
 		in.cut(r.size, r.next)
 		r.next = r.size

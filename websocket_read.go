@@ -34,7 +34,7 @@ func (ws *WebSocket) onData(c *Conn, in *Buffer) error {
 			break
 		}
 		if err == nil {
-			err = ws.handleFrame(op, payload)
+			err = ws.handleFrame(op, payload, in)
 		}
 		if err != nil {
 			return err
@@ -42,7 +42,7 @@ func (ws *WebSocket) onData(c *Conn, in *Buffer) error {
 		if r.compressed {
 			count = 0 // Inflating is slow, so nextFrame is to look at the clock now.
 		}
-		if r.next == in.Len() || !c.nextFrame(in, count) {
+		if r.next == in.Len() && ws.inflater == nil || !c.nextFrame(in, count) {
 			break
 		}
 	}
@@ -52,14 +52,17 @@ func (ws *WebSocket) onData(c *Conn, in *Buffer) error {
 }
 
 // handleFrame acts on the result of readFrame.
-func (ws *WebSocket) handleFrame(op opcode, payload []byte) (err error) {
+func (ws *WebSocket) handleFrame(op opcode, payload []byte, in *Buffer) (err error) {
 	switch op {
 	case opText, opBinary:
-		m := Message{Data: payload, Text: op == opText}
-		if ws.reader.compressed {
-			return ws.deliverCompressed(m)
+		if m := (Message{Data: payload, Text: op == opText}); !ws.reader.compressed {
+			err = ws.deliver(m)
+		} else {
+			err = ws.inflateMessage(m)
 		}
-		return ws.deliver(m)
+		if ws.inflater == nil {
+			ws.reader.endMessage(in)
+		}
 	case opPing:
 		ws.answerPing(payload)
 	case opClose:
@@ -79,9 +82,9 @@ func (ws *WebSocket) deliver(m Message) error {
 
 // readFrame reads to the end of the next frame, or returns errWouldBlock if that has not
 // arrived. It returns a control frame's payload, a whole message if the frame ends one,
-// and otherwise opContinuation.
+// and otherwise opContinuation. It returns a message again until endMessage is called.
 func (r *messageReader) readFrame(in *Buffer, mayInflate bool) (op opcode, payload []byte, err error) {
-	if r.owed == 0 {
+	if r.owed == 0 && !r.final {
 		rest := in.Bytes()[r.next:]
 		h, headerSize, err := parseHeader(rest)
 		switch {
@@ -106,10 +109,12 @@ func (r *messageReader) readFrame(in *Buffer, mayInflate bool) (op opcode, paylo
 	if r.incomplete > 0 {
 		return 0, nil, badText()
 	}
-	op, payload = r.op, in.Bytes()[:r.size:r.size]
+	return r.op, in.Bytes()[:r.size:r.size], nil
+}
+
+func (r *messageReader) endMessage(in *Buffer) {
 	in.Discard(r.next)
-	r.op, r.size, r.next = opContinuation, 0, 0
-	return op, payload, nil
+	r.op, r.final, r.size, r.next = opContinuation, false, 0, 0
 }
 
 // skip passes over n bytes that are no part of the message.

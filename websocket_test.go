@@ -184,6 +184,69 @@ func TestInflatingStopsAtTheMessageLimit(t *testing.T) {
 	}), MiB)
 }
 
+// emptyBlocks returns about n bytes of DEFLATE blocks that hold nothing but Huffman tables,
+// which is the input that takes longest to inflate.
+func emptyBlocks(n int) string {
+	var p []byte
+	bits := 0
+	put := func(value, width int) {
+		for i := range width {
+			if bits%8 == 0 {
+				p = append(p, 0)
+			}
+			p[bits/8] |= byte(value>>i&1) << (bits % 8)
+			bits++
+		}
+	}
+	for bits == 0 || bits%8 != 0 {
+		put(2<<1, 3)    // A block that is not final, and has its own codes:
+		put(14<<10, 14) // 257 for literals, 1 for distances, and 18 for their lengths,
+		put(1<<6, 27)   // of which only "many zeros"
+		put(1<<24, 27)  // and "1" are used.
+		put(0xff, 8)    // 138 zeros,
+		put(0xd7, 8)    // 118 zeros,
+		put(0, 3)       // two ones, and the end of the block.
+	}
+	return strings.Repeat(string(p), n/len(p))
+}
+
+func TestAMessageThatIsSlowToInflateLetsOtherConnectionsIn(t *testing.T) {
+	var inflated atomic.Bool
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		inflated.Store(true)
+		return ws.Write(m)
+	}}, reactor.WithCompression())
+	slow := masked(wsFin|wsDeflated|wsText, emptyBlocks(256*KiB)+deflated("at last", 1))
+	c, ws := s.open(wsOffer)
+
+	// A task that queues itself runs once in each turn of the loop.
+	turns, counted := 0, make(chan int)
+	var count func()
+	count = func() {
+		if ws.Conn().Stats().BytesIn >= int64(len(slow)) {
+			turns++
+		}
+		if inflated.Load() {
+			go func() { counted <- turns }()
+		} else {
+			ws.Conn().Loop().QueueInLoop(count)
+		}
+	}
+	ok(t, ws.Conn().Loop().QueueInLoop(count))
+	c.send(slow + masked(wsFin|wsText, "next"))
+	c.expectFrame(wsText, "at last")
+	c.expectFrame(wsText, "next")
+	atLeast(t, await(t, counted), 4)
+}
+
+func TestTheMemoryLimitSeesAMessageThatIsHalfInflated(t *testing.T) {
+	opts := []reactor.SocketOption{reactor.WithCompression(), reactor.WithMessageLimit(16 * MiB)}
+	s := newWSServer(t, newReactor(t, reactor.WithMemoryLimit(2*MiB)), reactor.WebSocketHandler{}, opts).listen(false)
+	c, _ := s.open(wsOffer)
+	c.send(masked(wsFin|wsDeflated|wsBinary, deflated(string(make([]byte, 4*MiB)), 1)+wsTail+emptyBlocks(256*KiB)+"\x00"))
+	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+}
+
 func TestAnEchoedWebSocketMessageAllocatesNothing(t *testing.T) {
 	if reactor.RaceEnabled {
 		t.Skip("the race detector makes pools drop things")
