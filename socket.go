@@ -1,7 +1,9 @@
 package reactor
 
 import (
+	"cmp"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -104,3 +106,14 @@ func (s socket) netConn() (net.Conn, error) {
 }
 
 func (s socket) close() { closeFD(int(s)) }
+
+var errShortFile = opError("SendFile", io.ErrUnexpectedEOF)
+
+// read returns the part of p that it filled from the start of the span.
+func (f *fileSpan) read(p []byte) ([]byte, error) {
+	n, err := pread(f.fd, p[:min(f.n, int64(len(p)))], f.offset)
+	if n == 0 {
+		return nil, cmp.Or(err, errShortFile)
+	}
+	return p[:n], nil
+}

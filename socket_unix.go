@@ -3,6 +3,7 @@
 package reactor
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"net"
@@ -31,6 +32,43 @@ func (s socket) recv(p []byte) (int, error) {
 func (s socket) send(p []byte) (int, error) {
 	raceRelease()
 	return sys("send", func() (int, error) { return s.sendOnce(p[:injectedLength("send", min(len(p), maxIO))]) })
+}
+
+// sendFront offers the kernel the front of box, which is ready. If n is less than
+// offered, the socket is full.
+func (s socket) sendFront(box *outbox) (n, offered int, err error) {
+	switch front := box.head; {
+	case front.kind == segmentFile:
+		return s.sendSpan(front.file)
+	case front.next.holdsBytes():
+		vec, offered := box.gather(make([][]byte, 0, maxVector))
+		n, err = s.sendVector(vec)
+		return n, offered, err
+	default:
+		n, err = s.send(front.bytes())
+		return n, len(front.bytes()), err
+	}
+}
+
+func (s socket) sendSpan(f *fileSpan) (n, offered int, err error) {
+	if !f.refused {
+		n, err = s.sendFile(f.fd, f.offset, int(min(f.n, maxFileIO)))
+		f.refused = errors.Is(err, errors.ErrUnsupported)
+		if !f.refused {
+			if n == 0 {
+				err = cmp.Or(err, errShortFile)
+			}
+			return n, n, err // A short count need not mean a full socket.
+		}
+	}
+	chunk := newChunk(maxChunk)
+	defer chunk.recycle()
+	p, err := f.read(chunk.buf[:maxChunk])
+	if err != nil {
+		return 0, 0, err
+	}
+	n, err = s.send(p)
+	return n, len(p), err
 }
 
 // The race detector learns that a write to a socket happens before the read of
@@ -86,6 +124,53 @@ func spoilsOneConnection(err error) bool {
 		return true
 	}
 	return false
+}
+
+// startConnecting returns a TCP socket that has begun to connect, with its options
+// set by prepare.
+func startConnecting(to netip.AddrPort, prepare func(socket) error) (socket, error) {
+	family, sa := unix.AF_INET6, unix.Sockaddr(nil)
+	if ip := to.Addr(); ip.Is4() {
+		family, sa = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4(), Port: int(to.Port())}
+	} else {
+		sa = &unix.SockaddrInet6{Addr: ip.As16(), Port: int(to.Port())}
+	}
+	fd, err := sys("socket", func() (int, error) { return newStreamSocket(family) })
+	if err != nil {
+		return noSocket, err
+	}
+	if err = prepare(socket(fd)); err == nil {
+		err = sysDo("connect", func() error {
+			if err := unix.Connect(fd, sa); err != unix.EINPROGRESS && err != unix.EALREADY {
+				return err
+			}
+			return nil
+		})
+	}
+	if err != nil {
+		closeFD(fd)
+		return noSocket, err
+	}
+	return socket(fd), nil
+}
+
+// connected returns the addresses of a socket that has connected, and errWouldBlock
+// while it is trying. Being writable, with no error, would not prove that it has.
+// If it has been reset since, there is a local address beside the error.
+func (s socket) connected() (local, remote net.Addr, failure error) {
+	if peer, err := unix.Getpeername(int(s)); err == nil {
+		remote = streamAddr(peer)
+	} else {
+		failure = cmp.Or(s.errorOf("connect"), errWouldBlock)
+		if !errors.Is(failure, unix.ECONNRESET) && !errors.Is(failure, unix.EPIPE) {
+			return nil, nil, failure
+		}
+	}
+	own, err := unix.Getsockname(int(s))
+	if err != nil {
+		return nil, nil, cmp.Or(failure, os.NewSyscallError("getsockname", err))
+	}
+	return streamAddr(own), remote, failure
 }
 
 func (s socket) prepareStream() error {

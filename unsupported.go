@@ -32,7 +32,7 @@ func closeFD(int)                           {}
 func (socket) recv([]byte) (int, error)                       { return 0, errors.ErrUnsupported }
 func (socket) send([]byte) (int, error)                       { return 0, errors.ErrUnsupported }
 func (socket) sendVector([][]byte) (int, error)               { return 0, errors.ErrUnsupported }
-func (socket) sendFile(int, int64, int) (int, error)          { return 0, errors.ErrUnsupported }
+func (socket) sendFront(*outbox) (_, _ int, _ error)          { return 0, 0, errors.ErrUnsupported }
 func (socket) recvBatch([]datagram, *batchSpace) (int, error) { return 0, errors.ErrUnsupported }
 func (socket) sendBatch([]datagram, bool) (int, error)        { return 0, errors.ErrUnsupported }
 func (socket) accept(bool) (socket, net.Addr, error)          { return noSocket, nil, errors.ErrUnsupported }
