@@ -8,6 +8,9 @@ package reactor
 // return only errors about c: a failed Write to a subscriber is no reason to
 // close the publisher. A panic is logged and aborts this connection alone.
 //
+// After such an error, OnClose waits for the peer, and can come a whole close timeout
+// later. So release a user's presence or slot before you return the error.
+//
 // Once a connection has been closed, aborted or detached, only OnClose follows.
 // Its timers run on while it is closing, so that one can Abort it.
 type Handler struct {

@@ -320,3 +320,28 @@ func TestAdoptingAWrapperNamesItAndPointsToListener(t *testing.T) {
 		}
 	}
 }
+
+func TestAWebSocketFromAListenerKeepsItsAddressesAndItsPlace(t *testing.T) {
+	eachPublicPort(t, []reactor.SocketOption{reactor.WithMaxConns(1)}, func(t *testing.T, r *reactor.Reactor, ln net.Listener, connect func() peer) {
+		s := newWSServer(t, r, wsEcho, nil).serve(ln)
+		s.connect = connect
+		for range 2 {
+			client := s.ask(wsRequest() + masked(wsFin|wsText, "behind the request"))
+			client.expectFrame(wsText, "behind the request")
+			equal(t, addressesOf(await(t, s.opened).Conn()), proxiedAddresses)
+
+			before, waiting := r.Stats().Accepted, dial(t, ln.Addr())
+			client.echoes()
+			fallsAsleep(t, r.BaseLoop())
+			equal(t, r.Stats().Accepted, before)
+			waiting.reset()
+			client.send(masked(wsFin|wsClose, closePayload(1000, "")))
+			client.expectClose(1000)
+			ok(t, s.closeErr())
+
+			refused := s.ask(wsRequest("Origin: https://other.test"))
+			equal(t, refused.response.StatusCode, http.StatusForbidden)
+			refused.Close() // Its place is freed by net/http's Close.
+		}
+	})
+}
