@@ -148,12 +148,18 @@ func (c *Conn) offer(n int) {
 func (c *Conn) lend(n int, f func(*Conn, *Buffer) error) {
 	area, leftover := &c.ch.loop.area, c.in
 	in := area.join(leftover, n, c.ch.loop.cfg.memoryLimit/8)
-	lent := in.Bytes()
+	lent, storage := in.Bytes(), []byte(nil)
+	if leftover != nil {
+		storage = leftover.buf
+	}
 	c.in = in
 	c.call(func() error { return f(c, in) })
 	c.in = area.keep(leftover, in, c.cfg.inputLimit)
 	if raceEnabled {
 		poison(lent, in, c.in)
+	}
+	if cap(storage) > carry && (c.in == nil || &c.in.buf[:1][0] != &storage[:1][0]) {
+		recycleStorage(storage)
 	}
 }
 

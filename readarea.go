@@ -1,5 +1,10 @@
 package reactor
 
+import (
+	"math/bits"
+	"sync"
+)
+
 const (
 	readSize = 64 << 10 // the most that one connection reads in one turn
 	carry    = 16 << 10 // leftovers up to this size are copied in front of a read
@@ -43,8 +48,13 @@ func (a *readArea) join(leftover *Buffer, n int, maxGrowth int64) *Buffer {
 		a.view.moveTo(a.mem, carry-leftover.Len())
 		a.view.buf = a.mem[:carry+n]
 	default:
-		if size := headroom + leftover.Len() + n; n > leftover.Available() && maxGrowth > 0 && int64(size) > maxGrowth {
+		switch size, old := headroom+leftover.Len()+n, leftover.buf; {
+		case n <= leftover.Available():
+		case maxGrowth > 0 && int64(size) > maxGrowth:
 			leftover.moveTo(make([]byte, 0, size+int(maxGrowth)), headroom)
+		case size > cap(old) && isPooledSize(size):
+			leftover.moveTo(newStorage(size), headroom)
+			recycleStorage(old)
 		}
 		leftover.Write(fresh)
 		return leftover
@@ -70,12 +80,42 @@ func (a *readArea) keep(leftover, in *Buffer, limit int) *Buffer {
 	case in != leftover && fits(in) && &in.buf[0] != &a.mem[0]:
 		return new(*in)
 	case in == leftover || !fits(leftover):
-		leftover = &Buffer{buf: make([]byte, 0, headroom+size)}
+		leftover = &Buffer{buf: newStorage(headroom + size)}
 	}
 	storage := leftover.buf
 	*leftover = *in
 	leftover.moveTo(storage, headroom)
 	return leftover
+}
+
+// Storage for a large unfinished message is pooled. Without that, allocating and collecting it
+// costs several times as much as receiving the message: see the benchmark row ws-text. The sizes
+// double from 24 KiB, so a message whose payload is a power of two has room for its header too.
+const smallestPooledStorage = 24 << 10
+
+var storagePools [7]sync.Pool
+
+func isPooledSize(size int) bool { return size > carry && storageClass(size) < len(storagePools) }
+
+func storageClass(size int) int { return bits.Len(uint(size-1) / smallestPooledStorage) }
+
+// newStorage returns an empty slice with room for at least size bytes.
+func newStorage(size int) []byte {
+	if !isPooledSize(size) {
+		return make([]byte, 0, size)
+	}
+	class := storageClass(size)
+	if p, ok := storagePools[class].Get().(*[]byte); ok {
+		return *p
+	}
+	return make([]byte, 0, smallestPooledStorage<<class)
+}
+
+// recycleStorage takes storage that nothing uses any more, whether or not it is from a pool.
+func recycleStorage(p []byte) {
+	if size := cap(p); isPooledSize(size) && size == smallestPooledStorage<<storageClass(size) {
+		storagePools[storageClass(size)].Put(new(p[:0]))
+	}
 }
 
 // poison overwrites the bytes that a callback was lent, all but those that

@@ -3,6 +3,7 @@
 package reactor_test
 
 import (
+	"bytes"
 	"compress/flate"
 	"context"
 	"fmt"
@@ -260,6 +261,24 @@ func TestAnEchoedWebSocketMessageAllocatesNothing(t *testing.T) {
 			io.ReadFull(c.in, got)
 		})), 0)
 		sameBytes(t, got, answer)
+	}
+}
+
+func TestReceivingALargeMessageAllocatesNoRoomForIt(t *testing.T) {
+	if reactor.RaceEnabled {
+		t.Skip("the race detector makes pools drop things")
+	}
+	c, _ := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		return ws.Write(textMessage(fmt.Sprint(bytes.Equal(m.Data, noise(len(m.Data))))))
+	}}).open()
+	for _, size := range []int{64 * KiB, MiB} {
+		request := []byte(masked(wsFin|wsBinary, string(noise(size))))
+		atMost(t, allocated(func() {
+			for range 100 {
+				must(c.Write(request))
+				c.expectFrame(wsText, "true")
+			}
+		})/100, size/2)
 	}
 }
 
