@@ -65,7 +65,7 @@ var broadcastWorkloads = []workload{{
 		also: []server{{name: "1,000", pkg: "./servers/reactor", conns: 1000}}}.traffic,
 	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
 }, {
-	name: "group", about: "One Write of 256 B to a Group of 10,000 members against one of 10, alone and with a member that joins for it",
+	name: "publish", about: "One Write of 256 B to a Group of 10,000 members against one of 10, alone and with a member that joins for it",
 	run:     microAgainst("10"),
 	metrics: []metric{nanos("Write"), nanos("Add, Write and Remove")},
 	compare: []comparison{{metric: nanos("Write")}, {metric: nanos("Add, Write and Remove")}},

@@ -2,18 +2,18 @@
 package main
 
 import (
-	"io"
 	"math/rand/v2"
+	"net"
+	"runtime"
 	"time"
 
 	"github.com/reactor/reactor"
 	"github.com/reactor/reactor/bench/internal/micro"
-	"github.com/reactor/reactor/bench/internal/serve"
 )
 
 const (
-	rooms, conns     = 100_000, 5000
-	batches, inBatch = 500, 100
+	rooms, conns     = 100_000, 2000
+	batches, inBatch = 300, 100
 	size             = 128
 )
 
@@ -36,23 +36,26 @@ func main() {
 }
 
 // measure publishes from a callback to rooms at random. The time in all includes the loop's
-// sends, and reading what they sent.
+// sends. The peers need not read, since their sockets hold all that they get.
 func measure(publish func(*room, []byte)) micro.Values {
-	ours, theirs := micro.Pair()
 	l, rng := micro.Loop(), rand.New(rand.NewPCG(1, 1))
-	clones, all := micro.Clones(l, ours, conns), make([]room, rooms)
+	members, peers, all := make([]*reactor.Conn, conns), make([]net.Conn, conns), make([]room, rooms)
+	defer runtime.KeepAlive(peers)
+	for i := range members {
+		ours, theirs := micro.Pair()
+		members[i], peers[i] = micro.Adopt(l, ours), theirs
+	}
 	for i := range all {
 		first := rng.IntN(conns - 1)
-		all[i].members = clones[first:][:1+i%2]
+		all[i].members = members[first:][:1+i%2]
 		for _, c := range all[i].members {
 			all[i].group.Add(c)
 		}
 	}
-	message, received := make([]byte, size), make([]byte, 2*size*inBatch)
+	message, deliveries := make([]byte, size), 0
 	var inWrite time.Duration
 	start := time.Now()
 	for range batches {
-		deliveries := 0
 		micro.OnLoop(l, func() {
 			start := time.Now()
 			for range inBatch {
@@ -62,7 +65,9 @@ func measure(publish func(*room, []byte)) micro.Values {
 			}
 			inWrite += time.Since(start)
 		})
-		serve.Must(io.ReadFull(theirs, received[:deliveries*size]))
+		for l.Stats().BytesOut < int64(deliveries*size) {
+			micro.OnLoop(l, func() {})
+		}
 	}
 	return micro.Values{"in Write": float64(inWrite) / batches / inBatch, "in all": float64(time.Since(start)) / batches / inBatch}
 }

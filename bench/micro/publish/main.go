@@ -1,4 +1,4 @@
-// Command group measures what a Group's calls cost, apart from the kernel.
+// Command publish measures what a Group's calls cost, apart from the kernel.
 package main
 
 import (
