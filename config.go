@@ -52,16 +52,16 @@ type socketConfig struct {
 
 // A connConfig is the part of that which a connection keeps.
 type connConfig struct {
-	origin         origin
-	unix           bool
-	secure         bool       // It speaks TLS from the first byte.
-	unthrottled    bool       // Until a connection has a flowControl, this says that it is not its own sink.
-	prefersVariant bool       // Its groups give it the variant of a message that has one.
-	followed       bool       // It came from a Listener, so its source counts it even while it is off a loop.
-	host           string     // as dialled
-	source         connSource // or nil
-	pipe           *pipeSide  // nil unless the socket is an end of a Pipe
-	farewell       farewell   // or nil
+	origin      origin
+	unix        bool
+	secure      bool       // It speaks TLS from the first byte.
+	unthrottled bool       // Until a connection has a flowControl, this says that it is not its own sink.
+	form        form       // which form of a message its groups give it
+	followed    bool       // It came from a Listener, so its source counts it even while it is off a loop.
+	host        string     // as dialled
+	source      connSource // or nil
+	pipe        *pipeSide  // nil unless the socket is an end of a Pipe
+	farewell    farewell   // or nil
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int

@@ -42,12 +42,11 @@ type Conn struct {
 	remote            net.Addr
 	handler           Handler
 
-	local     net.Addr
-	reader    *connReader         // nil until Blocking has had input
-	setup     func(*Conn) Handler // nil once it has been called
-	groups    *memberships        // or nil
-	created   int64
-	refusedAt int64 // when the kernel refused output, if it has taken none since; or 0
+	local   net.Addr
+	reader  *connReader         // nil until Blocking has had input
+	setup   func(*Conn) Handler // nil once it has been called
+	groups  *memberships        // or nil
+	created int64
 }
 
 // sock returns the socket, or noSocket while a goroutine dials. Only the loop closes

@@ -129,6 +129,7 @@ func (c *Conn) recount() {
 	} else if c.out != nil {
 		c.out.copySparse(c.toleratedWaste())
 	}
+	c.noteRefusal()
 	weight, congested := c.out.weight()+wire.weight(), c.Congested()
 	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
 		return

@@ -10,39 +10,85 @@ import (
 // connection catches up, which moves it to the outbox. The loop sees to that soon. So does
 // any call that adds to the output or ends it, which is how messages keep their places.
 
-// memberships are a connection's places in groups. Most have one at the most.
+// memberships are a connection's places in groups. Most connections have one at the most.
 type memberships struct {
 	first  *member
-	others map[*Group]*member
+	others *otherMemberships // or nil
+}
+
+type otherMemberships struct {
+	members []*member
+	feedIDs []int32 // of those members' feeds, side by side so that they are quick to scan
+	index   map[*Group]int
 }
 
 func connOf(m *member) *Conn { return m.ch.owner.(*Conn) }
 func groupOf(f *feed) *Group { return f.group.(*Group) }
 
 func (ms *memberships) len() int {
-	if ms == nil {
+	switch {
+	case ms == nil:
 		return 0
+	case ms.others == nil:
+		return 1
 	}
-	return 1 + len(ms.others)
+	return 1 + len(ms.others.members)
 }
 
 func (ms *memberships) find(g *Group) *member {
-	if ms == nil {
-		return nil
-	}
-	if groupOf(ms.first.feed) == g {
+	if ms != nil && groupOf(ms.first.feed) == g {
 		return ms.first
 	}
-	return ms.others[g]
+	if ms.len() > 1 {
+		if i, ok := ms.others.index[g]; ok {
+			return ms.others.members[i]
+		}
+	}
+	return nil
 }
 
-// preferVariant has c get the variant of each message that has one, in the groups that it
-// joins from now on. It takes mu.
+// with returns the memberships with m added.
+func (ms *memberships) with(m *member) *memberships {
+	if ms == nil {
+		return &memberships{first: m}
+	}
+	if ms.others == nil {
+		ms.others = &otherMemberships{index: make(map[*Group]int)}
+	}
+	o := ms.others
+	o.index[groupOf(m.feed)] = len(o.members)
+	o.members, o.feedIDs = append(o.members, m), append(o.feedIDs, m.feed.id)
+	return ms
+}
+
+// without returns the memberships with m removed. The last one takes its place.
+func (ms *memberships) without(m *member) *memberships {
+	o := ms.others
+	if o == nil {
+		return nil
+	}
+	last := len(o.members) - 1
+	if moved := o.members[last]; m == ms.first {
+		ms.first = moved
+		delete(o.index, groupOf(moved.feed))
+	} else {
+		i := o.index[groupOf(m.feed)]
+		o.members[i], o.feedIDs[i], o.index[groupOf(moved.feed)] = moved, moved.feed.id, i
+		delete(o.index, groupOf(m.feed))
+	}
+	if o.members[last], o.members, o.feedIDs = nil, o.members[:last], o.feedIDs[:last]; last == 0 {
+		ms.others = nil
+	}
+	return ms
+}
+
+// preferVariant has c get the variant of each message that has one. It must come
+// before c joins any group. It takes mu.
 func (c *Conn) preferVariant() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	cfg := *c.cfg
-	cfg.prefersVariant = true
+	cfg.form = variantForm
 	c.cfg = c.ch.loop.configs.share(&cfg)
 }
 
@@ -54,18 +100,8 @@ func (c *Conn) join(g *Group, latest *[]place) {
 		return
 	}
 	m := &member{ch: &c.ch, latest: latest}
-	if c.cfg.prefersVariant {
-		m.form = variantForm
-	}
 	g.enrol(m)
-	switch ms := c.groups; {
-	case ms == nil:
-		c.groups = &memberships{first: m}
-	case ms.others == nil:
-		ms.others = map[*Group]*member{g: m}
-	default:
-		ms.others[g] = m
-	}
+	c.groups = c.groups.with(m)
 }
 
 // leave takes mu.
@@ -78,36 +114,26 @@ func (c *Conn) leave(g *Group) {
 	}
 	c.catchUp()
 	g.dismiss(m)
-	switch ms := c.groups; {
-	case m != ms.first:
-		delete(ms.others, g)
-	case len(ms.others) == 0:
-		c.groups = nil
-	default:
-		for other, next := range ms.others {
-			ms.first = next
-			delete(ms.others, other)
-			break
-		}
-	}
+	c.groups = c.groups.without(m)
 }
 
 // leaveGroups is for a connection that has closed.
 func (c *Conn) leaveGroups() {
-	if ms := c.groups; ms != nil {
-		groupOf(ms.first.feed).dismiss(ms.first)
-		for g, m := range ms.others {
-			g.dismiss(m)
-		}
-		c.groups = nil
+	for c.groups != nil {
+		m := c.groups.first
+		groupOf(m.feed).dismiss(m)
+		c.groups = c.groups.without(m)
 	}
 }
 
 // mayHaveUnread is false if there is certainly no message for c in any feed.
 func (c *Conn) mayHaveUnread() bool { return c.groups != nil && !c.ch.loop.feeds.idle() }
 
-// unread appends what c has yet to read in each of its groups. It looks through those groups
-// or through the loop's feeds that have messages, whichever are fewer. It needs the feedSet's mu too.
+// lookupCost is about how many feed IDs can be scanned in the time of one lookup in a map.
+const lookupCost = 16
+
+// unread appends what c has yet to read in each of its groups. It looks through those groups,
+// or through the loop's feeds that have messages if that is quicker. It needs the feedSet's mu too.
 func (c *Conn) unread(spans []span) []span {
 	add := func(m *member) {
 		if m != nil && m.position != m.feed.tail {
@@ -115,13 +141,15 @@ func (c *Conn) unread(spans []span) []span {
 		}
 	}
 	ms, feeds := c.groups, &c.ch.loop.feeds
-	if waiting := int(feeds.waiting.Load()); waiting < ms.len() {
+	if waiting := int(feeds.waiting.Load()); waiting*lookupCost < ms.len() {
 		for f := feeds.turn; waiting > 0; f, waiting = f.next, waiting-1 {
 			add(ms.find(groupOf(f)))
 		}
-	} else if add(ms.first); len(ms.others) > 0 {
-		for _, m := range ms.others {
-			add(m)
+	} else if add(ms.first); ms.others != nil {
+		for i, id := range ms.others.feedIDs {
+			if feeds.inRing[id] {
+				add(ms.others.members[i])
+			}
 		}
 	}
 	return spans
@@ -137,7 +165,7 @@ func (c *Conn) unreadSize() (size int64) {
 	c.ch.loop.feeds.mu.Unlock()
 	for m, message := range inOrder(spans) {
 		if to := message.to; to == nil || to.held[m] == nil && to.has(m) {
-			p, _ := message.in(m.form)
+			p, _ := message.in(c.cfg.form)
 			size += int64(len(p))
 		}
 	}
@@ -227,7 +255,7 @@ func siftDown(heap []span) {
 
 // queueMessage returns how many bytes it has added that count towards the output limit.
 func (c *Conn) queueMessage(m *member, message *message) int {
-	p, block := message.in(m.form)
+	p, block := message.in(c.cfg.form)
 	switch to := message.to; {
 	case to != nil && to.held[m] != nil:
 		*to.held[m] = c.placeOf(c.outbox().reserveForMessage())

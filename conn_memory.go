@@ -23,6 +23,24 @@ func (c *Conn) keptAlive() int64 {
 	return c.inputCharged + c.out.keptAlive() + c.transport.wire().keptAlive()
 }
 
+// refused returns the outbox whose front the kernel has refused, or nil.
+func (c *Conn) refused() *outbox {
+	switch wire := c.transport.wire(); {
+	case !c.blocked:
+		return nil
+	case !wire.empty():
+		return wire
+	}
+	return c.out
+}
+
+// noteRefusal starts the time for which the connection has made no progress.
+func (c *Conn) noteRefusal() {
+	if box := c.refused(); box != nil && box.refusedAt == 0 {
+		box.refusedAt = c.clock()
+	}
+}
+
 // weigh and evict make a Conn a holder. They take mu.
 
 func (c *Conn) weigh() holding {
@@ -33,8 +51,8 @@ func (c *Conn) weigh() holding {
 	switch {
 	case 2*c.inputCharged > h.kept, !c.blocked && !c.hasOutput():
 		// An unfinished message makes no progress, and nor does output that cannot be offered yet.
-	case c.blocked:
-		h.since = c.refusedAt
+	case c.refused() != nil:
+		h.since = c.refused().refusedAt
 	default:
 		h.since = c.clock()
 	}

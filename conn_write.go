@@ -330,14 +330,10 @@ func (c *Conn) completeSend(n, offered int, err error) {
 		c.bytesOut += int64(n)
 		c.ch.loop.counters.bytesOut.Add(int64(n))
 		c.noteSent()
-		c.refusedAt = 0
 	}
 	switch {
 	case err == errWouldBlock || err == nil && n < offered:
 		c.blocked = true
-		if c.refusedAt == 0 {
-			c.refusedAt = c.clock()
-		}
 	case err == errShortFile:
 		c.abortWith(err)
 	case err != nil:

@@ -20,7 +20,8 @@ import (
 type feed struct {
 	// Fixed.
 	loop  *Loop
-	group any // its *Group, which is of a higher layer
+	group any   // its *Group, which is of a higher layer
+	id    int32 // a small number that no other feed of the loop has now
 
 	backlog atomic.Int64 // the weight of the messages; written under the feedSet's mu
 
@@ -48,10 +49,9 @@ type member struct {
 	// Fixed.
 	ch     *Channel // whose owner is a recipient
 	feed   *feed
-	joined uint64 // how many had joined the group, this one included
-	slot   int32  // a small number that no other member of the group has now
-	form   form
+	joined uint64   // how many had joined the group, this one included
 	latest *[]place // for AddLatest, its messages in the outbox, which the Conn's mu guards; or nil
+	slot   int32    // a small number that no other member of the group has now
 
 	// Guarded by the feedSet's mu.
 	index    int32  // in feed.members
@@ -71,6 +71,8 @@ type feedSet struct {
 	mu       sync.Mutex
 	turn     *feed // the next to be served, or nil
 	sequence uint64
+	inRing   []bool // for each feed's id
+	freeIDs  []int32
 }
 
 const (
@@ -79,8 +81,16 @@ const (
 )
 
 func newFeed(l *Loop, group any) *feed {
-	empty := new(entry)
-	return &feed{loop: l, group: group, head: empty, tail: empty}
+	s, empty := &l.feeds, new(entry)
+	f := &feed{loop: l, group: group, head: empty, tail: empty}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if last := len(s.freeIDs) - 1; last >= 0 {
+		f.id, s.freeIDs = s.freeIDs[last], s.freeIDs[:last]
+	} else {
+		f.id, s.inRing = int32(len(s.inRing)), append(s.inRing, false)
+	}
+	return f
 }
 
 func (f *feed) behind() bool { return f.backlog.Load() > behindBacklog }
@@ -94,6 +104,7 @@ func (f *feed) add(m *member) {
 	f.tail.readers++
 }
 
+// remove ends m's membership. A feed that has lost its last member is not used again.
 func (f *feed) remove(m *member) {
 	f.loop.feeds.mu.Lock()
 	defer f.loop.feeds.mu.Unlock()
@@ -107,6 +118,9 @@ func (f *feed) remove(m *member) {
 	m.position.readers--
 	m.position = nil // An entry keeps all later ones alive.
 	f.trim()
+	if last == 0 {
+		f.loop.feeds.freeIDs = append(f.loop.feeds.freeIDs, f.id)
+	}
 }
 
 // An appended is what a publisher has left to do for a feed, once it holds no lock.
@@ -208,6 +222,7 @@ func (s *feedSet) insert(f *feed) {
 	}
 	f.next, f.prev = s.turn, s.turn.prev
 	f.prev.next, f.next.prev = f, f
+	s.inRing[f.id] = true
 	s.waiting.Add(1)
 }
 
@@ -218,7 +233,7 @@ func (s *feedSet) delete(f *feed) {
 	} else if s.turn == f {
 		s.turn = f.next
 	}
-	f.prev, f.next = nil, nil
+	f.prev, f.next, s.inRing[f.id] = nil, nil, false
 }
 
 // idle reports whether every member on the loop has read all its messages.

@@ -238,7 +238,8 @@ func (g *Group) members() []*member {
 	return g.snapshot
 }
 
-// enrol puts a new member at the end of its loop's feed. It takes mu.
+// enrol puts a new member at the end of its loop's feed. It takes mu, and needs the member's
+// Conn's, as dismiss does.
 func (g *Group) enrol(m *member) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -256,7 +257,7 @@ func (g *Group) enrol(m *member) {
 	g.count(m, +1)
 }
 
-// dismiss undoes enrol. It takes mu.
+// dismiss undoes enrol.
 func (g *Group) dismiss(m *member) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -271,7 +272,7 @@ func (g *Group) dismiss(m *member) {
 
 func (g *Group) count(m *member, delta int32) {
 	g.size.Add(delta)
-	if m.form == variantForm {
+	if connOf(m).cfg.form == variantForm {
 		g.wantsVariant.Add(delta)
 	}
 	g.snapshot = nil
