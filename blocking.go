@@ -79,7 +79,7 @@ type serveJob struct {
 	// Fixed while the job is in use.
 	c     *Conn
 	serve serveFunc
-	spare bufio.Reader // owns the buffer that the connection's reader borrows
+	spare *bufio.Reader // owns the buffer that the connection's reader borrows; set by run
 
 	// Guarded by c.mu.
 	state   serveState
@@ -99,11 +99,13 @@ const (
 	serveFinished            // serve is not to be called again, but the input has not been given back.
 )
 
-var serveJobs = sync.Pool{New: func() any {
-	j := new(serveJob)
-	j.spare.Reset(j)
-	return j
-}}
+// readerSize is the size of the buffer that serve's reader has.
+const readerSize = 4096
+
+var (
+	serveJobs    = sync.Pool{New: func() any { return new(serveJob) }}
+	spareReaders = sync.Pool{New: func() any { return bufio.NewReaderSize(nil, readerSize) }}
+)
 
 // serveJob returns the job that is under way, or nil.
 func (c *Conn) serveJob() *serveJob {
@@ -128,9 +130,9 @@ func (c *Conn) feedReader(in *Buffer, serve serveFunc) (started *serveJob) {
 		j = serveJobs.Get().(*serveJob)
 		j.c, j.serve, started = c, serve, j
 		if c.reader == nil {
-			c.reader = new(connReader)
+			c.reader = &connReader{Reader: idleReader}
 		}
-		*c.reader = connReader{j.spare, j}
+		c.reader.job = j
 		c.setPause(pausedForServe, true)
 	}
 	p, _ := in.Next(min(in.Len(), maxChunk))
@@ -143,6 +145,9 @@ func (j *serveJob) conn() *Conn { return j.c }
 
 func (j *serveJob) run(*worker) {
 	c, err := j.c, errGoexit
+	j.spare = spareReaders.Get().(*bufio.Reader) // Taken this late, it is often still in the cache.
+	c.reader.Reader = *j.spare
+	c.reader.Reset(j)
 	defer func() { j.finish(err) }()
 	if panicked := c.ch.loop.cfg.contain(c.peer, func() { err = j.serveAll() }); panicked != nil {
 		err = panicked
@@ -256,7 +261,8 @@ func (j *serveJob) end() {
 	}
 	*c.reader = connReader{Reader: idleReader}
 	if !j.reading {
-		*j = serveJob{spare: j.spare}
+		spareReaders.Put(j.spare)
+		*j = serveJob{}
 		serveJobs.Put(j)
 	}
 	c.setPause(pausedForServe, false)
@@ -291,7 +297,7 @@ func (j *serveJob) giveBack(rest *Buffer) *Buffer {
 // heldByReader returns the memory that a job takes for input.
 func (c *Conn) heldByReader() (size int64) {
 	if j := c.serveJob(); j != nil {
-		size = int64(j.spare.Size())
+		size = readerSize
 		if j.input != nil {
 			size += int64(cap(j.input.buf))
 		}

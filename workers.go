@@ -7,13 +7,18 @@ import (
 	"time"
 )
 
-// workers are the goroutines that do a loop's slow work. There is one for every
-// job that is under way. An idle one is used again, which keeps its stack, and
-// spares it reading its own number for each job.
+// workers are the goroutines that do a loop's slow work. An idle one is used again, which
+// keeps its stack, and spares it reading its own number for each job.
+//
+// Jobs wait in a queue. While it holds any, one worker has been called to it, and that worker
+// calls the next before it begins a job. So a job that blocks holds up no other, while quick
+// jobs follow each other on one goroutine. The benchmark's row decoder needs that.
 type workers struct {
 	loop *Loop
 
 	mu      sync.Mutex
+	queue   fifo[job]
+	called  bool        // A worker is on its way to the queue.
 	idle    []*worker   // the longest idle first
 	unused  int         // how many of them have been idle since the last sweep
 	sweeper *time.Timer // nil unless it is pending
@@ -23,9 +28,9 @@ type workers struct {
 // A job runs on a worker's goroutine.
 type job interface{ run(*worker) }
 
-// A worker's fields, but for next, are used by its own goroutine alone.
+// A worker's fields, but for call, are used by its own goroutine alone.
 type worker struct {
-	next    chan job // closed to end it
+	call    chan struct{} // closed to end it
 	job     job
 	scratch Buffer // for its jobs to use
 }
@@ -35,44 +40,56 @@ const sweepPeriod = 100 * time.Millisecond
 
 func (ws *workers) start(j job) {
 	ws.mu.Lock()
-	last := len(ws.idle) - 1
-	if last < 0 {
-		ws.mu.Unlock()
-		ws.loop.spawn(func() { ws.work(j) })
-		return
-	}
-	w := ws.idle[last]
-	ws.idle[last], ws.idle, ws.unused = nil, ws.idle[:last], min(ws.unused, last)
-	ws.mu.Unlock()
-	w.next <- j
+	defer ws.mu.Unlock()
+	ws.queue.push(j)
+	ws.callWorker()
 }
 
-func (ws *workers) work(first job) {
-	w, id := &worker{next: make(chan job, 1), job: first}, goroutineID()
+// callWorker sees to it that a worker is on its way, if a job is waiting. It needs mu.
+func (ws *workers) callWorker() {
+	if ws.called || ws.queue.len() == 0 {
+		return
+	}
+	ws.called = true
+	last := len(ws.idle) - 1
+	if last < 0 {
+		ws.loop.spawn(ws.work)
+		return
+	}
+	ws.idle[last].call <- struct{}{}
+	ws.idle[last], ws.idle, ws.unused = nil, ws.idle[:last], min(ws.unused, last)
+}
+
+func (ws *workers) work() {
+	w, id := &worker{call: make(chan struct{}, 1)}, goroutineID()
 	workerGoroutines.Store(id, w)
 	defer workerGoroutines.Delete(id)
-	for w.job != nil {
-		w.job.run(w)
-		pprof.SetGoroutineLabels(ws.loop.workerLabels) // The job may have set its own.
-		w.job = nil
-		if ws.rest(w) {
-			w.job = <-w.next
+	for called := true; called; _, called = <-w.call {
+		for w.job = ws.take(w, true); w.job != nil; w.job = ws.take(w, false) {
+			w.job.run(w)
+			pprof.SetGoroutineLabels(ws.loop.workerLabels) // The job may have set its own.
 		}
 	}
 }
 
-// rest reports whether w may wait for another job.
-func (ws *workers) rest(w *worker) bool {
+// take returns the next job. If there is none, it makes w idle or dismisses it.
+func (ws *workers) take(w *worker, wasCalled bool) job {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
-	if ws.stopped {
-		return false
+	ws.called = ws.called && !wasCalled
+	switch {
+	case ws.queue.len() > 0:
+		defer ws.callWorker()
+		return ws.queue.pop()
+	case ws.stopped:
+		close(w.call)
+	default:
+		ws.idle = append(ws.idle, w)
+		if ws.sweeper == nil {
+			ws.sweeper = time.AfterFunc(sweepPeriod, ws.sweep)
+		}
 	}
-	ws.idle = append(ws.idle, w)
-	if ws.sweeper == nil {
-		ws.sweeper = time.AfterFunc(sweepPeriod, ws.sweep)
-	}
-	return true
+	return nil
 }
 
 // sweep ends the workers that were not needed since the last sweep.
@@ -100,7 +117,7 @@ func (ws *workers) stop() {
 
 func (ws *workers) dismiss(n int) {
 	for _, w := range ws.idle[:n] {
-		close(w.next)
+		close(w.call)
 	}
 	ws.idle = slices.Delete(ws.idle, 0, n)
 	ws.unused = len(ws.idle)
