@@ -5,7 +5,6 @@ import (
 	"math"
 	"math/bits"
 	"slices"
-	"unicode/utf8"
 )
 
 // This file is the format of a frame, from section 5 of RFC 6455:
@@ -129,7 +128,7 @@ func (key *maskKey) unmask(p []byte) (ascii bool) {
 		wide = bits.RotateLeft64(wide, -8)
 	}
 	*key = maskKey(wide)
-	return seen&0x8080808080808080 == 0
+	return seen&highBits == 0
 }
 
 func xorWord(p []byte, key uint64) uint64 {
@@ -138,15 +137,77 @@ func xorWord(p []byte, key uint64) uint64 {
 	return word
 }
 
-// checkPartialText reports whether p could be the start of UTF-8 text, and how many
-// bytes at its end belong to a character that is not complete yet.
-func checkPartialText(p []byte) (incomplete int, ok bool) {
-	for n := 1; n < utf8.UTFMax && n <= len(p); n++ {
-		// FullRune is false only for bytes that could still become a valid character.
-		if !utf8.FullRune(p[len(p)-n:]) {
-			incomplete = n
-			break
+// highBits are those of which ASCII has none, in each byte of a word.
+const highBits = 0x8080808080808080
+
+// A textState is where UTF-8 stands after some of a message's bytes, which may end within
+// a character. It is the state of an automaton for the syntax in section 4 of RFC 3629.
+// Its value is the position of its own six bits in each word of textTable.
+type textState uint8
+
+const (
+	textBad   textState = 6 * iota // No byte leads out of this state.
+	textWhole                      // between characters
+	textNeeds1
+	textNeeds2
+	textNeeds3
+	textAfterE0 // These four allow only some continuation bytes.
+	textAfterED
+	textAfterF0
+	textAfterF4
+)
+
+// textTable has, for each byte, the next state after every state. So a byte costs one shift.
+var textTable = func() (table [256]uint64) {
+	for _, rule := range []struct {
+		from        textState
+		first, last int
+		to          textState
+	}{
+		{textWhole, 0x00, 0x7f, textWhole},
+		{textWhole, 0xc2, 0xdf, textNeeds1},
+		{textWhole, 0xe0, 0xe0, textAfterE0},
+		{textWhole, 0xe1, 0xec, textNeeds2},
+		{textWhole, 0xed, 0xed, textAfterED},
+		{textWhole, 0xee, 0xef, textNeeds2},
+		{textWhole, 0xf0, 0xf0, textAfterF0},
+		{textWhole, 0xf1, 0xf3, textNeeds3},
+		{textWhole, 0xf4, 0xf4, textAfterF4},
+		{textAfterE0, 0xa0, 0xbf, textNeeds1},
+		{textAfterED, 0x80, 0x9f, textNeeds1},
+		{textAfterF0, 0x90, 0xbf, textNeeds2},
+		{textAfterF4, 0x80, 0x8f, textNeeds2},
+		{textNeeds3, 0x80, 0xbf, textNeeds2},
+		{textNeeds2, 0x80, 0xbf, textNeeds1},
+		{textNeeds1, 0x80, 0xbf, textWhole},
+	} {
+		for b := rule.first; b <= rule.last; b++ {
+			table[b] |= uint64(rule.to) << rule.from
 		}
 	}
-	return incomplete, utf8.Valid(p[:len(p)-incomplete])
+	return table
+}()
+
+// after returns the state after p. Unlike utf8.Valid it can resume, and it does not branch
+// on each character: see the benchmark row ws-text-utf8.
+func (s textState) after(p []byte) textState {
+	const stateBits = 63
+	state := uint64(s)
+	for ; len(p) >= 16; p = p[16:] {
+		if (binary.LittleEndian.Uint64(p)|binary.LittleEndian.Uint64(p[8:]))&highBits == 0 {
+			state = textTable[0] >> (state & stateBits) // One byte of ASCII stands for all.
+			continue
+		}
+		for i := 0; i < 16; i += 4 {
+			four := (*[4]byte)(p[i:])
+			state = textTable[four[0]] >> (state & stateBits)
+			state = textTable[four[1]] >> (state & stateBits)
+			state = textTable[four[2]] >> (state & stateBits)
+			state = textTable[four[3]] >> (state & stateBits)
+		}
+	}
+	for _, b := range p {
+		state = textTable[b] >> (state & stateBits)
+	}
+	return textState(state & stateBits)
 }

@@ -84,6 +84,35 @@ func FuzzWebSocketUnmask(f *testing.F) {
 	})
 }
 
+// wantTextState checks the automaton against package utf8, with the text cut in two.
+func wantTextState(t *testing.T, text []byte, split int) {
+	rest := text
+	for r, size := utf8.DecodeRune(rest); r != utf8.RuneError || size > 1; r, size = utf8.DecodeRune(rest) {
+		rest = rest[size:]
+	}
+	wantWhole, wantBad := len(rest) == 0, utf8.FullRune(rest)
+	if got := textWhole.after(text[:split]).after(text[split:]); (got == textWhole) != wantWhole || (got == textBad) != wantBad {
+		t.Fatalf("%x cut at %d: got state %d, want whole: %v, bad: %v", text, split, got, wantWhole, wantBad)
+	}
+}
+
+func TestEveryByteAfterEveryStateOfTextAgreesWithPackageUTF8(t *testing.T) {
+	for _, start := range []string{"", "\xc2", "\xe0", "\xe1", "\xed", "\xf0", "\xf1", "\xf4", "\xff"} {
+		for b := range 256 {
+			for _, end := range []string{"", "\x80", "\x9f", "\xbf", "\x8f\x80", "\x90\x80", "\x80\x80\x80", strings.Repeat("a", 32)} {
+				text := append(append([]byte(start), byte(b)), end...)
+				wantTextState(t, text, 0)
+				wantTextState(t, text, len(start)+1)
+			}
+		}
+	}
+}
+
+func FuzzWebSocketText(f *testing.F) {
+	f.Add([]byte("sixteen of ASCII"+"größer, 日本語, 🙂 and on \xf4\x8f\xbf"), uint8(19))
+	f.Fuzz(func(t *testing.T, text []byte, at uint8) { wantTextState(t, text, min(int(at), len(text))) })
+}
+
 // A request is refused, or gets a response that a client can parse and that has only what was offered.
 func FuzzWebSocketHandshake(f *testing.F) {
 	const good = "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n"

@@ -17,7 +17,7 @@ type messageReader struct {
 	// The message under way.
 	op         opcode // opContinuation if there is none
 	compressed bool
-	incomplete uint8 // how many bytes of its text wait for the rest of their character
+	text       textState // always textWhole unless it is uncompressed text
 
 	// The frame under way.
 	final bool
@@ -106,7 +106,7 @@ func (r *messageReader) readFrame(in *Buffer, mayInflate bool) (op opcode, paylo
 	if err := r.readPayload(in.Bytes()); err != nil || !r.final {
 		return opContinuation, nil, err
 	}
-	if r.incomplete > 0 {
+	if r.text != textWhole {
 		return 0, nil, badText()
 	}
 	return r.op, in.Bytes()[:r.size:r.size], nil
@@ -136,7 +136,7 @@ func (r *messageReader) beginFrame(h frameHeader, mayInflate bool) error {
 	case h.op != opContinuation && r.op != opContinuation:
 		return protocolError("a message begins before the last has ended")
 	case h.op != opContinuation:
-		r.op, r.compressed = h.op, h.compressed
+		r.op, r.compressed, r.text = h.op, h.compressed, textWhole
 	}
 	limit := r.limit
 	if r.compressed {
@@ -154,18 +154,15 @@ func (r *messageReader) beginFrame(h frameHeader, mayInflate bool) error {
 func (r *messageReader) readPayload(input []byte) error {
 	fresh := input[r.next:][:min(r.owed, len(input)-r.next)]
 	ascii := r.key.unmask(fresh)
+	if r.op == opText && !r.compressed && (!ascii || r.text != textWhole) {
+		if r.text = r.text.after(fresh); r.text == textBad {
+			return badText()
+		}
+	}
 	if r.next != r.size {
 		copy(input[r.size:], fresh)
 	}
-	unchecked := input[r.size-int(r.incomplete) : r.size+len(fresh)]
 	r.size, r.next, r.owed = r.size+len(fresh), r.next+len(fresh), r.owed-len(fresh)
-	if r.op == opText && !r.compressed && (!ascii || r.incomplete > 0) {
-		incomplete, ok := checkPartialText(unchecked)
-		if !ok {
-			return badText()
-		}
-		r.incomplete = uint8(incomplete)
-	}
 	if r.owed > 0 {
 		return errWouldBlock
 	}
