@@ -13,15 +13,15 @@ const (
 // A readArea is the memory that all connections of a loop read into. A
 // connection keeps only what its handler leaves, so an idle one holds nothing.
 type readArea struct {
-	mem     []byte // carry bytes, then readSize bytes
-	view    Buffer
+	mem     []byte  // carry bytes, then readSize bytes
+	view    *Buffer // of mem, during a callback
 	encoded []byte
 }
 
 // space returns where to read to.
 func (a *readArea) space() []byte {
 	if a.mem == nil {
-		a.mem = make([]byte, carry+readSize)
+		a.mem, a.view = newStorage(carry + readSize)[:carry+readSize], new(Buffer)
 	}
 	return a.mem[carry:]
 }
@@ -42,9 +42,9 @@ func (a *readArea) join(leftover *Buffer, n int, maxGrowth int64) *Buffer {
 	fresh := a.space()[:n]
 	switch {
 	case leftover == nil:
-		a.view = Buffer{buf: a.mem[:carry+n], r: carry}
+		*a.view = Buffer{buf: a.mem[:carry+n], r: carry}
 	case n > 0 && leftover.Len() <= carry && leftover.room() == 0:
-		a.view = *leftover
+		*a.view = *leftover
 		a.view.moveTo(a.mem, carry-leftover.Len())
 		a.view.buf = a.mem[:carry+n]
 	default:
@@ -59,17 +59,21 @@ func (a *readArea) join(leftover *Buffer, n int, maxGrowth int64) *Buffer {
 		leftover.Write(fresh)
 		return leftover
 	}
-	return &a.view
+	return a.view
 }
 
 // keep returns what remains of in, the result of join, in storage that is the
 // connection's own and not much too large; nil if nothing remains. Room that was
 // asked for is kept too, as far as limit.
 func (a *readArea) keep(leftover, in *Buffer, limit int) *Buffer {
-	if in == &a.view {
-		defer func() { a.view = Buffer{} }() // It may have grown into storage of its own.
-	}
 	size := max(in.Len(), min(in.Len()+in.room(), limit))
+	if in == a.view {
+		if size > carry && storageClass(headroom+size) == storageClass(in.Cap()) && in.Cap() == cap(a.mem) {
+			a.mem, a.view = nil, nil // A copy would take as much memory, so the connection gets the area itself.
+			return in
+		}
+		defer func() { *in = Buffer{} }() // It may have grown into storage of its own.
+	}
 	if size == 0 {
 		return nil
 	}
