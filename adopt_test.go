@@ -200,3 +200,43 @@ func TestAdoptingTheWrongTLSConnSaysWhatToDo(t *testing.T) {
 	c.WriteString("lost")
 	wantErrText(t, s.closeErr(), "used after Adopt")
 }
+
+// secureEnds returns the two ends of a TLS session. The server's can be adopted.
+func secureEnds(t *testing.T) (client peer, server *tls.Conn) {
+	ln := reactor.Adoptable(listen(t, "tcp"))
+	raw := dial(t, ln.Addr())
+	server = tls.Server(accept(t, ln).Conn, serverTLS())
+	shaken := async(server.Handshake)
+	client = raw.secure(clientTLS())
+	ok(t, await(t, shaken))
+	return client, server
+}
+
+func TestASessionThatHasEndedIsNotAdoptedAndStaysTheCallers(t *testing.T) {
+	client, server := secureEnds(t)
+	ok(t, server.CloseWrite())
+	wantErrText(t, errOf(newLoop(t).Adopt(server, use(echoHandler))), "shutdown")
+	client.send("still readable")
+	peer{t, server}.expect("still readable")
+}
+
+func TestReadingASessionAfterAdoptSaysWhatIsWrong(t *testing.T) {
+	client, server := secureEnds(t)
+	c := must(newLoop(t).Adopt(server, use(echoHandler)))
+	client.ping()
+	onLoop(t, c.Loop(), func() {})
+	wantErrText(t, errOf(server.Read(make([]byte, 1))), "used after Adopt")
+}
+
+func TestDetachUnderTLSWaitsForOutputThatIsAlreadyEncrypted(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithTLS(serverTLS()))
+	p, c, sent := dial(t, s.Addr()).secure(clientTLS()), s.conn(), 0
+	for ; c.Buffered() == 0; sent += 4 * KiB { // The last piece is then encrypted, and refused by the kernel.
+		must(c.Write(noise(sent + 4*KiB)[sent:]))
+		onLoop(t, c.Loop(), func() {})
+		onLoop(t, c.Loop(), func() {}) // A visit has come between these two.
+	}
+	ok(t, c.Detach(func(nc net.Conn, _ []byte) { nc.Close() }))
+	fallsAsleep(t, c.Loop())
+	p.expectRest(noise(sent))
+}

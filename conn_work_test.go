@@ -9,6 +9,7 @@ import (
 	"os"
 	"runtime"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -238,6 +239,32 @@ func TestThensRunInTheOrderOfTheirCallsAndAnErrorCloses(t *testing.T) {
 	wantErrText(t, c.Await(until(gate), nil), "nil")
 	p.Close()
 	wantErr(t, s.closeErr(), errBoom)
+}
+
+func TestInputWaitsForTheLastOfSeveralAwaits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, c := servePipes(t, echoHandler).connect()
+		for _, d := range []time.Duration{time.Second, 2 * time.Second} {
+			ok(t, c.Await(func(context.Context) error { time.Sleep(d); return nil }, func(error) error { return errOf(fmt.Fprint(c, d, " ")) }))
+		}
+		p.send("input")
+		p.expect("1s 2s input")
+	})
+}
+
+func TestANewHandlersOnOpenComesBeforeThen(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, c := servePipes(t, echoHandler).connect()
+		release := hold(t, c.Loop())
+		ok(t, c.Await(func(context.Context) error { return nil }, func(error) error { return errOf(c.WriteString("then")) }))
+		c.SetHandler(reactor.Handler{OnOpen: func(c *reactor.Conn) error {
+			c.SetHandler(reactor.Handler{OnOpen: func(c *reactor.Conn) error { return errOf(c.WriteString("open ")) }})
+			return nil
+		}})
+		synctest.Wait()
+		release()
+		p.expect("open then")
+	})
 }
 
 func TestThenDoesNotRunOnceTheConnectionIsEnding(t *testing.T) {

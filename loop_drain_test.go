@@ -76,3 +76,17 @@ func TestShutdownAfterDrainDoesNotRepeatOnShutdownAndCloseCutsDrainShort(t *test
 	equal(t, len(began), 0)
 	ok(t, s.r.Drain(t.Context()))
 }
+
+func TestDrainWaitsForAConnectionThatIsBetweenAcceptAndItsLoop(t *testing.T) {
+	picking, picked := make(chan struct{}), make(chan struct{})
+	s := serve(t, reactor.Handler{OnShutdown: func(c *reactor.Conn) error { c.WriteString("goodbye"); return c.Close() }},
+		reactor.WithLoopPicker(func([]*reactor.Loop, net.Addr) *reactor.Loop { close(picking); <-picked; return nil }))
+	p := dial(t, s.Addr())
+	await(t, picking)
+	short, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
+	defer cancel()
+	err := s.r.Drain(short)
+	close(picked)
+	same(t, err, context.DeadlineExceeded)
+	p.expectRest([]byte("goodbye"))
+}

@@ -88,3 +88,23 @@ func TestStartTLSOnASplicingRelayIsNeverBypassed(t *testing.T) {
 		ok(t, await(t, sent))
 	}
 }
+
+func TestSplicingStopsAsSoonAsAnySinkIsCongested(t *testing.T) {
+	k := newLink(t, 1, [2]string{"tcp", "tcp"})
+	_, stalled := serveOn(t, k.r, "tcp", reactor.Handler{}).connect()
+	k.startSplicing()
+	src, reads := k.ends[0], make(chan int, 8)
+	release := hold(t, src.Loop())
+	src.ThrottleBy(k.ends[1], stalled)
+	ok(t, src.SetOptions(reactor.WithInputLimit(8*KiB))) // The input takes three splices.
+	src.PaceReads(func(n int) time.Duration {
+		stalled.Write(noise(16 * MiB))
+		reads <- n
+		return 0
+	})
+	must(k.peers[0].Write(noise(24 * KiB)))
+	release()
+	await(t, reads)
+	fallsAsleep(t, src.Loop())
+	equal(t, len(reads), 0)
+}

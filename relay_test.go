@@ -6,8 +6,10 @@ import (
 	"crypto/tls"
 	"fmt"
 	"io"
+	"os"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -201,4 +203,80 @@ func TestPaceHearsOfEveryByteThatARelayMoves(t *testing.T) {
 		equal(t, []int{heard, tooSoon}, []int{size, 0})
 		atMost(t, largest, 64*KiB)
 	})
+}
+
+func TestARelayReadsASourceWhoseOwnOutputIsCongested(t *testing.T) {
+	k := newLink(t, 1, [2]string{"tcp", "tcp"})
+	flood(k.peers[1])
+	eventually(t, "congestion", k.ends[0].Congested)
+	fallsAsleep(t, k.ends[0].Loop())
+	k.peers[0].send("the other way")
+	k.peers[1].expect("the other way")
+}
+
+func TestClosingARelaysSourceEndsTheDestinationsOutput(t *testing.T) {
+	k := newLink(t, 1, [2]string{"tcp", "tcp"})
+	fallsAsleep(t, k.ends[0].Loop())
+	ok(t, k.ends[0].Close())
+	k.peers[0].expectRest(nil)
+	k.peers[0].Close()
+	k.peers[1].expectRest(nil)
+}
+
+func TestARelayWaitsOnlyBrieflyForTheLastInputOfAFailedDestination(t *testing.T) {
+	for _, delay := range []time.Duration{100 * time.Millisecond, 2 * time.Second} {
+		runInBubble(t, delay.String(), func(t *testing.T) {
+			s := serveOn(t, newReactor(t, reactor.WithSynctest(), reactor.WithLoops(2)), "pipe", reactor.Handler{})
+			client, src := s.connect()
+			backend, dst := s.connect()
+			src.SetHandler(reactor.Relay(src, dst))
+			dst.SetHandler(reactor.Relay(dst, src))
+			synctest.Wait()
+
+			release := hold(t, dst.Loop()) // The source's write finds the failure before dst is read.
+			backend.send("last words")
+			backend.Close()
+			must(client.Write(noise(32 * KiB)))
+			pass(delay)
+			inTime := delay < time.Second
+			if inTime {
+				release()
+				client.expect("last words")
+			}
+			n, err := client.Read(make([]byte, 1))
+			if n > 0 || os.IsTimeout(err) {
+				t.Fatalf("got %d bytes and %v, want the end of the connection", n, err)
+			}
+		})
+	}
+}
+
+func TestSplicingNeverOvertakesInputThatAHandlerLeft(t *testing.T) {
+	k := newLink(t, 1, [2]string{"tcp", "tcp"})
+	relay := reactor.Relay(k.ends[0], k.ends[1])
+	h := relay
+	h.OnData = func(c *reactor.Conn, in *reactor.Buffer) error {
+		var allButOne reactor.Buffer
+		p, _ := in.Next(in.Len() - 1)
+		allButOne.Write(p)
+		return relay.OnData(c, &allButOne)
+	}
+	h.OnEOF = func(c *reactor.Conn, in *reactor.Buffer) error { relay.OnData(c, in); return relay.OnEOF(c, in) }
+	k.ends[0].SetHandler(h)
+	k.peers[0].sendAll(noise(4 * MiB))
+	k.peers[1].expectRest(noise(4 * MiB))
+}
+
+func TestAHandlerThatIsReplacedInOnDataStartsNoSplicing(t *testing.T) {
+	k := newLink(t, 1, [2]string{"tcp", "tcp"})
+	relay := reactor.Relay(k.ends[0], k.ends[1])
+	release := hold(t, k.ends[0].Loop())
+	k.ends[0].SetHandler(reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+		c.SetHandler(echoHandler)
+		return relay.OnData(c, in)
+	}})
+	must(k.peers[0].Write(noise(20 * KiB)))
+	release()
+	sameBytes(t, k.peers[1].read(20*KiB), noise(20*KiB))
+	k.peers[0].ping()
 }
