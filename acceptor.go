@@ -20,14 +20,14 @@ type Acceptor struct {
 	ch       Channel
 	cfg      *socketConfig
 	addr     net.Addr
-	wildcard bool // connections have local addresses of their own
+	wildcard bool // The address is a wildcard, so each connection must ask for its own.
 
 	// mu guards what follows. It is held across accept, so that Close can close
 	// sock from any goroutine. Its holder may take a loop's lock.
 	mu       sync.Mutex
 	sock     socket // noSocket once closed
 	open     int    // connections
-	shared   bool   // Other code has had the socket.
+	shared   bool   // Other code has had the socket, and may have changed its options or made it block.
 	paused   bool   // A Listener has too many connections waiting for Accept.
 	backoff  time.Duration
 	retry    *Timer // pending while backing off
@@ -35,8 +35,8 @@ type Acceptor struct {
 	pathInfo os.FileInfo
 
 	// Loop only.
-	loops    []*Loop // a copy of the pool's, which a picker must not reach
-	dealt    int     // modulo len(loops); our own, or callers of NextLoop would make us skip loops
+	loops    []*Loop // a copy, so that a picker cannot change the pool's slice
+	dealt    int     // the index of the next loop; sharing the counter of NextLoop would skip loops
 	log      quietLog
 	heritage heritage
 }
@@ -64,7 +64,7 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 	}
 	a := &Acceptor{loops: slices.Clone(p.serving), cfg: cfg, addr: ln.Addr(), sock: s}
 	a.shared = cfg.origin != byListen
-	// Connections that reached a caller's listener have missed their inheritance.
+	// Connections that already wait in a caller's listener cannot inherit our options.
 	if a.shared || !optionsAreInherited {
 		a.heritage = heritageNone
 	}
@@ -186,7 +186,7 @@ func (a *Acceptor) accept() (socket, net.Addr, error) {
 	if err == nil {
 		a.open, a.backoff = a.open+1, 0
 	} else if err != errWouldBlock {
-		a.backOff() // the listener is still readable, and would make the loop spin
+		a.backOff() // The listener is still readable, so without a pause the loop would spin.
 	}
 	return s, remote, err
 }
@@ -208,7 +208,7 @@ func (a *Acceptor) resume() {
 	}
 }
 
-// setPaused leaves newcomers in the backlog, or ends that.
+// setPaused stops or resumes accepting. During a pause, newcomers wait in the backlog.
 func (a *Acceptor) setPaused(paused bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -258,8 +258,8 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	return err
 }
 
-// tune sees to it that s has the listener's options, and reports whether other
-// code may have added to them.
+// tune gives s the listener's options, unless it has inherited them. It reports whether other
+// code has had the listener, and so may have set options of its own.
 func (a *Acceptor) tune(s socket) (shared bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

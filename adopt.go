@@ -40,11 +40,10 @@ func (ln adoptableListener) Accept() (net.Conn, error) {
 // crypto/tls comes along by itself. Deadlines do not. No other call on nc may be
 // under way.
 //
-// On success the socket lives on in the Conn, and nc is closed. But a *tls.Conn
-// lives on in it too: do not use that again, not even to Close it, or the
-// connection fails. On an error nc stays the caller's, and no callback follows.
-// Once Shutdown has begun the error is net.ErrClosed, so stop the source, the
-// http.Server say, first.
+// On success the Conn takes over the socket, and nc is closed. A *tls.Conn is taken over too:
+// do not use it again, not even to Close it, or the connection fails. On an error nc stays the
+// caller's, and no callback follows. Once Shutdown has begun the error is net.ErrClosed, so
+// first stop the http.Server or whatever else supplies connections.
 func (l *Loop) Adopt(nc net.Conn, setup func(*Conn) Handler, opts ...SocketOption) (*Conn, error) {
 	c, err := l.adopt(nc, setup, opts)
 	return c, opError("Adopt", err)
@@ -78,7 +77,7 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 	}
 	remote := nc.RemoteAddr()
 	if tcp, ok := remote.(*net.TCPAddr); ok {
-		remote = &net.TCPAddr{IP: bytes.Clone(tcp.IP), Port: tcp.Port, Zone: tcp.Zone} // Package net's keeps a whole sockaddr alive.
+		remote = &net.TCPAddr{IP: bytes.Clone(tcp.IP), Port: tcp.Port, Zone: tcp.Zone} // Package net's address would keep a whole sockaddr alive.
 	}
 	c, err := l.newConn(cfg, l.localAddrs.share(nc.LocalAddr()), remote, func(c *Conn) {
 		if end != nil {
@@ -167,6 +166,6 @@ func (cfg *socketConfig) takeOver(nc net.Conn) (socket, error) {
 	if err != nil {
 		return noSocket, err
 	}
-	cfg.tune(s) // fails only if the peer has gone, which the first read reports
+	cfg.tune(s) // This fails only if the peer has gone, which the first read reports.
 	return s, nil
 }

@@ -49,8 +49,8 @@ type Conn struct {
 	created int64
 }
 
-// sock returns the socket, or noSocket while a goroutine dials. Only the loop closes
-// it, or the last call of Control if one is under way then.
+// sock returns the socket, or noSocket while a goroutine dials. The loop closes the socket,
+// unless Control is using it at that moment. The last call of Control then closes it.
 func (c *Conn) sock() socket { return socket(c.ch.fd) }
 
 // clock returns the time of the connection's loop. It needs no lock.
@@ -82,7 +82,7 @@ func (c *Conn) ensureExtras() *connExtras {
 	return c.extras
 }
 
-// An openWatcher is a connSource that also wants to hear of each OnOpen.
+// An openWatcher is a connSource that is also called before and after each OnOpen.
 type openWatcher interface {
 	connOpening() // before it
 	connOpened()  // after it
@@ -225,7 +225,8 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	traits := &timerTraits{loop: c.ch.loop, group: &c.ensureExtras().timers, every: every}
-	// f runs at once rather than in a visit, so that a Stop on the loop is final.
+	// The timer calls f directly, and not in a later visit, so that f cannot run after a Stop on
+	// the loop.
 	return traits.start(d, func() {
 		c.mu.Lock()
 		c.runSetup()

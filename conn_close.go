@@ -44,7 +44,8 @@ func (c *Conn) CloseWrite() error {
 	return nil
 }
 
-// close begins a graceful close. Only an error turns a Detach into one.
+// close begins a graceful close. If a Detach is under way, close replaces it only when cause
+// is not nil.
 func (c *Conn) close(cause error) { c.queueFarewell(c.beginClose(cause)) }
 
 // beginClose is close, but leaves it to the caller to queue the farewell, if there is one.
@@ -71,8 +72,9 @@ func (c *Conn) beginClose(cause error) (farewell []byte) {
 	return farewell
 }
 
-// canSendFIN is false after a loss that a FIN would hide. The watchdog then sends
-// a reset, once the peer has all that came before.
+// canSendFIN reports whether the FIN is due now. It is never due after a loss of output that a
+// FIN would hide. The watchdog then sends a reset instead, once the peer has the output from
+// before the loss.
 func (c *Conn) canSendFIN() bool {
 	return (c.output == outputEnding || c.output == outputClosing) && c.flushed() && c.loss != lostUnseen
 }
@@ -90,7 +92,8 @@ func (c *Conn) advanceClosing() {
 	if !c.canSendFIN() {
 		return
 	}
-	// If the peer's FIN has come, closing the socket is next, and that sends ours.
+	// If the peer's FIN has come, the socket is about to be closed, which sends our FIN without a
+	// call of shutdown.
 	if c.output == outputEnding || c.input != inputFinished {
 		if err := c.sock().closeWrite(); err != nil {
 			c.failSocket(err)
@@ -120,7 +123,7 @@ func (c *Conn) finish() {
 	}
 	c.apply(socketClosed)
 	if c.sock() != noSocket {
-		c.ch.SetInterest(0) // Or a duplicate of the descriptor would keep it in the poller's set.
+		c.ch.SetInterest(0) // Otherwise a duplicate of the descriptor would keep it in the poller's set.
 		c.closeSocket()
 	}
 	if c.cfg.pipe != nil {
@@ -128,7 +131,7 @@ func (c *Conn) finish() {
 	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
 	if handOver != nil && c.cfg.followed {
-		source = nil // The carrier tells it, when the connection really closes.
+		source = nil // The connection lives on, and its carrier tells the source when it closes.
 	}
 	c.release()
 	c.unlock()
@@ -146,7 +149,7 @@ func (c *Conn) finish() {
 	c.ch.Close() // This comes last, since Shutdown waits for it.
 }
 
-// closeSocket leaves the socket to Control, if that is using it.
+// closeSocket closes the socket, unless Control is using it. Control then calls this again.
 func (c *Conn) closeSocket() {
 	if c.extras != nil && c.extras.controls > 0 {
 		return
@@ -157,7 +160,8 @@ func (c *Conn) closeSocket() {
 	c.sock().closeQuickly()
 }
 
-// release lets go of all that a closed connection holds or is held by.
+// release frees a closed connection's buffers, and takes it out of its timers, queues and
+// groups.
 func (c *Conn) release() {
 	c.in, c.setup, c.handler = nil, nil, Handler{}
 	c.leaveGroups()
@@ -188,7 +192,8 @@ func (c *Conn) Abort(cause error) {
 // abort is how a loop that is ending resets a connection. It takes mu.
 func (c *Conn) abort(cause error) { c.Abort(cause) }
 
-// abortWith is Abort. Once a connection is aborted, only a panic is still news.
+// abortWith is Abort for a caller that holds mu. If the connection is already aborted, cause
+// is ignored unless it is a panic.
 func (c *Conn) abortWith(cause error) {
 	if c.apply(abortCalled) || c.stage == aborted && isPanic(cause) {
 		c.dropOutput(lostUnseen, cause)
@@ -204,7 +209,7 @@ func (c *Conn) failSocket(err error) {
 	switch {
 	case c.stage == broken: // A second error must not cut short the input.
 	case c.transport.hasEnded() && (c.input == inputEnded || c.input == inputFinished):
-		// All that is lost is close_notify, to a peer that has said its own and gone.
+		// Only our close_notify is lost, and the peer has already sent its own and gone.
 		c.transport.wire().clear()
 		c.apply(finReceived)
 	case c.apply(socketFailed):
@@ -236,8 +241,8 @@ func (c *Conn) giveUpTLS(how loss, cause error) {
 	c.recount()
 }
 
-// dropOutput gives up on all that the transport has not taken, and on the work
-// that would add to it.
+// dropOutput discards the output that the transport has not taken, and cancels the work that
+// would add to it.
 func (c *Conn) dropOutput(how loss, cause error) {
 	if cause == nil && c.cause() == nil {
 		cause = net.ErrClosed

@@ -15,7 +15,7 @@ type flowControl struct {
 	queue        *sinkQueue // of those that wait for this connection; nil until it is needed
 	sinks        []sink     // that this one waits for
 	input, drain waiter     // its own places in those queues
-	greedy       bool       // Its last read was a large one.
+	greedy       bool       // The last read was a large one.
 }
 
 // A sink is one connection's view of another that throttles it.
@@ -118,7 +118,8 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	c.timeSinksWereFull(c.clock())
 }
 
-// recount follows a change in the queued output. It applies the watermarks.
+// recount must be called after the queued output changes. It updates the memory counts, and
+// applies the watermarks.
 func (c *Conn) recount() {
 	wire := c.transport.wire()
 	c.out.report()
@@ -216,7 +217,8 @@ func (c *Conn) sinkChanges() (sum uint64) {
 	return sum
 }
 
-// timeSinksWereFull returns the most that any sink has been full since the last call.
+// timeSinksWereFull returns the longest time for which any one sink has been full since the
+// last call.
 func (c *Conn) timeSinksWereFull(now int64) (most int64) {
 	for i := range c.sinks() {
 		s := &c.sinks()[i]

@@ -18,7 +18,7 @@ func (c *Conn) useSocket(s socket, toProxy bool) {
 	c.limitUnsent(0)
 	if toProxy {
 		c.apply(proxyConnected)
-		c.take(pendingSetup) // It is called only for a good header.
+		c.take(pendingSetup) // Setup must wait until a valid header has come.
 	} else {
 		c.beginHandshake(socketConnected)
 	}
@@ -28,7 +28,7 @@ func (c *Conn) useSocket(s socket, toProxy bool) {
 func (c *Conn) useConnectingSocket(s socket) {
 	c.ch.fd = int32(s)
 	c.limitUnsent(0)
-	c.pending |= pendingRead // To a peer on this machine, it has succeeded already.
+	c.pending |= pendingRead // A connect to this machine has usually succeeded already.
 }
 
 func (c *Conn) beginHandshake(after change) {
@@ -66,7 +66,7 @@ func (c *Conn) advanceOpening() {
 // readProxyHeader collects the header in c.in, and leaves there what follows it.
 func (c *Conn) readProxyHeader() {
 	l, input, readErr := c.ch.loop, []byte(nil), errWouldBlock
-	if !c.take(pendingOffer) { // That stands for input which came with Adopt.
+	if !c.take(pendingOffer) { // pendingOffer means that Adopt supplied input, which comes first.
 		input, readErr = c.readSocket(l.area.space())
 	}
 	in := l.area.join(c.in, len(input), 0)
@@ -103,7 +103,8 @@ func (c *Conn) runSetup() {
 	}
 }
 
-// finishConnecting gives the addresses and errors that package net would.
+// finishConnecting finds out whether the connect has succeeded. It reports the same addresses
+// and errors as package net.
 func (c *Conn) finishConnecting() {
 	local, remote, err := c.sock().connected()
 	if err == errWouldBlock && !c.hungUp {
@@ -149,7 +150,7 @@ func (c *Conn) shakeHands() {
 		c.failTransport(err)
 	case done:
 		c.apply(transportOpened)
-		c.hungUp = false // A failure that the handshake did not reach is reported again.
+		c.hungUp = false // If the socket has failed since the handshake, the poller reports that again.
 	}
 	c.recountWire()
 }

@@ -18,8 +18,8 @@ func (c *Conn) transportHasInput() bool {
 	return status == transportHasWork || status == transportNeedsInput && c.has(pendingRead)
 }
 
-// offerLeftover gives OnData what it left when reading paused. Nothing more is
-// read until it has had that with no pause, so leftovers cannot pile up.
+// offerLeftover gives OnData the input that it left when reading paused. The socket is not
+// read again until OnData has seen that input and not paused, so leftovers cannot pile up.
 func (c *Conn) offerLeftover() {
 	if c.admitInput() {
 		c.offer(0)
@@ -30,7 +30,7 @@ func (c *Conn) offerLeftover() {
 // most once, so that no connection can hold the loop.
 func (c *Conn) receive() (n int, err error) {
 	switch admitted := c.admitInput(); {
-	case admitted && c.has(pendingOffer), c.owesOpen(): // The next visit goes on.
+	case admitted && c.has(pendingOffer), c.owesOpen(): // Leftover input or OnOpen comes first, in the next visit.
 	case admitted && c.input == inputOpen && c.canSplice() && c.splice():
 	case admitted && c.input == inputOpen:
 		var input []byte
@@ -42,18 +42,18 @@ func (c *Conn) receive() (n int, err error) {
 		}
 		n, err = c.transport.decode(text, input, readErr)
 		if err == errWouldBlock && readErr == nil {
-			err = nil // That error is for a socket that has nothing.
+			err = nil // The socket had bytes, though not a whole record, so more may follow.
 		}
 		c.noteReadSize(n)
 		c.recountWire()
-	case c.discarding(), c.stage == broken: // A broken connection waits for no pause to end.
+	case c.discarding(), c.stage == broken: // A broken connection does not wait for a pause to end.
 		c.discard()
 	}
 	return n, err
 }
 
-// recountWire follows a call that gave the transport input, to which it may have
-// written an answer.
+// recountWire updates the counts of queued output after the transport has had input, since TLS
+// may have queued an answer to it.
 func (c *Conn) recountWire() {
 	if wire := c.transport.wire(); !wire.empty() {
 		if c.stage >= broken {
@@ -85,8 +85,8 @@ func (c *Conn) noteReceived(n int) {
 	}
 }
 
-// discard reads input that no handler will get. For a broken connection that is
-// the end.
+// discard reads and drops input that no handler will get. A broken connection is aborted
+// instead of being read further.
 func (c *Conn) discard() {
 	c.in = nil
 	input, err := c.readSocket(c.transport.readSpace(&c.ch.loop.area))
@@ -296,12 +296,13 @@ func (c *Conn) setPause(reason pause, on bool) {
 	c.pauses = pauses
 }
 
-// canOfferAgain is false from OnEOF on, which is a handler's last sight of input.
+// canOfferAgain reports whether there is leftover input for OnData. Once OnEOF has been
+// called, input is never offered again.
 func (c *Conn) canOfferAgain() bool {
 	return c.in != nil && (c.input == inputOpen || c.has(pendingEOF))
 }
 
-// offerAgain has OnData called with what it left.
+// offerAgain asks for a visit in which OnData gets its leftover input again.
 func (c *Conn) offerAgain() {
 	if c.canOfferAgain() {
 		c.pending |= pendingOffer

@@ -16,7 +16,7 @@ type state uint8
 // The stage is how far the socket has come. The order matters.
 const (
 	connecting     state = iota // It is being dialled.
-	awaitingHeader              // A trusted proxy has yet to say for whom it speaks.
+	awaitingHeader              // A trusted proxy has yet to send its PROXY header.
 	handshaking                 // The transport is opening, which for a plain one takes no time.
 	established
 	failing // TLS has failed or was given up. Its last bytes, an alert say, are being sent.
@@ -94,8 +94,8 @@ var transitions = [...]struct {
 	{finSent, []state{outputClosing}, outputLingering},
 }
 
-// apply makes the moves that the table has for a change, and reports whether
-// there were any.
+// apply makes the transitions that the table has for a change, and reports whether any state
+// changed.
 func (s *connState) apply(what change) (moved bool) {
 	for i := range transitions {
 		if row := &transitions[i]; row.on == what {
@@ -122,7 +122,7 @@ const (
 	pausedForSink                    // Input is waiting in the queue of a congested connection.
 )
 
-// A pending is a set of things that wait for a visit in which they are possible.
+// A pending is a set of steps that are due. Each waits for a visit in which it is possible.
 type pending uint16
 
 const (
@@ -135,13 +135,13 @@ const (
 	pendingShutdown         // OnShutdown is to be called.
 )
 
-// A loss is what the peer must be shown of output that was dropped.
+// A loss says whether output was dropped, and whether the peer can tell. The order matters.
 type loss uint8
 
 const (
 	lostNothing loss = iota
-	lostOpenly       // It sees an alert, or that replies are missing, so a FIN may follow.
-	lostUnseen       // It would take a FIN for the true end, so it must get a reset.
+	lostOpenly       // The peer sees an alert, or that replies are missing, so a FIN may follow.
+	lostUnseen       // The peer would mistake a FIN for the true end, so it must get a reset.
 )
 
 // A connState is all that decides what a connection does next. Its invariants
@@ -157,11 +157,11 @@ type connState struct {
 
 	// These are about the loop.
 	interest  Events // what the poller has been told to watch for
-	hungUp    bool   // The poller would report Hangup in every turn.
+	hungUp    bool   // The socket has hung up or failed, which the poller would report in every turn.
 	scheduled bool   // A visit is coming or under way.
 }
 
-// take clears something pending, and reports whether it was.
+// take clears a pending step, and reports whether that step was pending.
 func (s *connState) take(p pending) bool {
 	was := s.has(p)
 	s.pending &^= p
@@ -175,10 +175,11 @@ func (s *connState) has(p pending) bool { return s.pending&p != 0 }
 // writable reports whether the user may add to the output.
 func (s *connState) writable() bool { return s.output == outputOpen && s.stage <= established }
 
-// closing reports whether the handler has had its last callback but OnClose.
+// closing reports whether the connection has been closed, detached or aborted. Of the
+// handler's callbacks, only OnClose can then follow.
 func (s *connState) closing() bool { return s.output >= outputDetaching || s.stage >= aborted }
 
-// open reports whether the handler can be told of the peer.
+// open reports whether the connection has been established and is not closing.
 func (s *connState) open() bool { return (s.stage == established || s.stage == broken) && !s.closing() }
 
 // owesOpen reports whether OnOpen is the next callback.

@@ -120,14 +120,14 @@ func (c *Conn) watchdogFired() {
 	defer c.unlock()
 	if w := c.watchdog; w != nil {
 		w.firedAt = c.clock()
-		// A loop that is behind has not seen every event yet, which is no fault of the peer.
+		// A loop that is behind may not have seen the peer's input yet, so read before judging.
 		if w.firedAt >= c.earliestTimeout() {
 			c.pending |= pendingRead
 		}
 	}
 }
 
-// deadline returns when a timeout ends. One of zero never does.
+// deadline returns when a timeout ends. A timeout of zero never ends.
 func deadline(since int64, timeout time.Duration) int64 {
 	if timeout == 0 {
 		return never
@@ -170,7 +170,7 @@ func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
 	c.advanceReadClockTo(now)
 	if c.delivering() && c.hasInput() {
-		c.noteHeard() // The peer is waiting for us.
+		c.noteHeard() // Input is waiting to be read, so the peer is not silent.
 	}
 	if w.acked != c.bytesOut && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {
 		c.noteAcknowledged(now)
@@ -203,7 +203,8 @@ func (c *Conn) checkClosing(now int64) {
 	}
 }
 
-// quietTime keeps a short close timeout from failing a close that went well.
+// quietTime returns how long a lingering peer must be silent. That is never more than the
+// close timeout, which would otherwise fail a close that went well.
 func (c *Conn) quietTime() time.Duration {
 	if t := c.cfg.closeTimeout; t > 0 {
 		return min(lingerQuiet, t)
@@ -214,7 +215,8 @@ func (c *Conn) quietTime() time.Duration {
 // foundQuiet reports whether a lingering connection may close without its peer's FIN.
 func (w *watchdog) foundQuiet() bool { return w != nil && w.quiet }
 
-// noteHeard follows input. Once TLS has failed, input no longer prolongs the close.
+// noteHeard records that input has come. Once TLS has failed, input no longer prolongs the
+// close.
 func (c *Conn) noteHeard() {
 	if w := c.watchdog; w != nil && c.stage != failing {
 		w.lastMoved = c.clock()
@@ -223,7 +225,7 @@ func (c *Conn) noteHeard() {
 	}
 }
 
-// noteSent follows output that the kernel has taken.
+// noteSent records that the kernel has taken output.
 func (c *Conn) noteSent() {
 	if w := c.watchdog; w != nil {
 		w.lastSent = c.clock()
@@ -235,15 +237,16 @@ func (c *Conn) noteSent() {
 	}
 }
 
-// advanceReadClock comes before a pause begins or ends, and before the sinks change.
+// advanceReadClock must be called before a pause begins or ends, and before the sinks change.
 func (c *Conn) advanceReadClock() {
 	if c.watchdog != nil {
 		c.advanceReadClockTo(c.clock())
 	}
 }
 
-// advanceReadClockTo leaves out the time for which a sink was full. A connection
-// with no input does not hear when such a pause begins or ends.
+// advanceReadClockTo adds the time since its last call to the peer's silence, unless reading
+// is paused. It subtracts the time for which a sink was full, since a connection with no input
+// is not told when that begins or ends.
 func (c *Conn) advanceReadClockTo(now int64) {
 	w := c.watchdog
 	if now <= w.silenceAt || c.cfg.readTimeout == 0 {
@@ -263,7 +266,7 @@ func (c *Conn) noteAcknowledged(now int64) {
 	switch progressed, _ := c.askKernel(); {
 	case progressed && (wasWaiting || w.waiting):
 		w.lastMoved = now
-	case !wasWaiting: // It was acknowledged at once, or has only just been sent.
+	case !wasWaiting: // The output was acknowledged at once, or has only just been sent.
 		w.lastMoved = max(w.lastMoved, w.lastSent)
 	}
 }

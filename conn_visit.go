@@ -10,7 +10,8 @@ import (
 // the state calls for one. Reading, callbacks and closing the socket are left to the
 // loop, so no callback runs inside a user's call.
 
-// handle is how the loop visits. It takes mu.
+// handle is the loop's entry point: it makes one visit, and finishes the connection if that
+// was the last. It takes mu.
 func (c *Conn) handle(ready Events) {
 	c.mu.Lock()
 	if c.stage == closed {
@@ -109,7 +110,7 @@ func (c *Conn) settleAndUnlock() {
 	c.mu.Unlock()
 }
 
-// notice turns what the poller said into state.
+// notice records the poller's events in the connection's state.
 func (c *Conn) notice(ready Events) {
 	if ready&^Writable != 0 || ready != 0 && c.stage == connecting {
 		c.pending |= pendingRead

@@ -53,7 +53,8 @@ func (c *Conn) waitSent(ctx context.Context) error {
 	if c.allSent() {
 		return nil
 	}
-	// Sharing a mark keeps calls that time out from piling them up.
+	// Calls that wait for the same place share one mark. Otherwise each call that times out would
+	// leave a mark in the outbox.
 	x := c.ensureExtras()
 	if x.mark == nil || c.out == nil || x.mark.segment != c.out.tail {
 		m := &sentMark{passed: make(chan struct{})}
@@ -82,7 +83,7 @@ func (c *Conn) waitSent(ctx context.Context) error {
 type sentMark struct {
 	segment *segment
 	passed  chan struct{}
-	sent    bool // rather than dropped; guarded by the Conn's mu
+	sent    bool // The output before it was sent, not dropped. The Conn's mu guards this.
 }
 
 // BlockingWriter returns a writer for goroutines, whose Write returns only when
@@ -98,7 +99,7 @@ func (c *Conn) BlockingWriter(ctx context.Context) io.Writer { return &blockingW
 type blockingWriter struct {
 	c     *Conn
 	ctx   context.Context
-	tried atomic.Bool // A caller that may wait has used it.
+	tried atomic.Bool // A Write has already checked that its caller is allowed to wait.
 }
 
 func (w *blockingWriter) Write(p []byte) (n int, err error) {

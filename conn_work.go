@@ -162,7 +162,7 @@ func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
 	case box.exceeds(int64(c.cfg.outputLimit)):
 		c.abortWith(ErrOutputLimit)
 	case cap(p) > 2*len(p)+minChunk && place != box.head:
-		box.fill(place, bytes.Clone(p)) // It may have a long wait.
+		box.fill(place, bytes.Clone(p)) // The reply may wait long behind others, so its spare capacity is dropped.
 	default:
 		box.fill(place, p)
 	}

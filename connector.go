@@ -81,7 +81,8 @@ func (k *Connector) Wait(ctx context.Context) (*Conn, error) {
 	}
 }
 
-// look returns an open connection, or else what to wait for.
+// look returns the open connection or, if there is none, a channel that is closed when that
+// may have changed.
 func (k *Connector) look() (*Conn, <-chan struct{}, error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()

@@ -42,7 +42,7 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 	}
 	return l.newConn(cfg, textAddr{network, ""}, textAddr{network, address}, func(c *Conn) {
 		if to, ok := literalAddress(network, address); ok && cfg.dialer == nil {
-			// If this fails at once, package net will too, and has the words for it.
+			// If this fails at once, package net is left to fail in the same way and word the error.
 			if s, err := startConnecting(to, cfg.tuneDialled); err == nil {
 				c.useConnectingSocket(s)
 				return

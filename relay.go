@@ -58,22 +58,23 @@ func Relay(src, dst *Conn) Handler {
 // relayGrace is how long a reset waits for the output before it.
 const relayGrace = 500 * time.Millisecond
 
-// ending tells one side of a relay how the other stands. A connection that has failed may
-// still be delivering input. It takes mu.
+// ending reports whether c is closing or its socket has failed, and why. The other side of a
+// relay calls it. A connection that has failed may still be delivering input. It takes mu.
 func (c *Conn) ending() (closing, failed bool, cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.closing(), c.stage == broken, c.cause()
 }
 
-// endWithout ends a source whose input dst has refused. It takes mu.
+// endWithout ends c, a source, after a write to dst has failed. It takes mu.
 func (c *Conn) endWithout(dst *Conn) {
 	_, failed, cause := dst.ending()
 	if !failed {
 		c.resetAfterOutput(cause)
 		return
 	}
-	// What dst's peer said last may be on its way to c. If so, dst's OnClose follows it.
+	// dst may still have input to relay to c. Its OnClose resets c after that, and the timer does
+	// so if that takes too long.
 	c.PauseRead()
 	c.AfterFunc(relayGrace, func() { c.resetAfterOutput(cause) })
 }
@@ -106,7 +107,8 @@ func (c *Conn) splicing() bool {
 	return c.extras != nil && c.extras.splicer != nil && c.extras.splicer.dst != nil
 }
 
-// spliceTo has the next input bypass OnData, if dst is fit for that. It takes mu.
+// spliceTo makes the next input bypass OnData, if neither side has TLS and dst has nothing
+// queued. It takes mu.
 func (c *Conn) spliceTo(dst *Conn) {
 	c.mu.Lock()
 	direct := c.transport.direct()
@@ -120,7 +122,7 @@ func (c *Conn) spliceTo(dst *Conn) {
 	dst.mu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if fit && c.transport.direct() && c.delivering() { // A new handler has not been opened yet.
+	if fit && c.transport.direct() && c.delivering() { // After SetHandler this is false, so the new handler gets the input.
 		x := c.ensureExtras()
 		if x.splicer == nil {
 			x.splicer = new(splicer)
@@ -138,8 +140,9 @@ func (c *Conn) stopSplicing() {
 // smallestSplice is about where copying becomes cheaper.
 const smallestSplice = 4 << 10
 
-// splice reports whether it has dealt with the input. If not, an ordinary read
-// follows: only that can tell the end of the stream from urgent data.
+// splice moves input to the destination, and reports whether it has moved any or failed. If
+// not, an ordinary read follows, since only that can tell the end of the stream from urgent
+// data.
 func (c *Conn) splice() bool {
 	total := 0
 	for total < sendBudget && c.canSplice() {
@@ -170,7 +173,7 @@ func (c *Conn) spliceOnce(to splicer) (n int) {
 	if n == 0 {
 		return 0
 	}
-	if n < size { // Asking again would be a wasted call.
+	if n < size { // The socket is empty, so another call would be wasted.
 		c.take(pendingRead)
 	}
 	c.noteReceived(n)

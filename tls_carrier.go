@@ -25,7 +25,7 @@ type carrier struct {
 	mu      sync.Mutex
 	socket  streamConn   // nil on a loop
 	source  connSource   // Off a loop, this is the Listener that counts the connection, or nil.
-	opening *handshake   // while that has a goroutine, which Read and Write then serve
+	opening *handshake   // set while a handshake has a goroutine, whose calls Read and Write then serve
 	unread  []byte       // for Read to give
 	readErr error        // for Read to give after that; nil means errWouldBlock
 	wire    *outbox      // for Write to fill; nil unless the connection is calling crypto/tls
@@ -77,15 +77,17 @@ func (k *carrier) takeUnread() (input []byte) {
 	return input
 }
 
-// useSocket moves the carrier off its loop or, with nil, to one. Unread bytes stay.
+// useSocket makes the carrier pass bytes to socket or, if that is nil, to and from a loop. It
+// keeps the unread bytes.
 func (k *carrier) useSocket(socket streamConn) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.socket, k.readErr = socket, nil
 }
 
-// On a loop, Read gives errWouldBlock, a temporary net.Error, after which
-// tls.Conn's Read can be called again. Its handshake cannot, so that one waits.
+// On a loop, Read returns errWouldBlock when it has no input. That is a temporary net.Error,
+// after which tls.Conn's Read can be called again. A handshake cannot be resumed in that way,
+// so during one Read waits.
 func (k *carrier) Read(p []byte) (int, error) {
 	k.mu.Lock()
 	if socket := k.socket; socket != nil && len(k.unread) == 0 {
@@ -129,7 +131,8 @@ func (k *carrier) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// beginReading is connect for a call that is to read input, and then readErr.
+// beginReading prepares for a call of crypto/tls that reads. That call gets input and then
+// readErr, and any answer goes to wire.
 func (k *carrier) beginReading(input []byte, readErr error, wire *outbox) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -141,8 +144,8 @@ func (k *carrier) beginReading(input []byte, readErr error, wire *outbox) {
 	k.readErr, k.wire, k.reading = cmp.Or(readErr, errWouldBlock), wire, true
 }
 
-// endReading copies what is left of input that was only lent. It returns the
-// function that was put off, if any.
+// endReading follows that call. If lent is true, the input was in the loop's read area, so
+// what is left of it is copied. endReading returns the function that putOff kept, if any.
 func (k *carrier) endReading(lent bool) (later func() error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
