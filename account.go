@@ -70,6 +70,15 @@ func (b *budget) exceeded() bool {
 	return all > b.limit
 }
 
+// logsAreLarge reports whether publishers should wait, so as not to make logsAreTooLarge true.
+func (b *budget) logsAreLarge() bool {
+	if b.claimed.Load() <= b.limit/8 {
+		return false
+	}
+	_, inLogs := b.held()
+	return inLogs > b.limit/8
+}
+
 // logsAreTooLarge reports whether publishers must empty their feeds. It comes after enforce,
 // which frees no memory of theirs.
 func (b *budget) logsAreTooLarge() bool {

@@ -63,10 +63,8 @@ func (c *Conn) sinks() []sink {
 func (c *Conn) Buffered() int {
 	c.mu.Lock()
 	defer c.unlock()
-	if c.blocked {
-		c.catchUp() // A group's newest message may replace older ones.
-	}
-	return int(min(c.out.size()+c.transport.wire().size()+c.unreadSize(), math.MaxInt))
+	c.catchUp()
+	return int(min(c.out.size()+c.transport.wire().size(), math.MaxInt))
 }
 
 // Congested reports whether queued output has passed the high watermark and not
@@ -130,7 +128,7 @@ func (c *Conn) recount() {
 	} else if c.out != nil {
 		c.out.copySparse(c.toleratedWaste())
 	}
-	c.noteRefusal()
+	c.noteIfStuck()
 	weight, congested := c.out.weight()+wire.weight(), c.Congested()
 	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
 		return

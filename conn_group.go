@@ -20,6 +20,7 @@ type otherMemberships struct {
 	members []*member
 	feedIDs []int32 // of those members' feeds, side by side so that they are quick to scan
 	index   map[*Group]int
+	scanned uint64 // the feedSet's sequence when they were last found to be read
 }
 
 func connOf(m *member) *Conn { return m.ch.owner.(*Conn) }
@@ -115,6 +116,11 @@ func (c *Conn) leave(g *Group) {
 	c.catchUp()
 	g.dismiss(m)
 	c.groups = c.groups.without(m)
+	if m.latest != nil && len(*m.latest) > 0 { // Nothing can replace its last message now.
+		last := (*m.latest)[0]
+		c.outboxOf(last).makeFinal(last.segment)
+		c.enforceOutputLimit(0)
+	}
 }
 
 // leaveGroups is for a connection that has closed.
@@ -132,8 +138,9 @@ func (c *Conn) mayHaveUnread() bool { return c.groups != nil && !c.ch.loop.feeds
 // lookupCost is about how many feed IDs can be scanned in the time of one lookup in a map.
 const lookupCost = 16
 
-// unread appends what c has yet to read in each of its groups. It looks through those groups,
-// or through the loop's feeds that have messages if that is quicker. It needs the feedSet's mu too.
+// unread appends what c has yet to read in each of its groups, which the caller must then read.
+// It looks through those groups, or through the loop's feeds that have messages if that is
+// quicker. It needs the feedSet's mu too.
 func (c *Conn) unread(spans []span) []span {
 	add := func(m *member) {
 		if m != nil && m.position != m.feed.tail {
@@ -141,6 +148,12 @@ func (c *Conn) unread(spans []span) []span {
 		}
 	}
 	ms, feeds := c.groups, &c.ch.loop.feeds
+	if ms.others != nil {
+		if ms.others.scanned == feeds.sequence {
+			return spans
+		}
+		ms.others.scanned = feeds.sequence
+	}
 	if waiting := int(feeds.waiting.Load()); waiting*lookupCost < ms.len() {
 		for f := feeds.turn; waiting > 0; f, waiting = f.next, waiting-1 {
 			add(ms.find(groupOf(f)))
@@ -153,23 +166,6 @@ func (c *Conn) unread(spans []span) []span {
 		}
 	}
 	return spans
-}
-
-// unreadSize returns how many bytes wait for c in feeds.
-func (c *Conn) unreadSize() (size int64) {
-	if !c.mayHaveUnread() || !c.writable() {
-		return 0
-	}
-	c.ch.loop.feeds.mu.Lock()
-	spans := c.unread(nil)
-	c.ch.loop.feeds.mu.Unlock()
-	for m, message := range inOrder(spans) {
-		if to := message.to; to == nil || to.held[m] == nil && to.has(m) {
-			p, _ := message.in(c.cfg.form)
-			size += int64(len(p))
-		}
-	}
-	return size
 }
 
 // catchUp moves c's unread messages to its outbox. It may find that c has failed, so ask

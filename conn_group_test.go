@@ -284,3 +284,40 @@ func TestMembersIsASnapshotAndValueLeadsBackToTheUser(t *testing.T) {
 	s.closeErr()
 	same[any](t, conns[3].Value(), 3)
 }
+
+func TestRejoiningByAddLatestDoesNotEscapeTheOutputLimit(t *testing.T) {
+	s := serve(t, reactor.Handler{}, reactor.WithOutputLimit(MiB))
+	_, c := s.connect()
+	stall(t, c)
+	var g reactor.Group
+	for range 1000 {
+		g.AddLatest(c)
+		g.Write(noise(4 * KiB))
+		g.Remove(c)
+	}
+	wantErr(t, s.closeErr(), reactor.ErrOutputLimit)
+}
+
+func TestOutputBetweenWithdrawnMessagesTakesLittleMoreThanItsBytes(t *testing.T) {
+	const size = 50_000
+	for _, viaGroup := range []bool{false, true} {
+		s := serveOn(t, newReactor(t), "unix", reactor.Handler{})
+		p, c := s.connect()
+		filler := stall(t, c)
+		var prices, chat reactor.Group
+		prices.AddLatest(c)
+		chat.Add(c)
+		for line := range slices.Chunk(noise(size), 5) {
+			if viaGroup {
+				chat.Write(line)
+			} else {
+				c.Write(line)
+			}
+			prices.Write([]byte("price"))
+		}
+		c.Close()
+		atMost(t, s.r.Stats().Memory, 2*size)
+		p.read(filler)
+		p.expectRest(append(noise(size), "price"...))
+	}
+}

@@ -23,22 +23,49 @@ func (c *Conn) keptAlive() int64 {
 	return c.inputCharged + c.out.keptAlive() + c.transport.wire().keptAlive()
 }
 
-// refused returns the outbox whose front the kernel has refused, or nil.
-func (c *Conn) refused() *outbox {
+// stuck returns the outbox whose front cannot leave now, or nil. Either the kernel has refused
+// it, or it waits for a reply or a handshake.
+func (c *Conn) stuck() *outbox {
 	switch wire := c.transport.wire(); {
-	case !c.blocked:
-		return nil
-	case !wire.empty():
+	case !wire.empty() && c.blocked:
 		return wire
+	case c.out.empty() || c.hasOutput():
+		return nil
 	}
 	return c.out
 }
 
-// noteRefusal starts the time for which the connection has made no progress.
-func (c *Conn) noteRefusal() {
-	if box := c.refused(); box != nil && box.refusedAt == 0 {
-		box.refusedAt = c.clock()
+// noteIfStuck starts the time for which the connection's output has made no progress.
+func (c *Conn) noteIfStuck() {
+	if box := c.stuck(); box != nil && box.stuckAt == 0 {
+		box.stuckAt = c.clock()
 	}
+}
+
+// worthAsking is the least that a holder must keep alive for a system call to be spent on it.
+const worthAsking = 16 << 10
+
+// lastProgress returns when the input or the output last moved, whichever the connection holds
+// more of. For input, only the kernel knows.
+func (c *Conn) lastProgress() (when int64) {
+	kept, now := c.keptAlive(), c.clock()
+	holdsInput := 2*c.inputCharged > kept
+	if c.noteIfStuck(); !holdsInput {
+		if c.stuck() == nil {
+			return now
+		}
+		when = c.stuck().stuckAt
+	}
+	if kept < worthAsking || c.cfg.unix || c.sock() == noSocket {
+		return when
+	}
+	switch sent, received, known := c.sock().silence(); {
+	case known && holdsInput:
+		return now - int64(received)
+	case known:
+		return max(when, now-int64(sent))
+	}
+	return when
 }
 
 // weigh and evict make a Conn a holder. They take mu.
@@ -46,17 +73,11 @@ func (c *Conn) noteRefusal() {
 func (c *Conn) weigh() holding {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	h := holding{kept: c.keptAlive()}
-	h.share = c.inputCharged + c.out.fairShare() + c.transport.wire().fairShare()
-	switch {
-	case 2*c.inputCharged > h.kept, !c.blocked && !c.hasOutput():
-		// An unfinished message makes no progress, and nor does output that cannot be offered yet.
-	case c.refused() != nil:
-		h.since = c.refused().refusedAt
-	default:
-		h.since = c.clock()
+	if c.keptAlive() == 0 {
+		return holding{}
 	}
-	return h
+	share := c.inputCharged + c.out.fairShare() + c.transport.wire().fairShare()
+	return holding{kept: c.keptAlive(), share: share, since: c.lastProgress()}
 }
 
 func (c *Conn) evict(weighed int64, needed func() bool) {

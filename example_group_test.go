@@ -229,8 +229,8 @@ func ExampleGroup_Wait() {
 
 	for i := range 10_000 {
 		fmt.Fprintln(&subscribers, "line", i)
-		if subscribers.Behind() && subscribers.Wait(context.Background()) != nil {
-			return
+		for subscribers.Behind() {
+			subscribers.Wait(context.Background())
 		}
 	}
 	for range 9_999 {

@@ -93,7 +93,11 @@ func newFeed(l *Loop, group any) *feed {
 	return f
 }
 
-func (f *feed) behind() bool { return f.backlog.Load() > behindBacklog }
+// behind is true before a publisher has to assist, for either reason.
+func (f *feed) behind() bool {
+	backlog := f.backlog.Load()
+	return backlog > behindBacklog || backlog > 0 && f.loop.account.budget.logsAreLarge()
+}
 
 // add gives m a position after the last message.
 func (f *feed) add(m *member) {
@@ -142,10 +146,11 @@ func (f *feed) append(m *message) appended {
 	}
 	s.sequence++
 	f.tail.message, f.tail.sequence, f.tail.next, f.tail = m, s.sequence, empty, empty
-	// With this share, publishers serve every member once for each assistBacklog that they
-	// write. So the log is bounded, and each publisher pays only for its own messages.
-	if weight := m.weight(); f.backlog.Add(weight)-weight > assistBacklog {
-		done.assists = 1 + int(int64(done.members)*min(weight, assistBacklog)/assistBacklog)
+	// With this share, publishers have served every member before they have written another two
+	// thirds of the backlog, so it shrinks. And none sends much over twice what its own message costs.
+	weight := m.weight()
+	if backlog := f.backlog.Add(weight); backlog-weight > assistBacklog {
+		done.assists = 1 + int(2*int64(done.members)*weight/backlog)
 	}
 	return done
 }

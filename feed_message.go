@@ -108,7 +108,7 @@ type page struct {
 }
 
 func newPage(buf []byte, kind blockKind) *page {
-	return &page{buf: buf, block: sharedBlock{size: int64(cap(buf)), kind: kind}}
+	return &page{buf: buf, block: sharedBlock{size: int64(cap(buf)) + pageOverhead, kind: kind}}
 }
 
 func (p *page) blockFor(a *account) *sharedBlock {
@@ -136,6 +136,8 @@ type content struct {
 
 const (
 	pageSize     = 64 << 10
+	firstPage    = 4 << 10
+	pageOverhead = 96 // the memory of the page itself
 	largestPaged = pageSize / 4
 	fewestPaged  = 4 // For fewer recipients, making pages costs more than it saves.
 )
@@ -171,8 +173,13 @@ func (pg *pager) store(c *content, recipients int) {
 	}
 	p := pg.current.Value()
 	if p == nil || cap(p.buf)-len(p.buf) < size {
-		// A page is never larger than a copy for each recipient would be.
-		p = newPage(make([]byte, 0, min(size*min(recipients, pageSize), pageSize)), blockOfMessages)
+		// Pages grow only while someone is behind, so that many groups with a message each take
+		// little. A page is never larger than a copy for each recipient would be.
+		room := firstPage
+		if p != nil && p.block.holders.Load() > 0 {
+			room = min(4*cap(p.buf), pageSize)
+		}
+		p = newPage(make([]byte, 0, max(size, min(room, size*min(recipients, pageSize)))), blockOfMessages)
 		pg.current = weak.Make(p)
 	}
 	p.buf = append(p.buf, c.bytes...)

@@ -243,3 +243,20 @@ func TestAMemberOfManyGroupsGetsTheirMessagesInTheOrderOfTheWrites(t *testing.T)
 		sameBytes(t, p.read(len(want)), want)
 	}
 }
+
+func TestManyLargeGroupsWithAMessageEachTakeLittleMemory(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithMemoryLimit(8*MiB)), "tcp", reactor.Handler{})
+	groups := make([]reactor.Group, 300)
+	peers, conns := s.fill(&groups[0], 100)
+	release := hold(t, conns[0].Loop())
+	for i := range groups {
+		for _, c := range conns {
+			groups[i].Add(c)
+		}
+		groups[i].Write(noise(300 * KiB)[i*KiB:][:KiB])
+	}
+	equal(t, s.r.Stats().BytesOut, 0) // The publisher has not had to send.
+	equal(t, groups[0].Behind(), true)
+	release()
+	sameBytes(t, peers[99].read(300*KiB), noise(300*KiB))
+}

@@ -19,8 +19,8 @@ import (
 // of its other groups, as if Write had been called on that member.
 //
 // A member's failure is not the publisher's error. A member that lags past its
-// [WithOutputLimit] is aborted alone, so none ever misses a message in silence. Only
-// output that the kernel has refused counts towards that limit, or makes a member
+// [WithOutputLimit] is aborted alone, so none ever misses a message in silence. Messages
+// that wait only for their loop do not count towards that limit, or make a member
 // congested. A member whose writing has ended, by Close say, is skipped: so stop the
 // publishers before a Shutdown that is to deliver all their messages.
 //
@@ -78,8 +78,8 @@ func (g *Group) Members() iter.Seq[*Conn] {
 }
 
 // Write appends a copy of p to the group's log, and returns len(p) and nil. Its cost does
-// not grow with the number of members. Each loop then sends to its own members, with
-// one system call for all that a member has waiting. Groups take turns on a loop.
+// not grow with the number of members. Each loop then sends to its own members, and
+// the messages that wait for one member leave together. Groups take turns on a loop.
 //
 // Write never waits for a peer. But if a loop is more than 1 MiB behind, or the memory
 // limit has no room for the log, Write does a share of that loop's sending, which in a
@@ -102,8 +102,11 @@ func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 }
 
 // Behind reports whether some loop has over 256 KiB of the group's messages still to
-// offer to its members. A message counts for at least 64 bytes. A slow peer does not put
-// a group behind. A connection whose input is published is paced like this:
+// offer to its members. A message counts for at least 64 bytes. While the logs of all groups
+// take over an eighth of [WithMemoryLimit], any message still to offer is enough.
+//
+// A slow peer does not put a group behind, so heeding Behind does not save that peer from
+// its output limit. A connection whose input is published is paced like this:
 //
 //	if g.Behind() {
 //		return c.Await(g.Wait, func(err error) error { return err })
@@ -117,6 +120,9 @@ func (g *Group) Behind() bool {
 // Wait blocks until every loop has offered its members all that was written before the
 // call, or returns ctx's error if ctx ends first. It does not wait for any peer to read.
 // It is for goroutines: on a loop it returns an error, as [Conn.WaitSent] does.
+//
+// Others may have written meanwhile. Where many goroutines publish, each should call Wait
+// for as long as Behind is true.
 func (g *Group) Wait(ctx context.Context) error {
 	if currentLoop() != nil {
 		return errOnLoop

@@ -1,6 +1,10 @@
 package reactor
 
-import "golang.org/x/sys/unix"
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
 
 var tcpOptionNames = [...]optionName{
 	{unix.IPPROTO_TCP, unix.TCP_NODELAY}, {unix.IPPROTO_TCP, unix.TCP_KEEPALIVE}, {unix.IPPROTO_TCP, unix.TCP_KEEPINTVL},
@@ -19,3 +23,5 @@ func (s socket) discardNotices() bool    { return false }
 func (s socket) setUnsentLimit(n int) { s.setOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, n) }
 
 func threadID() int { return 0 }
+
+func (s socket) silence() (sent, received time.Duration, known bool) { return 0, 0, false }

@@ -1,6 +1,10 @@
 package reactor
 
-import "golang.org/x/sys/unix"
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
 
 var tcpOptionNames = [...]optionName{
 	{unix.IPPROTO_TCP, unix.TCP_NODELAY}, {unix.IPPROTO_TCP, unix.TCP_KEEPIDLE}, {unix.IPPROTO_TCP, unix.TCP_KEEPINTVL},
@@ -18,3 +22,5 @@ func (s socket) discardNotices() bool    { return false }
 func (s socket) setUnsentLimit(int)      {}
 
 func threadID() int { return 0 }
+
+func (s socket) silence() (sent, received time.Duration, known bool) { return 0, 0, false }

@@ -1,6 +1,10 @@
 package reactor
 
-import "golang.org/x/sys/unix"
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
 
 // The questions to which each kernel has its own answer.
 
@@ -45,3 +49,14 @@ func (s socket) setUnsentLimit(n int) { s.setOption(unix.IPPROTO_TCP, unix.TCP_N
 
 // threadID returns the number of the caller's thread, or 0 where the kernel does not say.
 func threadID() int { return unix.Gettid() }
+
+// silence returns how long ago a TCP socket last sent data, and last received some. The
+// poller cannot tell the first, since it reports room only when much of the buffer is free.
+func (s socket) silence() (sent, received time.Duration, known bool) {
+	info, err := unix.GetsockoptTCPInfo(int(s), unix.IPPROTO_TCP, unix.TCP_INFO)
+	if err != nil {
+		return 0, 0, false
+	}
+	const tick = 10 // milliseconds, at the longest
+	return time.Duration(info.Last_data_sent+tick) * time.Millisecond, time.Duration(info.Last_data_recv+tick) * time.Millisecond, true
+}

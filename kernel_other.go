@@ -2,7 +2,11 @@
 
 package reactor
 
-import "golang.org/x/sys/unix"
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+)
 
 var tcpOptionNames = [...]optionName{{unix.IPPROTO_TCP, unix.TCP_NODELAY}, {unix.SOL_SOCKET, unix.SO_KEEPALIVE}}
 
@@ -14,3 +18,5 @@ func (s socket) discardNotices() bool    { return false }
 func (s socket) setUnsentLimit(int)      {}
 
 func threadID() int { return 0 }
+
+func (s socket) silence() (sent, received time.Duration, known bool) { return 0, 0, false }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/binary"
 	"net"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -288,4 +289,51 @@ func TestASuspectIsWeighedAgainBeforeItIsEvicted(t *testing.T) {
 	equal(t, survivors(conns), 1)
 	reactor.EvictAsRanked(conns[0], MiB)
 	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+}
+
+func TestAMemberThatWaitsForItsOwnWorkIsNotTakenForStalled(t *testing.T) {
+	s := serveOn(t, newReactor(t, reactor.WithMemoryLimit(16*MiB)), "unix", reactor.Handler{})
+	stalledOn(s, 14, MiB)
+	var g reactor.Group
+	peers, conns := s.fill(&g, 5)
+	gate := make(chan struct{})
+	for _, c := range conns {
+		c.Go(nil, gated(gate, reply("")))
+	}
+	g.Write(noise(3 * MiB))
+	wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+	close(gate)
+	for _, p := range peers {
+		sameBytes(t, p.read(3*MiB), noise(3*MiB))
+	}
+}
+
+func TestTheKernelTellsOfProgressThatThePollerHasNotReported(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("needs TCP_INFO")
+	}
+	for _, direction := range []string{"reads", "uploads"} {
+		t.Run(direction, func(t *testing.T) {
+			r := newReactor(t, reactor.WithMemoryLimit(32*MiB))
+			s, hogs := serveOn(t, r, "tcp", reactor.Handler{OnData: keepOpen}), serveOn(t, r, "unix", reactor.Handler{})
+			p, c := s.connect()
+			move := func() { p.send("more"); onLoop(t, c.Loop(), func() {}) }
+			if direction == "reads" {
+				widen(t, c, 2*MiB)
+				p.Conn.(*net.TCPConn).SetReadBuffer(64 * KiB)
+				c.Write(noise(8 * MiB))
+				move = func() { p.read(512 * KiB) }
+			} else {
+				must(p.Write(noise(2 * MiB)))
+			}
+			fallsAsleep(t, c.Loop())
+			stalled := stalledOn(hogs, 22, MiB)
+			fallsAsleep(t, c.Loop()) // This takes longer than a tick of the kernel's clock.
+			move()
+			for survivors(stalled) == len(stalled) && survivors([]*reactor.Conn{c}) == 1 {
+				stalled = append(stalled, stalledOn(hogs, 1, MiB)...)
+			}
+			equal(t, survivors([]*reactor.Conn{c}), 1)
+		})
+	}
 }

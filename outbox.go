@@ -17,7 +17,7 @@ type outbox struct {
 	nextChunk   int   // the least size of the next chunk
 	account     *account
 	reported    int64 // its share of account.queued
-	refusedAt   int64 // when the kernel refused its front, if nothing has left since; or 0
+	stuckAt     int64 // since when its front has been unable to leave, or 0
 
 	// These are about shared bytes.
 	pins     map[*sharedBlock]int // for each block that it may have more than once, the sum of segment.pinned
@@ -36,7 +36,7 @@ func newOutbox(a *account) *outbox {
 
 // recycle needs an outbox that is empty, and has reported so.
 func (o *outbox) recycle() {
-	o.account, o.pins, o.refusedAt = nil, nil, 0
+	o.account, o.pins, o.stuckAt = nil, nil, 0
 	outboxPool.Put(o)
 }
 
@@ -198,7 +198,7 @@ func (o *outbox) gather(vec [][]byte) (_ [][]byte, size int) {
 func (o *outbox) consume(n int) {
 	for n > 0 {
 		s, finished := o.head, false
-		o.refusedAt = 0
+		o.stuckAt = 0
 		if f := s.file; f != nil {
 			f.offset, f.n, o.inFiles = f.offset+int64(n), f.n-int64(n), o.inFiles-int64(n)
 			n, finished = 0, f.n == 0

@@ -129,6 +129,7 @@ func (o *outbox) copyShortTail() {
 
 // shareReplaceable is share for a message that may be withdrawn.
 func (o *outbox) shareReplaceable(p []byte, block *sharedBlock) *segment {
+	o.copyShortTail()
 	s := &segment{kind: segmentReplaceable, buf: p, block: block}
 	o.push(s)
 	o.replaceable += int64(len(p))
@@ -140,8 +141,24 @@ func (o *outbox) shareReplaceable(p []byte, block *sharedBlock) *segment {
 
 // withdraw removes a replaceable message, unless some of it has left.
 func (o *outbox) withdraw(s *segment) {
-	if s.kind == segmentReplaceable && s.sent == 0 {
-		o.remove(s, false)
+	if s.kind != segmentReplaceable || s.sent > 0 {
+		return
+	}
+	before, after := s.prev, s.next
+	o.remove(s, false)
+	// Without this, each small write between two such messages would keep a chunk of its own.
+	if before != nil && after != nil && before.kind == segmentChunk && after.kind == segmentChunk && len(after.buf) <= cap(before.buf)-len(before.buf) {
+		before.buf, before.largest = append(before.buf, after.buf...), max(before.largest, after.largest)
+		o.inMemory += int64(len(after.buf))
+		o.remove(after, false)
+	}
+}
+
+// makeFinal turns a replaceable message into an ordinary one, which counts towards the limit.
+func (o *outbox) makeFinal(s *segment) {
+	if s.kind == segmentReplaceable {
+		s.kind, s.largest = segmentShared, len(s.bytes())
+		o.replaceable -= int64(len(s.bytes()))
 	}
 }
 

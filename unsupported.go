@@ -69,3 +69,5 @@ type batchSpace struct{}
 func (socket) askDestinations(bool) error { return nil }
 
 func threadID() int { return 0 }
+
+func (socket) silence() (_, _ time.Duration, known bool) { return 0, 0, false }
