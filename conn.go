@@ -27,8 +27,10 @@ type Conn struct {
 	mu sync.Mutex
 	connState
 
-	batcher batcher
-	exposed bool // Other code has had the socket or its listener, and may have made it block.
+	// The small fields stand together, which keeps a Conn within 256 bytes.
+	exposed      bool // Other code has had the socket or its listener, and may have made it block.
+	batcher      batcher
+	inputCharged uint32 // to the loop's account, which counts no more than 4 GiB of one connection's input
 
 	// What every message needs comes first, to take few cache lines.
 	cfg               *connConfig // shared with others, so it is replaced and never changed
@@ -37,7 +39,6 @@ type Conn struct {
 	out               *outbox // nil while nothing is queued
 	extras            *connExtras
 	watchdog          *watchdog // nil while there is no timeout to enforce
-	inputCharged      int64     // to the loop's account
 	bytesIn, bytesOut int64
 	remote            net.Addr
 	handler           Handler

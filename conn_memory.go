@@ -1,5 +1,7 @@
 package reactor
 
+import "math"
+
 // This file is a connection's part in Stats.Memory and WithMemoryLimit. Outboxes
 // charge for themselves.
 
@@ -13,14 +15,14 @@ func (c *Conn) chargeInput() {
 			size += int64(c.in.Cap())
 		}
 	}
-	if size != c.inputCharged {
-		c.ch.loop.account.charge(size - c.inputCharged)
-		c.inputCharged = size
+	if size = min(size, math.MaxUint32); size != int64(c.inputCharged) {
+		c.ch.loop.account.charge(size - int64(c.inputCharged))
+		c.inputCharged = uint32(size)
 	}
 }
 
 func (c *Conn) keptAlive() int64 {
-	return c.inputCharged + c.out.keptAlive() + c.transport.wire().keptAlive()
+	return int64(c.inputCharged) + c.out.keptAlive() + c.transport.wire().keptAlive()
 }
 
 // stuck returns the outbox whose front cannot leave now, or nil. Either the kernel has refused
@@ -49,7 +51,7 @@ const worthAsking = 16 << 10
 // more of. For input, only the kernel knows.
 func (c *Conn) lastProgress() (when int64) {
 	kept, now := c.keptAlive(), c.clock()
-	holdsInput := 2*c.inputCharged > kept
+	holdsInput := 2*int64(c.inputCharged) > kept
 	if c.noteIfStuck(); !holdsInput {
 		if c.stuck() == nil {
 			return now
@@ -76,7 +78,7 @@ func (c *Conn) weigh() holding {
 	if c.keptAlive() == 0 {
 		return holding{}
 	}
-	share := c.inputCharged + c.out.fairShare() + c.transport.wire().fairShare()
+	share := int64(c.inputCharged) + c.out.fairShare() + c.transport.wire().fairShare()
 	return holding{kept: c.keptAlive(), share: share, since: c.lastProgress()}
 }
 

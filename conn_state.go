@@ -123,7 +123,7 @@ const (
 )
 
 // A pending is a set of steps that are due. Each waits for a visit in which it is possible.
-type pending uint16
+type pending uint8
 
 const (
 	pendingSetup    pending = 1 << iota

@@ -5,6 +5,7 @@ package reactor_test
 import (
 	"io"
 	"net"
+	"reflect"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -105,6 +106,11 @@ func TestSetHandlerAfterStartTLSOpensWhenTheHandshakeIsDone(t *testing.T) {
 	equal(t, len(events), 0)
 	p.secure(clientTLS()).send("secret\n")
 	expectEvents(t, events, "secure open", "secure secret")
+}
+
+// One byte more would take 288, the allocator's next size, for every connection.
+func TestAConnFitsIn256Bytes(t *testing.T) {
+	atMost(t, int(reflect.TypeFor[reactor.Conn]().Size()), 256)
 }
 
 func TestSetOptionsChangesOneConnectionOrNothing(t *testing.T) {
