@@ -76,18 +76,21 @@ func eachDelivery(t *testing.T, newDecoder func() serveFunc, newClient func() (m
 		sent := p.sendAll(requests)
 		p.expectRest(replies)
 		ok(t, await(t, sent))
+		p.Close()
 		ok(t, s.closeErr())
 	})
 	run("over the input limit", func(t *testing.T, s *server, p peer, message func([]byte) []byte) {
 		sent := p.sendAll(append(message(noise(2*MiB)), message(nil)...))
 		p.expectRest([]byte(reply(noise(2*MiB)) + reply(nil)))
 		ok(t, await(t, sent))
+		p.Close()
 		ok(t, s.closeErr())
 	})
 	run("stopping half way", func(t *testing.T, s *server, p peer, message func([]byte) []byte) {
 		sent := p.sendAll(append(message(noise(10)), message(noise(1000))[:500]...))
 		p.expectRest([]byte(reply(noise(10))))
 		ok(t, await(t, sent))
+		p.Close()
 		wantErr(t, s.closeErr(), io.ErrUnexpectedEOF)
 	})
 }
@@ -383,6 +386,7 @@ func TestSetHandlerInServeLosesNothing(t *testing.T) {
 		p.expect("open while serving: false\n")
 		p.expectRest(noise(MiB))
 		ok(t, await(t, sent))
+		p.Close()
 		ok(t, next.closeErr())
 	})
 }

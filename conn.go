@@ -243,7 +243,8 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 
 // SetHandler replaces the connection's callbacks, for a protocol that gives way to
 // another. It takes effect when the current callback returns, and [Frames] stops
-// there. Called during setup, it wins over what setup returns.
+// there; under [Blocking], that is when serve returns. Called during setup, it wins over
+// what setup returns.
 //
 // The new handler hears of what it missed: OnOpen once the connection is
 // established, which after StartTLS is when the handshake is done; then the input

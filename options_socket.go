@@ -64,7 +64,8 @@ func WithWatermarks(low, high int) SocketOption {
 //
 // It is no limit on a frame that arrives whole: check that in the [SplitFunc]. And a
 // paused connection can hold one read, of 64 KiB, whatever n is. Under
-// [Conn.PaceReads], no read is larger than n.
+// [Conn.PaceReads], no read is larger than n. Nor does it limit what the decoder of
+// [Blocking] reads.
 func WithInputLimit(n int) SocketOption {
 	return SocketOption{"WithInputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.inputLimit, n, 1) }}
 }
