@@ -112,7 +112,7 @@ func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err er
 	memory.watch(l)
 	refused := make(chan struct{})
 	l.dialsRefused, l.refuseDials = refused, sync.OnceFunc(func() { close(refused) })
-	l.poller, err = newPoller(l.chooseSleep())
+	l.poller, err = newPoller(l.chooseSleep(), cfg.lockOSThread)
 	if err != nil {
 		return nil, opError("new loop", err)
 	}
@@ -242,7 +242,7 @@ func (l *Loop) endTurn() {
 	l.busy, l.busyFrom = l.busy+l.now-l.busyFrom, 0
 }
 
-// wake needs l.mu, which is what keeps it from writing to a closed eventfd.
+// wake needs l.mu, which is what keeps it from using a poller that is closed.
 func (l *Loop) wake() {
 	if l.wakeBy != 0 {
 		l.wakeBy = 0

@@ -5,6 +5,7 @@ package reactor
 import (
 	"encoding/binary"
 	"os"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -16,12 +17,13 @@ import (
 // parks on the epoll descriptor in Go's own poller.
 type poller struct {
 	// Fixed.
-	epfd, eventfd, timerfd int
-	file                   *os.File // owns epfd
-	parking                syscall.RawConn
-	maySleep               sleepFunc
-	attemptFunc            func(uintptr) bool // p.attempt, made once
-	bell                   bell
+	epfd, timerfd int
+	file          *os.File // owns epfd
+	parking       syscall.RawConn
+	maySleep      sleepFunc
+	attemptFunc   func(uintptr) bool // p.attempt, made once
+	ownThread     bool               // The loop is locked to its thread.
+	bell          bell
 
 	// Loop only.
 	armed  int64 // when the timerfd fires
@@ -34,10 +36,11 @@ type poller struct {
 // maxEvents bounds the I/O of one turn. The rest come first in the next.
 const maxEvents = 128
 
-const wakeSlot, timerSlot = -1, -2
+// timerSlot stands for the timerfd in an event.
+const timerSlot = -1
 
-func newPoller(maySleep sleepFunc) (*poller, error) {
-	p := &poller{eventfd: -1, timerfd: -1, armed: never, maySleep: maySleep}
+func newPoller(maySleep sleepFunc, ownThread bool) (*poller, error) {
+	p := &poller{timerfd: -1, armed: never, maySleep: maySleep, ownThread: ownThread}
 	p.attemptFunc = p.attempt
 	if err := p.open(); err != nil {
 		p.close()
@@ -58,16 +61,15 @@ func (p *poller) open() (err error) {
 	if err := p.bell.open(); err != nil {
 		return err
 	}
-	err = p.openSignal(&p.eventfd, wakeSlot, "eventfd", newEventfd)
+	timerfd, err := sys("timerfd_create", func() (int, error) {
+		return unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
+	})
 	if err != nil {
 		return err
 	}
-	return p.openSignal(&p.timerfd, timerSlot, "timerfd_create", func() (int, error) {
-		return unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC)
-	})
+	p.timerfd = timerfd // It is edge-triggered, so it never has to be read.
+	return p.control(unix.EPOLL_CTL_ADD, timerfd, token{slot: timerSlot}, unix.EPOLLIN|unix.EPOLLET)
 }
-
-func newEventfd() (int, error) { return unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC) }
 
 // handToGo puts fd in Go's poller. The file owns fd, even after an error.
 func handToGo(fd int) (*os.File, syscall.RawConn, error) {
@@ -82,22 +84,9 @@ func handToGo(fd int) (*os.File, syscall.RawConn, error) {
 	return file, parking, err
 }
 
-// openSignal adds a descriptor whose only job is to end a sleep. It is
-// edge-triggered, so it never has to be read.
-func (p *poller) openSignal(fd *int, slot int32, call string, create func() (int, error)) error {
-	created, err := sys(call, create)
-	if err != nil {
-		return err
-	}
-	*fd = created
-	return p.control(unix.EPOLL_CTL_ADD, created, token{slot: slot}, unix.EPOLLIN|unix.EPOLLET)
-}
-
 func (p *poller) close() {
-	for _, fd := range [...]int{p.eventfd, p.timerfd} {
-		if fd >= 0 {
-			closeFD(fd)
-		}
+	if p.timerfd >= 0 {
+		closeFD(p.timerfd)
 	}
 	p.file.Close()
 	p.bell.file.Close()
@@ -127,26 +116,31 @@ func (p *poller) control(op, fd int, t token, mask uint32) error {
 	return err
 }
 
-func (p *poller) wake() { signal(p.eventfd) }
-
-// signal cannot fail, since an eventfd holds 2^64 signals.
-func signal(eventfd int) {
-	var one [8]byte
-	binary.NativeEndian.PutUint64(one[:], 1)
-	sys("wake", func() (int, error) { return rawWrite(eventfd, one[:]) })
+// wake sets a read deadline that has passed, which makes the parked loop runnable with no
+// system call. Writing to an eventfd takes 1.6 times as long (benchmark: task).
+func (p *poller) wake() {
+	sysDo("wake", func() error { return p.file.SetReadDeadline(time.Unix(1, 0)) })
 }
 
 func (p *poller) wait() ([]event, error) {
-	if err := p.parking.Read(p.attemptFunc); err != nil {
+	switch err := p.parking.Read(p.attemptFunc); err {
+	case nil:
+	case os.ErrDeadlineExceeded:
+		// The scheduler runs a woken goroutine ahead of all others. The loop goes to the back
+		// of the queue, so that they can add to its work first (benchmark: writers). On a
+		// thread of its own it is late enough already.
+		if !p.ownThread {
+			runtime.Gosched()
+		}
+		return nil, p.file.SetReadDeadline(time.Time{})
+	default:
 		return nil, err
 	}
 	events := p.events[:0]
 	for _, ev := range p.raw[:p.n] {
-		switch ev.Fd {
-		case wakeSlot:
-		case timerSlot:
+		if ev.Fd == timerSlot {
 			p.armed = never
-		default:
+		} else {
 			ready := readiness(ev.Events, unix.EPOLLIN, unix.EPOLLOUT, unix.EPOLLHUP, unix.EPOLLERR)
 			events = append(events, event{token{ev.Fd, ev.Pad}, ready})
 		}
@@ -183,7 +177,7 @@ type bell struct {
 }
 
 func (b *bell) open() error {
-	fd, err := sys("eventfd", newEventfd)
+	fd, err := sys("eventfd", func() (int, error) { return unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC) })
 	if err != nil {
 		return err
 	}
@@ -191,7 +185,9 @@ func (b *bell) open() error {
 	b.ring = func(uintptr) bool {
 		rung = !rung
 		if rung {
-			signal(fd)
+			var one [8]byte
+			binary.NativeEndian.PutUint64(one[:], 1)
+			sys("wake", func() (int, error) { return rawWrite(fd, one[:]) }) // An eventfd holds 2^64 signals.
 		}
 		return !rung
 	}

@@ -29,7 +29,7 @@ type poller struct {
 	events []event
 }
 
-func newPoller(maySleep sleepFunc) (*poller, error) {
+func newPoller(maySleep sleepFunc, _ bool) (*poller, error) {
 	p := &poller{maySleep: maySleep, watched: make(map[int]event)}
 	err := sysDo("pipe", func() error {
 		return newFDs(p.pipe[:], func() error { return unix.Pipe(p.pipe[:]) })

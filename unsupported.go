@@ -18,7 +18,7 @@ const optionsAreInherited, faultsEnabled = false, false
 
 type poller struct{}
 
-func newPoller(sleepFunc) (*poller, error)              { return nil, errors.ErrUnsupported }
+func newPoller(sleepFunc, bool) (*poller, error)        { return nil, errors.ErrUnsupported }
 func (*poller) update(int, token, Events, Events) error { return errors.ErrUnsupported }
 func (*poller) wait() ([]event, error)                  { return nil, errors.ErrUnsupported }
 func (*poller) wake()                                   {}

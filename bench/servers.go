@@ -127,7 +127,7 @@ func (b *bench) ready(t *table) error {
 func (b *bench) launch(t *table, srv server, s scenario, env ...string) (*process, error) {
 	loops, serverCores, loadCores := max(s.loops, 1), b.cores.server, b.cores.load
 	if s.unpinned {
-		loops, serverCores, loadCores = 0, b.cores.all, b.cores.all
+		loops, serverCores, loadCores = s.loops, b.cores.all, b.cores.all
 	}
 	if !s.unpinned || s.mode == serve.Busy {
 		env = append(env, "GOMAXPROCS=2")

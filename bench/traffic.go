@@ -19,7 +19,7 @@ type scenario struct {
 	mode     string
 	against  []string // who takes part beside reactor
 	also     []server // and those that only this scenario has; one named reactor replaces all the usual ones
-	loops    int      // for reactor, if more than one
+	loops    int      // if not 0, in place of one, or of the library's own number when unpinned
 	unpinned bool     // every core for everyone, and each library's own number of loops
 }
 

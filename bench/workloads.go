@@ -123,9 +123,9 @@ var basicWorkloads = []workload{{
 		{metric: nanos("between loops"), against: "gnet"}, {metric: nanos("streamed"), against: "gnet"},
 	},
 }, {
-	name: "inloop", about: "InLoop from a stack 20 calls deep: on another goroutine while the loop is busy, on the loop, and on a loop with WithLockOSThread",
+	name: "inloop", about: "InLoop from a stack 20 calls deep: on another goroutine while the loop is busy or asleep, on the loop, and on a loop with WithLockOSThread",
 	run:     program{unpinned: true}.run,
-	metrics: []metric{nanos("off the loop"), nanos("on the loop"), nanos("on a locked loop")},
+	metrics: []metric{nanos("off the loop"), nanos("off a sleeping loop"), nanos("on the loop"), nanos("on a locked loop")},
 	compare: []comparison{{metric: nanos("off the loop")}, {metric: nanos("on the loop")}, {metric: nanos("on a locked loop")}},
 }, {
 	name: "timers", label: "1,000,000 timers",
@@ -183,6 +183,11 @@ var basicWorkloads = []workload{{
 	run:     scenario{Config: churn, mode: serve.Echo, against: peers, unpinned: true}.traffic,
 	metrics: trafficMetrics,
 	compare: []comparison{{metric: cpu, headline: true}, {metric: rate}},
+}, {
+	name: "spare-core", about: "One loop that is kept busy while another core is mostly idle: 64 connections, whose messages each take " + serve.WorkTime.String(),
+	run:     scenario{Config: load.Config{Conns: 64, Size: 512, Sleepy: true}, mode: serve.Busy, against: onlyNet, loops: 1, unpinned: true}.traffic,
+	metrics: trafficMetrics,
+	compare: []comparison{{metric: cpu}},
 }, {
 	name: "wakeup",
 	about: "A bystander goroutine's delay in waking from a sleep of 1 ms and from a read of a pipe, and the length of a collection, " +

@@ -16,7 +16,10 @@ func main() {
 	micro.Main(map[string]func() micro.Values{"reactor": func() micro.Values {
 		on, off := measure()
 		locked, _ := measure(reactor.WithLockOSThread())
-		return micro.Values{"off the loop": off, "on the loop": on, "on a locked loop": locked}
+		idle := serve.Must(reactor.New(reactor.WithLoops(0))).BaseLoop()
+		time.Sleep(time.Millisecond) // for it to fall asleep
+		asleep := ask(idle, false, depth)
+		return micro.Values{"off the loop": off, "off a sleeping loop": asleep, "on the loop": on, "on a locked loop": locked}
 	}})
 }
 
