@@ -36,29 +36,19 @@ func (l *Loop) queue(f func()) error {
 		return net.ErrClosed
 	}
 	l.tasks.push(f)
-	l.counters.tasks.Add(1)
 	l.wake()
 	return nil
 }
-
-// Taking several tasks at once leaves the lock to those who queue them.
-const tasksAtOnce = 64
 
 // runTasks runs the tasks that were queued before it began, and returns how many.
 func (l *Loop) runTasks() int {
 	l.mu.Lock()
 	total := min(l.tasks.len(), turnBudget)
-	for left := total; left > 0; left -= tasksAtOnce {
-		tasks := make([]func(), min(left, tasksAtOnce), tasksAtOnce)
-		for i := range tasks {
-			tasks[i] = l.tasks.pop()
-		}
+	for range total {
+		task := l.tasks.pop()
 		l.mu.Unlock()
-		for _, task := range tasks {
-			l.counters.tasks.Add(-1)
-			l.callback(nil, task)
-			l.pace()
-		}
+		l.callback(nil, task)
+		l.pace()
 		l.mu.Lock()
 	}
 	l.mu.Unlock()

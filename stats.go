@@ -39,7 +39,7 @@ type Stats struct {
 }
 
 type counters struct {
-	conns, tasks                atomic.Int64
+	conns                       atomic.Int64
 	accepted, bytesIn, bytesOut atomic.Int64
 
 	closedClean, closedNetwork, closedTimeout atomic.Int64
@@ -72,6 +72,7 @@ func (l *Loop) Stats() (s Stats) {
 
 func (s *Stats) add(l *Loop) {
 	l.mu.Lock()
+	s.Tasks += int64(l.tasks.len())
 	s.Timers += int64(l.wheel.count)
 	s.Busy += time.Duration(l.busy)
 	if l.busyFrom != 0 {
@@ -82,7 +83,6 @@ func (s *Stats) add(l *Loop) {
 	s.Conns += c.conns.Load()
 	s.Queued += l.account.queued.Load()
 	s.Memory += l.account.memory.Load()
-	s.Tasks += c.tasks.Load()
 	s.Accepted += c.accepted.Load()
 	s.BytesIn += c.bytesIn.Load()
 	s.BytesOut += c.bytesOut.Load()
