@@ -86,6 +86,8 @@ func TestShortInterruptedAndRefusedIOLosesNothing(t *testing.T) {
 
 func TestRandomOperationsOnRoughIO(t *testing.T) {
 	roughenIO(t)
+	falseRefusals.Store(true)
+	defer falseRefusals.Store(false)
 	runScenarios(t)
 }
 

@@ -122,10 +122,14 @@ func (s *scenario) startNeighbour() <-chan error {
 	return done
 }
 
+// falseRefusals is set while system calls may give EAGAIN for no reason. The end of a Pipe
+// would then wait for ever, since only its peer can wake it.
+var falseRefusals atomic.Bool
+
 // open makes the connection, and returns the peer's end.
 func (s *scenario) open() (raw net.Conn, err error) {
 	network, address := "tcp", loopback
-	if s.bubbled || s.roll(8) == 0 {
+	if s.bubbled || s.roll(8) == 0 && !falseRefusals.Load() {
 		network = "pipe"
 	} else if s.roll(4) == 0 {
 		dir := must(os.MkdirTemp("", "reactor"))
