@@ -3,6 +3,7 @@
 package reactor_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"fmt"
@@ -123,6 +124,21 @@ func TestWhatCameBehindTheHeaderIsReadOrAdoptedInOrder(t *testing.T) {
 	ours = accept(t, ln)
 	ours.Close()
 	wantErr(t, errOf(ours.Read(make([]byte, 1))), net.ErrClosed)
+}
+
+func TestRecordsThatCameWithTheHandshakeMoveOffTheLoopAndBack(t *testing.T) {
+	r := newReactor(t)
+	ln := publicListener(t, r, reactor.WithTLS(serverTLS()))
+	raw, held := dial(t, ln.Addr()), new(bytes.Buffer)
+	wire := &tap{Conn: raw}
+	wire.write = func(hello []byte) (int, error) { wire.write = held.Write; return raw.Write(hello) }
+	p := peer{t, wire}.secure(clientTLS())
+	must(p.Write(noise(30 * KiB)))
+	must(held.WriteTo(raw)) // The loop reads far more than crypto/tls takes for the handshake.
+
+	ours := accept(t, ln)
+	must(r.NextLoop().Adopt(ours.Conn, use(echoHandler), reactor.WithInput(ours.read(100))))
+	sameBytes(t, p.read(30*KiB), noise(30*KiB))
 }
 
 func TestAConnectionKeepsItsAddressesAndItsPlaceWhereverItIs(t *testing.T) {
