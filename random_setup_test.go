@@ -68,7 +68,7 @@ func (s *scenario) newReactor(opts ...reactor.Option) *reactor.Reactor {
 
 // pair returns the ends of a Pipe or, outside a bubble, perhaps of a plain Unix socket.
 func (s *scenario) pair() (a, b net.Conn) {
-	if !s.bubbled && s.roll(2) == 0 {
+	if !s.bubbled && (s.roll(2) == 0 || falseRefusals.Load()) {
 		return socketPair()
 	}
 	a, b, err := reactor.Pipe()
