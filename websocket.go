@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"errors"
 	"sync"
+	"time"
 	"unicode/utf8"
+	"unique"
 )
 
 // This file is a WebSocket's public face, and how messages are written. The WebSocket
@@ -15,17 +17,27 @@ import (
 // makes one. Its methods are safe from any goroutine, and none blocks.
 type WebSocket struct {
 	// Fixed.
-	c           *Conn
-	subprotocol string
-	compress    bool // The client has agreed to permessage-deflate.
+	c     *Conn
+	terms unique.Handle[webSocketTerms]
 
-	// Loop only.
-	handler   WebSocketHandler
-	reader    messageReader
-	inflater  *inflater    // nil unless a message is being inflated
-	pongs     *pongBacklog // nil unless the client has pinged a congested connection
-	peerClose *CloseError  // the client's close frame, once it has come
-	heartbeat heartbeat
+	// Loop only. An idle subscriber holds all this, so it is kept small.
+	onMessage  func(*WebSocket, Message) error
+	onDrain    func(*WebSocket) error
+	onClose    func(*WebSocket, error)
+	reader     messageReader
+	peerClosed bool         // The client's close frame has come.
+	inflater   *inflater    // nil unless a message is being inflated
+	pongs      *pongBacklog // nil unless the client has pinged a congested connection
+	heartbeat  heartbeat
+}
+
+// webSocketTerms are what the options and the handshake have settled. WebSockets with the
+// same terms share one copy.
+type webSocketTerms struct {
+	subprotocol  string
+	compress     bool // The client has agreed to permessage-deflate.
+	messageLimit int
+	heartbeat    time.Duration // 0 if there is none
 }
 
 // A WebSocketHandler is a WebSocket's callbacks. Any may be nil. As with a [Handler],
@@ -95,7 +107,7 @@ func (m Message) check() error {
 func (ws *WebSocket) Conn() *Conn { return ws.c }
 
 // Subprotocol returns the subprotocol that was agreed, or "". See [WithSubprotocols].
-func (ws *WebSocket) Subprotocol() string { return ws.subprotocol }
+func (ws *WebSocket) Subprotocol() string { return ws.terms.Value().subprotocol }
 
 // Write sends m as [Conn.Write] would: whole, in order, without blocking and without
 // keeping m.Data. Text that is not UTF-8 is an error, and nothing is sent. Once a close
@@ -104,7 +116,7 @@ func (ws *WebSocket) Write(m Message) error {
 	if err := m.check(); err != nil {
 		return opError("Write", err)
 	}
-	if ws.compress && len(m.Data) >= smallestCompressed {
+	if len(m.Data) >= smallestCompressed && ws.terms.Value().compress {
 		d := deflaters.Get().(*deflater)
 		defer deflaters.Put(d)
 		if frame := d.frame(m); frame != nil {
@@ -176,31 +188,32 @@ const largestPooled = 2 << 20
 
 // start takes the user's callbacks, and returns the ones for the connection.
 func (ws *WebSocket) start(h WebSocketHandler) Handler {
-	ws.handler = h
+	ws.onMessage, ws.onDrain, ws.onClose = h.OnMessage, h.OnDrain, h.OnClose
 	ws.startHeartbeat()
-	forConn := Handler{OnData: ws.onData, OnEOF: endWithoutCloseFrame, OnDrain: ws.onDrain, OnClose: ws.onClose}
-	if h.OnShutdown != nil {
-		forConn.OnShutdown = func(*Conn) error { return ws.handler.OnShutdown(ws) }
+	forConn := Handler{OnData: ws.handleData, OnEOF: endWithoutCloseFrame, OnDrain: ws.handleDrain, OnClose: ws.handleClose}
+	if onShutdown := h.OnShutdown; onShutdown != nil {
+		forConn.OnShutdown = func(*Conn) error { return onShutdown(ws) }
 	}
 	return forConn
 }
 
-func (ws *WebSocket) onDrain(*Conn) error {
+func (ws *WebSocket) handleDrain(*Conn) error {
 	ws.sendOwedPong()
-	if ws.handler.OnDrain == nil {
+	if ws.onDrain == nil {
 		return nil
 	}
-	return ws.handler.OnDrain(ws)
+	return ws.onDrain(ws)
 }
 
-func (ws *WebSocket) onClose(_ *Conn, err error) {
+func (ws *WebSocket) handleClose(_ *Conn, err error) {
 	ws.stopHeartbeat()
 	ws.releaseInflater()
-	if ws.peerClose != nil { // A client that has said goodbye may hang up without waiting for ours.
-		err = ws.peerClose.unlessNormal()
+	if ws.peerClosed { // A client that has said goodbye may hang up without waiting for our answer.
+		frame, _ := errors.AsType[*CloseError](err)
+		err = frame.unlessNormal()
 	}
-	onClose := ws.handler.OnClose
-	ws.handler, ws.pongs = WebSocketHandler{}, nil
+	onClose := ws.onClose
+	ws.onMessage, ws.onDrain, ws.onClose, ws.pongs = nil, nil, nil, nil
 	if onClose != nil {
 		onClose(ws, err)
 	}

@@ -46,7 +46,7 @@ func (e *CloseError) Error() string {
 
 // unlessNormal returns what OnClose gets after this close frame.
 func (e *CloseError) unlessNormal() error {
-	if e.Code == closeNormal || e.Code == closeGoingAway {
+	if e == nil || e.Code == closeNormal || e.Code == closeGoingAway {
 		return nil
 	}
 	return e

@@ -16,11 +16,11 @@ import (
 // returns a line for each message and control frame, and for the error that ended them.
 func readInPieces(t *testing.T, input []byte, step int) (events []string) {
 	const limit = 300
-	r, in := messageReader{limit: limit}, new(Buffer)
+	r, in := new(messageReader), new(Buffer)
 	for piece := range slices.Chunk(input, step) {
 		in.Write(piece)
 		for {
-			op, payload, err := r.readFrame(in, true)
+			op, payload, err := r.readFrame(in, &webSocketTerms{compress: true, messageLimit: limit})
 			if err == errWouldBlock {
 				break
 			}
@@ -45,8 +45,7 @@ func readInPieces(t *testing.T, input []byte, step int) (events []string) {
 				r.endMessage(in)
 			}
 		}
-		in.cut(r.size, r.next)
-		r.next = r.size
+		r.cutGap(in)
 		if most := deflatedLimit(limit) + maxClientHeader + maxShortLength; in.Len() > most {
 			t.Fatalf("%d bytes are held, want at most %d", in.Len(), most)
 		}
@@ -133,8 +132,8 @@ func FuzzWebSocketHandshake(f *testing.F) {
 		if origin := strings.ToLower(r.Header.Get("Origin")); origin != "" && !strings.Contains(origin, "app.test") && !strings.Contains(origin, "pages.test") {
 			t.Fatalf("the origin %q was let in", origin)
 		}
-		var ws WebSocket
-		rest := bufio.NewReader(bytes.NewReader(ws.negotiate(cfg, r, nil)))
+		terms, answer := cfg.negotiate(r, nil)
+		rest := bufio.NewReader(bytes.NewReader(answer))
 		response, err := http.ReadResponse(rest, r)
 		if err != nil || response.StatusCode != http.StatusSwitchingProtocols || rest.Buffered() > 0 {
 			t.Fatalf("the response is %v with %d more bytes, and the error %v", response, rest.Buffered(), err)
@@ -144,8 +143,8 @@ func FuzzWebSocketHandshake(f *testing.F) {
 				t.Fatalf("%q was chosen, but not offered", chosen)
 			}
 		}
-		if agreed := response.Header.Get("Sec-WebSocket-Extensions") != ""; agreed != ws.compress {
-			t.Fatalf("the response says that compression is %v, and the WebSocket %v", agreed, ws.compress)
+		if agreed := response.Header.Get("Sec-WebSocket-Extensions") != ""; agreed != terms.compress {
+			t.Fatalf("the response says that compression is %v, and the WebSocket %v", agreed, terms.compress)
 		}
 	})
 }

@@ -11,10 +11,9 @@ var ErrHeartbeat = timeoutError("heartbeat")
 // A heartbeat has one timer. A message only notes the time, and the timer works out
 // whether the client has really been silent. Only the loop uses it.
 type heartbeat struct {
-	timer  Timer
-	period time.Duration // 0 if there is no heartbeat
-	since  int64         // when the client was last heard; after a ping, its last sign of life
-	probe  *probe        // nil unless a ping is unanswered
+	timer Timer
+	since int64  // when the client was last heard; after a ping, its last sign of life
+	probe *probe // nil unless a ping is unanswered
 }
 
 // A probe follows a ping on its way to the client, which may be behind much other output.
@@ -29,16 +28,16 @@ type probe struct {
 const looksPerPeriod = 4
 
 func (ws *WebSocket) startHeartbeat() {
-	if hb := &ws.heartbeat; hb.period > 0 {
-		hb.timer = ws.c.Loop().plainTimers.idle(ws.beat)
-		hb.timer.Reset(hb.period)
+	if period := ws.terms.Value().heartbeat; period > 0 {
+		ws.heartbeat.timer = ws.c.Loop().plainTimers.idle(ws.beat)
+		ws.heartbeat.timer.Reset(period)
 		ws.noteHeard()
 	}
 }
 
 func (ws *WebSocket) stopHeartbeat() {
-	if hb := &ws.heartbeat; hb.period > 0 {
-		hb.timer.Stop()
+	if ws.terms.Value().heartbeat > 0 {
+		ws.heartbeat.timer.Stop()
 	}
 }
 
@@ -46,8 +45,8 @@ func (ws *WebSocket) noteHeard() { ws.heartbeat.since, ws.heartbeat.probe = ws.c
 
 // beat is the timer's function.
 func (ws *WebSocket) beat() {
-	hb, now := &ws.heartbeat, ws.c.Loop().now
-	left := func() time.Duration { return hb.period - time.Duration(now-hb.since) }
+	hb, period, now := &ws.heartbeat, ws.terms.Value().heartbeat, ws.c.Loop().now
+	left := func() time.Duration { return period - time.Duration(now-hb.since) }
 	if hb.probe != nil && left() <= 0 {
 		ws.c.readNow() // A loop that is behind may not have seen the answer yet.
 	}
@@ -62,9 +61,9 @@ func (ws *WebSocket) beat() {
 		hb.timer.Reset(left())
 	case hb.probe == nil:
 		ws.ping(now)
-		hb.timer.Reset(hb.period / looksPerPeriod)
+		hb.timer.Reset(period / looksPerPeriod)
 	case left() > 0:
-		hb.timer.Reset(min(left(), hb.period/looksPerPeriod))
+		hb.timer.Reset(min(left(), period/looksPerPeriod))
 	default:
 		ws.c.Abort(ErrHeartbeat)
 	}

@@ -33,7 +33,7 @@ func (ws *WebSocket) inflateMessage(m Message) (err error) {
 	if ws.inflater == nil {
 		ws.inflater = inflaters.Get().(*inflater)
 	}
-	if m.Data, err = ws.inflater.step(m.Data, ws.reader.limit); err == errWouldBlock {
+	if m.Data, err = ws.inflater.step(m.Data, ws.terms.Value().messageLimit); err == errWouldBlock {
 		ws.c.setDecodedInput(cap(ws.inflater.out))
 		return nil
 	}

@@ -11,8 +11,7 @@ package reactor
 //
 // The gap in the middle is cut out before OnData returns, so it cannot grow.
 type messageReader struct {
-	limit      int // of WithMessageLimit
-	size, next int
+	size, next int32 // The largest message limit leaves room to spare.
 
 	// The message under way.
 	op         opcode // opContinuation if there is none
@@ -22,14 +21,14 @@ type messageReader struct {
 	// The frame under way.
 	final bool
 	key   maskKey
-	owed  int // bytes of payload that have yet to arrive
+	owed  int32 // bytes of payload that have yet to arrive
 }
 
-func (ws *WebSocket) onData(c *Conn, in *Buffer) error {
+func (ws *WebSocket) handleData(c *Conn, in *Buffer) error {
 	ws.noteHeard()
-	r := &ws.reader
+	r, terms := &ws.reader, ws.terms.Value()
 	for count := 1; ; count++ {
-		op, payload, err := r.readFrame(in, ws.compress)
+		op, payload, err := r.readFrame(in, &terms)
 		if err == errWouldBlock {
 			break
 		}
@@ -42,12 +41,11 @@ func (ws *WebSocket) onData(c *Conn, in *Buffer) error {
 		if r.compressed {
 			count = 0 // Inflating is slow, so nextFrame is to look at the clock now.
 		}
-		if r.next == in.Len() && ws.inflater == nil || !c.nextFrame(in, count) {
+		if int(r.next) == in.Len() && ws.inflater == nil || !c.nextFrame(in, count) {
 			break
 		}
 	}
-	in.cut(r.size, r.next)
-	r.next = r.size
+	r.cutGap(in)
 	return nil
 }
 
@@ -66,24 +64,26 @@ func (ws *WebSocket) handleFrame(op opcode, payload []byte, in *Buffer) (err err
 	case opPing:
 		ws.answerPing(payload)
 	case opClose:
-		if ws.peerClose, err = parseClose(payload); err == nil {
-			return ws.peerClose // The answer repeats the client's code.
+		frame, err := parseClose(payload)
+		if ws.peerClosed = err == nil; ws.peerClosed {
+			return frame // The answer repeats the client's code.
 		}
+		return err
 	}
 	return err
 }
 
 func (ws *WebSocket) deliver(m Message) error {
-	if ws.handler.OnMessage == nil {
+	if ws.onMessage == nil {
 		return nil
 	}
-	return ws.handler.OnMessage(ws, m)
+	return ws.onMessage(ws, m)
 }
 
 // readFrame reads to the end of the next frame, or returns errWouldBlock if that has not
 // arrived. It returns a control frame's payload, a whole message if the frame ends one,
 // and otherwise opContinuation. It returns a message again until endMessage is called.
-func (r *messageReader) readFrame(in *Buffer, mayInflate bool) (op opcode, payload []byte, err error) {
+func (r *messageReader) readFrame(in *Buffer, terms *webSocketTerms) (op opcode, payload []byte, err error) {
 	if r.owed == 0 && !r.final {
 		rest := in.Bytes()[r.next:]
 		h, headerSize, err := parseHeader(rest)
@@ -98,7 +98,7 @@ func (r *messageReader) readFrame(in *Buffer, mayInflate bool) (op opcode, paylo
 			r.skip(in, headerSize+len(payload))
 			return h.op, payload, nil
 		}
-		if err := r.beginFrame(h, mayInflate); err != nil {
+		if err := r.beginFrame(h, terms); err != nil {
 			return 0, nil, err
 		}
 		r.skip(in, headerSize)
@@ -112,8 +112,13 @@ func (r *messageReader) readFrame(in *Buffer, mayInflate bool) (op opcode, paylo
 	return r.op, in.Bytes()[:r.size:r.size], nil
 }
 
+func (r *messageReader) cutGap(in *Buffer) {
+	in.cut(int(r.size), int(r.next))
+	r.next = r.size
+}
+
 func (r *messageReader) endMessage(in *Buffer) {
-	in.Discard(r.next)
+	in.Discard(int(r.next))
 	r.op, r.final, r.size, r.next = opContinuation, false, 0, 0
 }
 
@@ -122,14 +127,14 @@ func (r *messageReader) skip(in *Buffer, n int) {
 	if r.size == 0 {
 		in.Discard(n)
 	} else {
-		r.next += n
+		r.next += int32(n)
 	}
 }
 
 // beginFrame checks a data frame's header against the frames before it.
-func (r *messageReader) beginFrame(h frameHeader, mayInflate bool) error {
+func (r *messageReader) beginFrame(h frameHeader, terms *webSocketTerms) error {
 	switch {
-	case h.compressed && !mayInflate:
+	case h.compressed && !terms.compress:
 		return protocolError("a reserved bit is set")
 	case h.op == opContinuation && r.op == opContinuation:
 		return protocolError("a continuation frame has no message to continue")
@@ -138,21 +143,22 @@ func (r *messageReader) beginFrame(h frameHeader, mayInflate bool) error {
 	case h.op != opContinuation:
 		r.op, r.compressed, r.text = h.op, h.compressed, textWhole
 	}
-	limit := r.limit
+	limit := terms.messageLimit
 	if r.compressed {
 		limit = deflatedLimit(limit)
 	}
-	if h.length > int64(limit-r.size) {
-		return tooBig(r.limit)
+	if h.length > int64(limit)-int64(r.size) {
+		return tooBig(terms.messageLimit)
 	}
-	r.final, r.key, r.owed = h.final, h.key, int(h.length)
+	r.final, r.key, r.owed = h.final, h.key, int32(h.length)
 	return nil
 }
 
 // readPayload adds what has arrived of the frame's payload to the message. It returns
 // errWouldBlock if more is to come.
 func (r *messageReader) readPayload(input []byte) error {
-	fresh := input[r.next:][:min(r.owed, len(input)-r.next)]
+	n := min(r.owed, int32(len(input))-r.next)
+	fresh := input[r.next:][:n]
 	ascii := r.key.unmask(fresh)
 	if r.op == opText && !r.compressed && (!ascii || r.text != textWhole) {
 		if r.text = r.text.after(fresh); r.text == textBad {
@@ -162,7 +168,7 @@ func (r *messageReader) readPayload(input []byte) error {
 	if r.next != r.size {
 		copy(input[r.size:], fresh)
 	}
-	r.size, r.next, r.owed = r.size+len(fresh), r.next+len(fresh), r.owed-len(fresh)
+	r.size, r.next, r.owed = r.size+n, r.next+n, r.owed-n
 	if r.owed > 0 {
 		return errWouldBlock
 	}

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"time"
+	"unique"
 )
 
 // This file is the opening handshake, from section 4.2 of RFC 6455.
@@ -55,8 +56,8 @@ func (l *Loop) upgrade(w http.ResponseWriter, r *http.Request, setup func(*WebSo
 		http.Error(w, reason, status)
 		return nil, errors.New(reason)
 	}
-	ws := &WebSocket{reader: messageReader{limit: cfg.messageLimit}, heartbeat: heartbeat{period: cfg.heartbeat}}
-	response := ws.negotiate(cfg, r, w.Header())
+	terms, response := cfg.negotiate(r, w.Header())
+	ws := &WebSocket{terms: unique.Make(terms)}
 
 	nc, rw, err := http.NewResponseController(w).Hijack()
 	if err != nil {
@@ -78,7 +79,7 @@ func (ws *WebSocket) adopt(l *Loop, nc net.Conn, response []byte, setup func(*We
 	bind := func(c *Conn) {
 		once.Do(func() {
 			ws.c, respond = c, c.holdOutput()
-			if ws.compress {
+			if ws.terms.Value().compress {
 				c.preferVariant()
 			}
 		})
@@ -148,7 +149,8 @@ var ownHeaders = map[string]bool{
 }
 
 // negotiate chooses the subprotocol and compression, and returns the 101 response.
-func (ws *WebSocket) negotiate(cfg *webSocketConfig, r *http.Request, extra http.Header) []byte {
+func (cfg *webSocketConfig) negotiate(r *http.Request, extra http.Header) (webSocketTerms, []byte) {
+	terms := webSocketTerms{messageLimit: cfg.messageLimit, heartbeat: cfg.heartbeat}
 	const guid = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 	accept := sha1.Sum([]byte(r.Header.Get("Sec-Websocket-Key") + guid))
 	response := bytes.NewBuffer(make([]byte, 0, 256))
@@ -156,16 +158,16 @@ func (ws *WebSocket) negotiate(cfg *webSocketConfig, r *http.Request, extra http
 	fmt.Fprintf(response, "Sec-WebSocket-Accept: %s\r\n", base64.StdEncoding.EncodeToString(accept[:]))
 
 	ours := slices.Concat(cfg.subprotocols, extra.Values("Sec-Websocket-Protocol"))
-	if ws.subprotocol = firstOffered(ours, r.Header.Values("Sec-Websocket-Protocol")); ws.subprotocol != "" {
-		fmt.Fprintf(response, "Sec-WebSocket-Protocol: %s\r\n", ws.subprotocol)
+	if terms.subprotocol = firstOffered(ours, r.Header.Values("Sec-Websocket-Protocol")); terms.subprotocol != "" {
+		fmt.Fprintf(response, "Sec-WebSocket-Protocol: %s\r\n", terms.subprotocol)
 	}
 	if answer := acceptDeflate(r.Header.Values("Sec-Websocket-Extensions")); cfg.compress && answer != "" {
-		ws.compress = true
+		terms.compress = true
 		fmt.Fprintf(response, "Sec-WebSocket-Extensions: %s\r\n", answer)
 	}
 	extra.WriteSubset(response, ownHeaders)
 	response.WriteString("\r\n")
-	return response.Bytes()
+	return terms, response.Bytes()
 }
 
 // firstOffered returns the first of names that a header's lines list, or "".
