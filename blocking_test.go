@@ -323,6 +323,27 @@ func TestTheReaderWorksOnlyWhileServeRuns(t *testing.T) {
 	})
 }
 
+func TestAGoroutineThatServeLeavesReadingGetsAnError(t *testing.T) {
+	if reactor.RaceEnabled {
+		t.Skip("the race detector rightly reports this mistake")
+	}
+	synctest.Test(t, func(t *testing.T) {
+		var stray <-chan error
+		p, _ := servePipes(t, blocking(func(ctx context.Context, c *reactor.Conn, r *bufio.Reader) error {
+			err := serveLine(ctx, c, r)
+			if stray == nil {
+				stray = async(func() error { return errOf(r.ReadByte()) })
+				time.Sleep(time.Second)
+			}
+			return err
+		})).connect()
+		p.ping()
+		pass(time.Second)
+		wantErrText(t, await(t, stray), "after serve returned")
+		p.ping()
+	})
+}
+
 func TestTheReadTimeoutRunsWhileServeWaitsForInput(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := servePipes(t, blocking(func(ctx context.Context, c *reactor.Conn, r *bufio.Reader) error {
