@@ -10,28 +10,28 @@ import (
 	"time"
 )
 
-// An Acceptor is a listening socket on a Reactor's base loop, which deals its
-// connections out to the serving loops.
+// An Acceptor is a listening socket on a Reactor's base loop. It distributes the connections
+// that it accepts among the serving loops.
 //
-// When accept fails, for want of descriptors say, the Acceptor logs that, leaves
-// clients waiting in the backlog and tries again shortly. It never gives up.
+// When accept fails, for example because descriptors have run out, the Acceptor logs the error,
+// leaves clients waiting in the backlog and tries again shortly. It never gives up.
 type Acceptor struct {
 	// Fixed.
 	ch       Channel
 	cfg      *socketConfig
 	addr     net.Addr
-	wildcard bool // The address is a wildcard, so each connection must ask for its own.
+	wildcard bool // The address is a wildcard, so each connection's local address must come from the kernel.
 
 	// mu guards what follows. It is held across accept, so that Close can close
 	// sock from any goroutine. Its holder may take a loop's lock.
 	mu       sync.Mutex
 	sock     socket // noSocket once closed
-	open     int    // connections
+	open     int    // how many accepted connections are still open
 	shared   bool   // Other code has had the socket, and may have changed its options or made it block.
 	paused   bool   // A Listener has too many connections waiting for Accept.
 	backoff  time.Duration
 	retry    *Timer // pending while backing off
-	path     string // of a Unix socket that is ours to remove
+	path     string // the Unix socket's path, if Close should remove it
 	pathInfo os.FileInfo
 
 	// Loop only.
@@ -45,7 +45,7 @@ type Acceptor struct {
 type heritage uint8
 
 const (
-	heritageUnknown heritage = iota // Linux hands them down, but gVisor does not.
+	heritageUnknown heritage = iota // Sockets inherit options on Linux, but not on gVisor.
 	heritageWhole
 	heritageNone
 )
@@ -112,8 +112,8 @@ func (a *Acceptor) File() (*os.File, error) {
 	return f, opError("File", err)
 }
 
-// Close stops accepting. The port is free when it returns; open connections live
-// on. It removes a Unix socket's path if Listen made it and it is still the same
+// Close stops accepting. The port is free when Close returns, and connections that are open
+// stay open. Close removes a Unix socket's path if Listen made it and it is still the same
 // file. A second Close returns net.ErrClosed.
 func (a *Acceptor) Close() error {
 	err := a.closeSocket()
@@ -258,8 +258,8 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	return err
 }
 
-// tune gives s the listener's options, unless it has inherited them. It reports whether other
-// code has had the listener, and so may have set options of its own.
+// tune sets the listener's options on s, unless s has inherited them. It reports whether other
+// code has had access to the listener, and so may have set other options.
 func (a *Acceptor) tune(s socket) (shared bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

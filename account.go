@@ -5,17 +5,17 @@ import (
 	"sync/atomic"
 )
 
-// An account is what the connections of one loop hold.
+// An account counts the memory that the connections of one loop hold.
 type account struct {
 	budget  *budget // fixed
 	queued  atomic.Int64
 	memory  atomic.Int64
-	inLogs  atomic.Int64 // how much of memory the feeds of groups keep alive
-	claimed atomic.Int64 // from the budget; a little more than memory
+	inLogs  atomic.Int64 // the part of memory that the feeds of groups keep alive
+	claimed atomic.Int64 // reserved from the budget; a little more than memory
 }
 
-// A budget is the memory of all the loops of a Reactor. Each claims it in steps,
-// so that they do not contend for one counter with every message.
+// A budget is the memory limit that all the loops of a Reactor share. Each loop reserves its
+// part in steps, so that the loops do not contend for one counter with every message.
 type budget struct {
 	// Fixed before any loop runs.
 	limit, step int64 // 0 if there is no limit
@@ -53,15 +53,16 @@ func (a *account) chargeLog(n int64) {
 	a.charge(n)
 }
 
-// enforce follows anything that may have added memory. The caller must hold no
-// Conn's lock.
+// enforce aborts connections if the limit is exceeded. Call it after anything that may have
+// added memory. The caller must hold no Conn's lock.
 func (b *budget) enforce() {
 	if b.exceeded() {
 		b.evict()
 	}
 }
 
-// exceeded looks at the accounts only when their claims are over the limit.
+// exceeded reports whether the limit is exceeded. It adds up the accounts only when their
+// reservations are over the limit.
 func (b *budget) exceeded() bool {
 	if b.claimed.Load() <= b.limit {
 		return false
@@ -70,7 +71,8 @@ func (b *budget) exceeded() bool {
 	return all > b.limit
 }
 
-// logsAreLarge reports whether publishers should wait, so as not to make logsAreTooLarge true.
+// logsAreLarge reports whether feeds take so much memory that publishers should wait. It
+// becomes true before logsAreTooLarge does.
 func (b *budget) logsAreLarge() bool {
 	if b.claimed.Load() <= b.limit/8 {
 		return false
@@ -79,8 +81,8 @@ func (b *budget) logsAreLarge() bool {
 	return inLogs > b.limit/8
 }
 
-// logsAreTooLarge reports whether publishers must empty their feeds. It comes after enforce,
-// which frees no memory of theirs.
+// logsAreTooLarge reports whether publishers must empty their feeds. Call it after enforce,
+// which aborts connections but does not empty feeds.
 func (b *budget) logsAreTooLarge() bool {
 	if b.claimed.Load() <= b.limit/4 {
 		return false

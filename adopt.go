@@ -9,15 +9,15 @@ import (
 	"slices"
 )
 
-// Adoptable returns a listener whose connections can move to a loop even after a
-// TLS handshake. With srv.ServeTLS(reactor.Adoptable(ln), …), net/http serves
-// HTTP/1 and HTTP/2 as ever, and a connection that a handler hijacks can be given
-// to [Loop.Adopt] with its TLS session. ln must accept TCP or Unix connections of
-// package net; others are passed on as they are, and cannot be adopted. For a public port,
-// which needs a connection limit or the PROXY protocol, use [Reactor.Listener].
+// Adoptable returns a listener whose connections can move to a loop even after a TLS handshake.
+// With srv.ServeTLS(reactor.Adoptable(ln), …), net/http serves HTTP/1 and HTTP/2 as usual, and
+// a connection that a handler hijacks can be given to [Loop.Adopt] with its TLS session. ln
+// must accept TCP or Unix connections of package net; others are passed on as they are, and
+// cannot be adopted. For a public port, which needs a connection limit or the PROXY protocol,
+// use [Reactor.Listener].
 //
-// Until it is adopted, a connection is a whole net.Conn, with deadlines,
-// CloseRead, CloseWrite, SyscallConn and sendfile.
+// Until it is adopted, a connection is a full net.Conn, with deadlines, CloseRead, CloseWrite,
+// SyscallConn and sendfile.
 func Adoptable(ln net.Listener) net.Listener { return adoptableListener{ln} }
 
 type adoptableListener struct{ net.Listener }
@@ -30,20 +30,25 @@ func (ln adoptableListener) Accept() (net.Conn, error) {
 	return nc, err
 }
 
-// Adopt moves a connection to the loop, after which it has no goroutine: one
-// hijacked from net/http, say. nc is a *net.TCPConn, a stream *net.UnixConn, a
-// connection from [Adoptable], [Reactor.Listener] or [Pipe], a *tls.Conn over one of those three whose
-// handshake is done, or one from [Conn.Detach]. Any other is refused, because a
-// wrapper holds bytes or state that its socket lacks.
+// Adopt moves a connection, such as one hijacked from net/http, to the loop. The connection
+// then needs no goroutine. nc must be one of these:
 //
-// Pass what was already read from nc with [WithInput]; what waits inside
-// crypto/tls comes along by itself. Deadlines do not. No other call on nc may be
-// under way.
+//   - a *net.TCPConn or a stream *net.UnixConn
+//   - a connection from [Adoptable], [Reactor.Listener] or [Pipe]
+//   - a *tls.Conn over a connection from one of those three, once its handshake is done
+//   - a connection from [Conn.Detach]
+//
+// Anything else is refused, because a wrapper can hold bytes or state that would not move with
+// the socket.
+//
+// Use [WithInput] to pass bytes that you have already read from nc. Input that is buffered
+// inside crypto/tls moves automatically. Deadlines that were set on nc are not kept. No other
+// call on nc may be under way.
 //
 // On success the Conn takes over the socket, and nc is closed. A *tls.Conn is taken over too:
-// do not use it again, not even to Close it, or the connection fails. On an error nc stays the
-// caller's, and no callback follows. Once Shutdown has begun the error is net.ErrClosed, so
-// first stop the http.Server or whatever else supplies connections.
+// do not use it again, not even to Close it, or the connection fails. On an error the caller
+// still owns nc, and no callback follows. Once Shutdown has begun the error is net.ErrClosed,
+// so first stop the http.Server or whatever else supplies connections.
 func (l *Loop) Adopt(nc net.Conn, setup func(*Conn) Handler, opts ...SocketOption) (*Conn, error) {
 	c, err := l.adopt(nc, setup, opts)
 	return c, opError("Adopt", err)

@@ -1,12 +1,12 @@
 package reactor
 
-// A batcher decides whether a small Write from a goroutine goes straight to the
-// kernel, or waits for the loop. A lone writer is best served by the first. When
-// many goroutines write to one connection, the loop can send for them all at once.
+// A batcher decides whether a small Write from a goroutine goes straight to the kernel, or is
+// queued for the loop. Sending at once is best for a lone writer. When many goroutines write to
+// one connection, queuing lets the loop send all their Writes in one system call.
 type batcher struct {
 	lastSend uint16 // in microseconds, which wrap around
 	score    uint8  // Writes wait for the loop while this is batchFrom or more.
-	gathered uint8  // how many have waited since the loop last sent
+	gathered uint8  // how many Writes have waited since the loop last sent
 }
 
 const (
@@ -32,14 +32,15 @@ func (b *batcher) waits() bool {
 	return false
 }
 
-// noteInput keeps requests that each wait for their reply from adding up.
+// noteInput lowers the score, so that a quick exchange of requests and replies does not start
+// batching.
 func (b *batcher) noteInput() {
 	if b.score > 0 && b.score < batchFrom {
 		b.score--
 	}
 }
 
-// noteVisit goes on batching for as long as that pays.
+// noteVisit keeps batching on while the batches are large enough to be worthwhile.
 func (b *batcher) noteVisit() {
 	switch {
 	case b.gathered == 0:

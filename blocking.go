@@ -13,30 +13,35 @@ import (
 )
 
 // Blocking returns an OnData for decoders that take a reader, such as encoding/gob or
-// http.ReadRequest. When input comes, serve runs on another goroutine. It reads one message
-// from r, which waits for the rest if need be, and answers with [Conn.Write] or a
-// [Conn.BlockingWriter]. It is called again while input waits, never twice at once. Then the
-// goroutine and r's buffer are given back, so an idle connection has neither.
+// http.ReadRequest. When input comes, serve runs on another goroutine. Each call of serve reads
+// one message from r, which blocks until the bytes arrive, and answers with [Conn.Write] or a
+// [Conn.BlockingWriter]. While more input is waiting, serve is called again, but never twice at
+// once. When the input runs out, the goroutine and r's buffer are released, so an idle
+// connection has neither.
 //
 // # The reader
 //
-// A connection has the same r in every call, so a decoder that has state, as gob's does, can
-// be made once and kept. But r works only while serve runs. What r has read ahead is the
-// connection's input again when serve returns. A decoder that reads ahead into a buffer of its
-// own, as json.Decoder does, hides that input: give it one message at a time.
+// A connection has the same r in every call, so a decoder that has state, as gob's does, can be
+// made once and kept. However, r can be read only while serve runs. When serve returns, the
+// bytes that r has read ahead go back to the connection's input. A decoder that reads ahead
+// into a buffer of its own, as json.Decoder does, hides those bytes from the connection, so
+// give such a decoder one message at a time.
 //
 // r gives io.EOF after the peer's last byte, and an error once c fails or is closing. The
 // socket is read only while serve waits in r and c is not paused or congested, and only then
-// does the read timeout run. So a message of any size can pass, whatever [WithInputLimit]
-// says. What the decoder keeps is yours to bound, with an io.LimitReader for example.
+// does the read timeout run. So a message of any size can pass, whatever [WithInputLimit] says.
+// You must limit the memory that the decoder uses, with an io.LimitReader for example.
 //
 // # Ending
 //
-// ctx is as for [Conn.Go]. If serve returns an error or panics, what it wrote is delivered
-// and the connection closes with that error. A serve that consumes nothing, and leaves the
-// handler in place, closes it with io.ErrNoProgress. OnEOF waits for serve, and so does the
-// Close that a nil OnShutdown stands for. Timers and the other callbacks do not wait, not
-// even OnClose, so guard any state that they share with serve.
+// ctx is cancelled in the same cases as the context of [Conn.Go]. If serve returns an error or
+// panics, what it wrote is delivered and the connection closes with that error. If serve
+// consumes nothing and does not replace the handler, the connection closes with
+// io.ErrNoProgress.
+//
+// OnEOF waits for serve to return. If OnShutdown is nil, Shutdown and Drain also wait for serve
+// before they close the connection. Timers and the other callbacks do not wait, not even
+// OnClose, so guard any state that they share with serve.
 //
 // # Changing the protocol
 //
@@ -74,7 +79,7 @@ var errNotServing = errors.New("reactor: Blocking's reader was used after serve 
 func (idleSource) Read([]byte) (int, error) { return 0, errNotServing }
 
 // A serveJob calls serve for as long as a connection has input for it. The job and the loop
-// take turns: input is paused except while the job is waiting for more.
+// alternate: input is paused except while the job is waiting for more.
 type serveJob struct {
 	// Fixed while the job is in use.
 	c     *Conn
@@ -84,7 +89,7 @@ type serveJob struct {
 	// Guarded by c.mu.
 	state   serveState
 	input   *segment      // a chunk that OnData has filled and r has yet to take, or nil
-	eof     bool          // The peer's last byte is behind that.
+	eof     bool          // The peer has finished sending, so no input follows that chunk.
 	taken   int64         // the bytes that r has taken
 	wake    chan struct{} // made by the first wait, since a channel cannot leave its synctest bubble
 	handler *Handler      // from SetHandler, for when serve returns
@@ -117,8 +122,8 @@ func (c *Conn) serveJob() *serveJob {
 
 func (c *Conn) serving() bool { return c.serveJob() != nil }
 
-// feedReader moves a chunk of input to the connection's job. If it had to make that job, it
-// returns it for the caller to start. It takes mu.
+// feedReader moves a chunk of input to the connection's job. If there was no job, feedReader
+// returns a new one for the caller to start. It takes mu.
 func (c *Conn) feedReader(in *Buffer, serve serveFunc) (started *serveJob) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -187,8 +192,9 @@ func (j *serveJob) finish(err error) {
 	}
 	j.state = serveFinished
 	c.setPause(pausedForServe, true)
-	// Once a connection is ending, most errors are its effects. But a Detach must not go ahead
-	// without the part of a message that serve has dropped.
+	// Once a connection is ending, most errors from serve are only effects of that, and are
+	// ignored. But an error must cancel a Detach, because serve may have dropped part of a
+	// message.
 	isEffect := c.stage >= failing || c.output >= outputClosing && errors.Is(err, net.ErrClosed)
 	if isPanic(err) || err != nil && !isEffect {
 		c.close(err)
@@ -239,8 +245,8 @@ func (j *serveJob) awaitInput() {
 
 func (j *serveJob) canRead() bool { return j.input != nil || j.eof || j.c.closing() }
 
-// settleReader comes before mu is released. It wakes a job that has something to read, and
-// ends one that has finished, unless a visit may be using the connection's input.
+// settleReader is called before mu is released. It wakes a job that has something to read, and
+// ends a job that has finished, unless a visit may be using the connection's input.
 func (c *Conn) settleReader() {
 	switch j := c.serveJob(); {
 	case j == nil:
@@ -253,7 +259,8 @@ func (c *Conn) settleReader() {
 	}
 }
 
-// end gives the connection back its input, and lets all that waited for serve go ahead.
+// end returns the unconsumed input to the connection, and applies a SetHandler or a shutdown
+// that waited for serve.
 func (j *serveJob) end() {
 	c, next := j.c, j.handler
 	if c.in = j.giveBack(c.in); c.output >= outputClosing || c.stage >= aborted {
@@ -316,9 +323,9 @@ func (j *serveJob) replaceHandlerLater(h Handler) {
 // isWaiting reports whether there is a job, and it is waiting for input.
 func (j *serveJob) isWaiting() bool { return j != nil && j.state == serveWaiting }
 
-// A connContext is the context of a connection's work. It makes the real one only when that
-// is needed, since that would more than double what an idle connection keeps for Blocking.
-// Its methods take mu.
+// A connContext is the context of a connection's work. It creates the real context only on
+// demand, because a real context would more than double the memory that Blocking keeps for an
+// idle connection. Its methods take mu.
 type connContext Conn
 
 func (x *connContext) real() context.Context {

@@ -7,16 +7,16 @@ import (
 	"slices"
 )
 
-// headroom is the space a Buffer keeps in front of its bytes for Prepend. It is
-// more than was promised, so that copies are aligned.
+// headroom is the space a Buffer keeps in front of its bytes for Prepend. It is more than the 8
+// bytes that Prepend promises, so that copies are aligned.
 const headroom = 32
 
 // A Buffer is a queue of bytes in one contiguous slice. The zero value is
 // ready to use. It is the one type here that is not safe for concurrent use.
 //
-// A slice that a method returns is a view, not a copy. It is valid until bytes
-// are next added to the Buffer and, for the Buffer handed to a callback, only
-// until that callback returns.
+// A slice that a method returns is a view, not a copy. It is valid until bytes are next added
+// to the Buffer. If the Buffer was passed to a callback, the slice also becomes invalid when
+// that callback returns.
 //
 // Lengths often come from the wire, so no argument makes Peek, Next or Discard
 // panic.
@@ -35,7 +35,8 @@ func (b *Buffer) Len() int { return len(b.buf) - b.r }
 // Cap returns the size of the Buffer's storage, which never shrinks.
 func (b *Buffer) Cap() int { return cap(b.buf) }
 
-// Available returns how many bytes fit behind the unread ones as they lie.
+// Available returns how many bytes can be written without moving the unread bytes or growing
+// the storage.
 func (b *Buffer) Available() int { return cap(b.buf) - len(b.buf) }
 
 // AvailableBuffer returns an empty slice of capacity Available, to append to
@@ -60,9 +61,9 @@ func (b *Buffer) Reset() {
 	b.scanned, b.promised = 0, 0
 }
 
-// Grow makes room for n more bytes. It panics if n is negative or too large to
-// allocate, so do not pass it a length from the wire. Room that OnData asks for
-// in its input is kept for the bytes to come, within the input limit.
+// Grow makes room for n more bytes. It panics if n is negative or too large to allocate, so do
+// not pass it a length from the wire. If OnData calls Grow on its input, the connection keeps
+// that room for later input, up to the input limit.
 func (b *Buffer) Grow(n int) {
 	if n < 0 {
 		panic("reactor.Buffer.Grow: negative count")
@@ -81,8 +82,9 @@ func (b *Buffer) makeRoom(n int) {
 	if n > math.MaxInt-headroom-unread {
 		panic(bytes.ErrTooLarge)
 	}
-	// Sliding no more bytes than were consumed keeps the cost O(1) a byte, and
-	// sliding only into plenty of room keeps it rare.
+	// The unread bytes move to the front only if at least as many were consumed, which keeps
+	// the cost O(1) for each byte. They also move only if that frees plenty of room, which
+	// keeps moves rare. Otherwise the storage grows.
 	need, to := headroom+unread+n, b.buf
 	if need > cap(to) || unread > 0 && (need > cap(to)/2 || unread > b.r-headroom) {
 		to = slices.Grow([]byte(nil), max(need, 2*cap(to), 64))
@@ -90,7 +92,7 @@ func (b *Buffer) makeRoom(n int) {
 	b.moveTo(to, headroom)
 }
 
-// moveTo makes to the storage, with the unread bytes at index at.
+// moveTo replaces the storage with the slice to, with the unread bytes at index at.
 func (b *Buffer) moveTo(to []byte, at int) {
 	room := b.room()
 	to = append(to[:at], b.buf[b.r:]...)
@@ -126,8 +128,8 @@ func (b *Buffer) WriteByte(c byte) error {
 	return nil
 }
 
-// Prepend puts p in front of the unread bytes: a header whose content depends
-// on them, say. Up to 8 bytes fit without moving anything.
+// Prepend puts p in front of the unread bytes, for example a header that holds their length. Up
+// to 8 bytes fit without moving anything.
 func (b *Buffer) Prepend(p []byte) {
 	if len(p) > b.r {
 		at := headroom + len(p)

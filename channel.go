@@ -2,8 +2,8 @@ package reactor
 
 import "net"
 
-// A Channel joins a descriptor to a loop: it holds the events of interest and
-// whom to tell. It never owns the descriptor.
+// A Channel registers a descriptor with a loop. It holds the events of interest, and the
+// callback for them. It never owns the descriptor.
 type Channel struct {
 	// Fixed once attached; a connection sets fd, under its own lock, before any interest.
 	loop  *Loop
@@ -26,15 +26,16 @@ type owner interface {
 	abort(cause error)   // close the Channel, now or on the next visit
 }
 
-// Watch has the loop call f while fd is ready for any of interest. That is
-// level-triggered: f comes again every turn until it reads, writes or changes
-// the interest. With no interest nothing is delivered; otherwise Hangup and
-// Failed come unasked; reading does not clear Hangup, so answer it with Close.
-// f may run before Watch returns.
+// Watch makes the loop call f while fd is ready for any of the events in interest. Watching is
+// level-triggered: f is called in every turn until it reads, writes or changes the interest.
+// While the interest is empty, no event is delivered. Otherwise Hangup and Failed are delivered
+// even if the interest lacks them. Reading does not clear Hangup, so close the Channel when
+// Hangup comes. f may run before Watch returns.
 //
-// fd should be a non-blocking socket, pipe or device, and stays the caller's: keep
-// its os.File from being collected. Close the Channel and then the descriptor,
-// both on the loop, or f may yet be called with a number that has been reused.
+// fd should be a non-blocking socket, pipe or device. The caller still owns fd, and must keep
+// its os.File from being garbage collected. Close the Channel first and then the descriptor,
+// both on the loop. Otherwise f may still be called after the descriptor's number has been
+// reused.
 func (l *Loop) Watch(fd int, interest Events, f func(ready Events)) (*Channel, error) {
 	if f == nil {
 		return nil, errNoFunc
@@ -111,9 +112,9 @@ func (ch *Channel) Active() bool {
 	return ch.attached && ch.loop.state != loopEnded
 }
 
-// Close stops watching; the descriptor stays open. Called on the loop, it also
-// withholds events already polled. Called off it, it does not wait for a
-// callback that is under way. A second Close returns net.ErrClosed.
+// Close stops watching; the descriptor stays open. When called on the loop, Close also drops
+// the events that were polled but not yet delivered. When called from another goroutine, it
+// does not wait for a callback that is under way. A second Close returns net.ErrClosed.
 func (ch *Channel) Close() (err error) {
 	l := ch.loop
 	l.mu.Lock()

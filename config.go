@@ -12,7 +12,8 @@ import (
 	"time"
 )
 
-// An origin is a call that makes sockets.
+// An origin identifies the exported call that made a socket. As a bit set, it lists the calls
+// that accept an option.
 type origin uint16
 
 const (
@@ -33,7 +34,7 @@ const (
 	anyTime   = anyStream&^byListener | bySetOptions // A Listener's connections do not stay on a loop.
 )
 
-// A socketConfig is what one call was given, for making its sockets.
+// A socketConfig holds the arguments and options of one call that makes sockets.
 type socketConfig struct {
 	connConfig
 	setup                  func(*Conn) Handler
@@ -50,7 +51,7 @@ type socketConfig struct {
 	afterClose             func()           // for the Acceptor to call, with no lock held; or nil
 }
 
-// A connConfig is the part of that which a connection keeps.
+// A connConfig is the part of a socketConfig that a connection keeps.
 type connConfig struct {
 	origin      origin
 	unix        bool
@@ -68,10 +69,11 @@ type connConfig struct {
 	maxInFlight, unsentLimit                            int
 }
 
-// A connSource is what makes connections and wants to hear how they fare.
+// A connSource, such as an Acceptor or a Connector, makes connections and is told when they
+// close.
 type connSource interface {
 	// connClosed is called on the connection's loop, with no lock held, before OnClose. For a
-	// followed connection that is off its loop, it is called by that one's Close.
+	// followed connection that is off its loop, the carrier's Close calls it.
 	connClosed()
 }
 
@@ -131,7 +133,7 @@ func (cfg *socketConfig) applyAll(by origin, opts []SocketOption) error {
 	return nil
 }
 
-// trusts reports whether a peer is to begin with a PROXY header.
+// trusts reports whether a peer is a trusted proxy, and so must begin with a PROXY header.
 func (cfg *socketConfig) trusts(peer net.Addr) bool {
 	tcp, isTCP := peer.(*net.TCPAddr)
 	if cfg.proxies == nil || !isTCP {
@@ -141,7 +143,7 @@ func (cfg *socketConfig) trusts(peer net.Addr) bool {
 	return slices.ContainsFunc(cfg.proxies, func(p netip.Prefix) bool { return p.Contains(ip) })
 }
 
-// tune sets the TCP options on a connection, or on a listener that hands them down.
+// tune sets the TCP options on a connection, or on a listener whose connections inherit them.
 func (cfg *socketConfig) tune(s socket) error {
 	if cfg.unix {
 		return nil
@@ -173,8 +175,8 @@ func (cfg *socketConfig) beforeBind(s socket) error {
 	return nil
 }
 
-// A configCache lets connections that were made by calls of their own share a
-// connConfig, as those of a listener do.
+// A configCache lets connections from separate calls of Dial or Adopt share one connConfig, as
+// the connections of a listener do.
 type configCache struct {
 	recent [8]atomic.Pointer[connConfig]
 	next   atomic.Uint32

@@ -89,7 +89,7 @@ type openWatcher interface {
 	connOpened()  // after it
 }
 
-// newConn puts a connection on the loop and calls begin on it, locked, before
+// newConn puts a connection on the loop and calls begin with the connection's mu held, before
 // the loop's first visit. If it fails, nothing has happened.
 func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Conn)) (*Conn, error) {
 	c := &Conn{
@@ -148,8 +148,8 @@ func (c *Conn) RemoteAddr() net.Addr {
 	return c.remote
 }
 
-// SetValue stores v with the connection, in place of any earlier value. It is the way
-// back to the user's own state from a *Conn that [Group.Members] or [Reactor.Conns] gave.
+// SetValue stores v with the connection, in place of any earlier value. Use it to reach your
+// own state from a *Conn that came from [Group.Members] or [Reactor.Conns].
 func (c *Conn) SetValue(v any) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -168,8 +168,8 @@ func (c *Conn) Value() any {
 
 // ConnStats describes one connection.
 type ConnStats struct {
-	BytesIn  int64     // received on its loop, counting TLS framing
-	BytesOut int64     // that the kernel took, likewise
+	BytesIn  int64     // bytes received while on its loop, including TLS framing
+	BytesOut int64     // bytes that the kernel took, including TLS framing
 	Created  time.Time // when it was accepted, dialled or adopted
 	_        struct{}  // fields may be added
 }
@@ -181,12 +181,11 @@ func (c *Conn) Stats() ConnStats {
 	return ConnStats{BytesIn: c.bytesIn, BytesOut: c.bytesOut, Created: c.ch.loop.epoch.Add(time.Duration(c.created))}
 }
 
-// Control calls f with the socket's descriptor, to set options or read TCP_INFO.
-// The descriptor stays open until f returns. f must not read, write or close it,
-// or make it blocking. SO_LINGER has no effect: use Close or Abort. The loop
-// empties the socket's error queue, so timestamps asked for there are lost.
-// Control fails before a dial has connected, and with net.ErrClosed once the
-// connection is aborted or has reached OnClose.
+// Control calls f with the socket's descriptor, to set options or read TCP_INFO. The descriptor
+// stays open until f returns. f must not read, write or close it, or make it blocking.
+// SO_LINGER has no effect: use Close or Abort. The loop empties the socket's error queue, so
+// timestamps that are delivered through that queue are lost. Control fails before a dial has
+// connected, and with net.ErrClosed once the connection is aborted or has reached OnClose.
 func (c *Conn) Control(f func(fd uintptr)) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -211,9 +210,9 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 	return nil
 }
 
-// AfterFunc is [Loop.AfterFunc] for a callback of c: a panic in f aborts only c,
-// and the timer stops for good at Abort or OnClose. It runs on after Close, while
-// input is being discarded, so stop a heartbeat before you close.
+// AfterFunc is [Loop.AfterFunc] for a callback of c: a panic in f aborts only c, and the timer
+// stops for good at Abort or OnClose. The timer keeps running after Close, while input is being
+// discarded, so stop a heartbeat timer before you close.
 func (c *Conn) AfterFunc(d time.Duration, f func()) *Timer { return c.startTimer(d, false, f) }
 
 // Every is [Loop.Every] for a callback of c, as with [Conn.AfterFunc].
@@ -241,15 +240,15 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 	})
 }
 
-// SetHandler replaces the connection's callbacks, for a protocol that gives way to
-// another. It takes effect when the current callback returns, and [Frames] stops
-// there; under [Blocking], that is when serve returns. Called during setup, it wins over
-// what setup returns.
+// SetHandler replaces the connection's callbacks, for example to switch to another protocol.
+// The change takes effect when the current callback returns, and [Frames] passes no more frames
+// to the old handler. Under [Blocking], the change takes effect when serve returns. If setup
+// calls SetHandler, the handler that setup returns is ignored.
 //
-// The new handler hears of what it missed: OnOpen once the connection is
-// established, which after StartTLS is when the handshake is done; then the input
-// that was left; then OnEOF and OnShutdown, if those have come. Only the last
-// handler gets OnClose. Pauses, sinks, timers and groups stay as they are.
+// The new handler gets the events that it missed, in this order. First it gets OnOpen, once the
+// connection is established, which after StartTLS means when the handshake is done. Next it
+// gets the unconsumed input. Then it gets OnEOF and OnShutdown, if those events have happened.
+// Only the last handler gets OnClose. Pauses, sinks, timers and groups stay as they are.
 func (c *Conn) SetHandler(h Handler) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -276,12 +275,13 @@ func (c *Conn) setHandler(h Handler) {
 	c.offerAgain()
 }
 
-// SetOptions changes this connection's timeouts, watermarks and limits, as after a
-// login: it takes WithIdleTimeout, WithReadTimeout, WithOpenTimeout,
-// WithCloseTimeout, WithWatermarks, WithInputLimit, WithOutputLimit,
-// WithUnsentLimit and WithMaxInFlight. All timeouts then count from this call, though package net, if it
-// is dialling a name or with [WithDialer], gets no longer than it had. After an error
-// nothing has changed.
+// SetOptions changes this connection's timeouts, watermarks and limits, for example after a
+// login. It takes WithIdleTimeout, WithReadTimeout, WithOpenTimeout, WithCloseTimeout,
+// WithWatermarks, WithInputLimit, WithOutputLimit, WithUnsentLimit and WithMaxInFlight. If
+// SetOptions returns an error, nothing has changed.
+//
+// All timeouts restart at this call. However, a dial that is under way to a host name, or with
+// [WithDialer], cannot be given more time than it started with.
 func (c *Conn) SetOptions(opts ...SocketOption) error {
 	c.mu.Lock()
 	defer c.unlock()

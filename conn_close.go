@@ -6,19 +6,19 @@ import "net"
 // Conn.finish. Abort and failures, Detach, and Drain or Shutdown follow, and each of those
 // leads to Conn.finish too.
 
-// Close ends the connection without losing output, and returns at once. From
-// now on input is discarded. What was written is sent, with the replies that Go
-// still owes, then a FIN; the socket is closed when the peer's EOF comes, or
-// once the peer has acknowledged everything and been silent for half a second.
-// [WithCloseTimeout] bounds the wait. OnClose tells how it went.
+// Close ends the connection without losing output, and returns at once. From now on input is
+// discarded. The queued output and the replies of unfinished Go calls are sent, followed by a
+// FIN. The socket is closed when the peer's EOF comes, or once the peer has acknowledged
+// everything and been silent for half a second. [WithCloseTimeout] bounds the wait. If the
+// close fails, OnClose gets the error.
 //
 // If nothing is queued, Close cancels a dial or handshake that is under way, and
 // OnClose gets net.ErrClosed. On a connection that is already closing, Close
 // returns net.ErrClosed.
 func (c *Conn) Close() error { return c.CloseWithError(nil) }
 
-// CloseWithError is Close, and OnClose gets cause. If the close then fails,
-// OnClose gets an error that wraps both.
+// CloseWithError is like Close, but passes cause to OnClose. If the close then fails, OnClose
+// gets an error that wraps both.
 func (c *Conn) CloseWithError(cause error) error {
 	cause = vetted(cause)
 	c.mu.Lock()
@@ -30,9 +30,9 @@ func (c *Conn) CloseWithError(cause error) error {
 	return nil
 }
 
-// CloseWrite sends what was written, then a FIN, after close_notify under TLS.
-// Reading goes on. When the peer's EOF has come too, the connection closes
-// itself. If writing has already ended, CloseWrite returns net.ErrClosed.
+// CloseWrite sends the queued output and then a FIN. Under TLS, a close_notify comes before the
+// FIN. Reading continues. When the peer's EOF has come too, the connection closes itself. If
+// writing has already ended, CloseWrite returns net.ErrClosed.
 func (c *Conn) CloseWrite() error {
 	c.mu.Lock()
 	defer c.unlock()
@@ -64,7 +64,7 @@ func (c *Conn) beginClose(cause error) (farewell []byte) {
 	c.apply(closeCalled)
 	switch {
 	case c.stage >= established || !c.out.empty():
-	case c.stage == handshaking && !c.cfg.secure: // What came before StartTLS is still owed.
+	case c.stage == handshaking && !c.cfg.secure: // Output from before StartTLS must still be sent.
 		c.giveUpTLS(lostUnseen, nil)
 	default:
 		c.abortWith(nil)
@@ -180,8 +180,9 @@ func (c *Conn) release() {
 	}
 }
 
-// Abort drops the queued output and resets the connection, even one that is
-// closing. OnClose gets cause, or net.ErrClosed if there is no other.
+// Abort drops the queued output and resets the connection, even one that is closing. OnClose
+// gets cause. If cause is nil and the connection has no earlier error, OnClose gets
+// net.ErrClosed.
 func (c *Conn) Abort(cause error) {
 	cause = vetted(cause)
 	c.mu.Lock()
@@ -216,7 +217,7 @@ func (c *Conn) failSocket(err error) {
 		c.dropOutput(lostUnseen, err)
 		c.transport.wire().clear()
 	case c.stage == failing:
-		c.abortWith(nil) // A peer that has had an alert may well hang up.
+		c.abortWith(nil) // A peer often hangs up after an alert, so err adds nothing.
 	default:
 		c.abortWith(err)
 	}
@@ -254,17 +255,19 @@ func (c *Conn) dropOutput(how loss, cause error) {
 	c.cancelWork()
 }
 
-// Detach takes the connection off its loop, and returns at once. Reading stops
-// and queued output is sent, within the close timeout. Then OnClose gets nil,
-// and f is called on a goroutine of its own with a blocking connection, which f
-// must close, and the input that OnData had not consumed. If the connection fails
-// first, OnClose gets the error and f is not called.
+// Detach takes the connection off its loop, and returns at once. Reading stops and queued
+// output is sent, within the close timeout. Then OnClose gets nil, and f is called on a new
+// goroutine. Its arguments are a blocking connection, which f must close, and the input that
+// OnData had not consumed. If the connection fails first, OnClose gets the error and f is not
+// called.
 //
-// nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options or, under
-// TLS, a *tls.Conn that goes on with the session, and unread is then plain text.
-// Either can be adopted again. A plain one has the socket's own addresses, so if they
-// came from a PROXY header, ask c for them. The exception is a plain connection that
-// came from [Reactor.Listener]: nc is then of the type that its Accept returns.
+// Without TLS, nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options. It reports
+// the socket's own addresses, so ask c for addresses that came from a PROXY header. The
+// exception is a connection that came from [Reactor.Listener], for which nc has the type that
+// the listener's Accept returns.
+//
+// Under TLS, nc is a *tls.Conn that continues the session, and unread is decrypted text. With
+// or without TLS, nc can be adopted again.
 func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	if f == nil {
 		return errNoFunc
@@ -323,7 +326,7 @@ func (c *Conn) askToFinish() {
 	}
 }
 
-// owesShutdown reports whether OnShutdown, or the Close that a nil one stands for, is due.
+// owesShutdown reports whether it is time to call OnShutdown or, if that is nil, to close.
 func (c *Conn) owesShutdown() bool {
 	hasHandler := c.stage != awaitingHeader && !c.has(pendingSetup)
 	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closing() &&

@@ -5,23 +5,23 @@ import (
 	"slices"
 )
 
-// This file is back-pressure. A connection whose queued output passes the high watermark
-// is congested, and the connections that it throttles are not read until it has drained.
-// To them it is a sink, in whose sinkQueue they wait for their turn.
+// This file is back-pressure. A connection whose queued output passes the high watermark is
+// congested, and the connections that it throttles are not read until it has drained. It is
+// called their sink, and they wait for their turn in its sinkQueue.
 
 // A flowControl belongs to a connection that has been congested, or has been
 // named in a call of ThrottleBy.
 type flowControl struct {
-	queue        *sinkQueue // of those that wait for this connection; nil until it is needed
-	sinks        []sink     // that this one waits for
-	input, drain waiter     // its own places in those queues
+	queue        *sinkQueue // where others wait for this connection; nil until it is needed
+	sinks        []sink     // the connections that throttle this one
+	input, drain waiter     // the places where its input and its OnDrain wait in a queue
 	greedy       bool       // The last read was a large one.
 }
 
 // A sink is one connection's view of another that throttles it.
 type sink struct {
 	*sinkQueue
-	wasFull int64 // its timeFull, when the read clock last looked
+	wasFull int64 // the sink's timeFull, when the read clock was last updated
 }
 
 // flow returns the connection's flowControl, or nil.
@@ -58,8 +58,8 @@ func (c *Conn) sinks() []sink {
 	return nil
 }
 
-// Buffered returns how many bytes of output wait for the kernel to take them,
-// those of SendFile and of its groups included.
+// Buffered returns how many bytes of output wait for the kernel to take them, including files
+// from SendFile and messages from c's groups.
 func (c *Conn) Buffered() int {
 	c.mu.Lock()
 	defer c.unlock()
@@ -67,22 +67,22 @@ func (c *Conn) Buffered() int {
 	return int(min(c.out.size()+c.transport.wire().size(), math.MaxInt))
 }
 
-// Congested reports whether queued output has passed the high watermark and not
-// yet fallen to the low one. If it is true, OnDrain or OnClose follows: a
-// producer on the loop writes until Congested and goes on in OnDrain.
+// Congested reports whether queued output has passed the high watermark and not yet fallen to
+// the low one. If it returns true, OnDrain or OnClose will be called. So a producer on the loop
+// can write until Congested is true, and continue in OnDrain.
 func (c *Conn) Congested() bool { return c.congested.Load() }
 
-// ThrottleBy pauses reading from c while any of sinks is congested, in place of
-// the sinks it had. They may be on any loop, and one that closes is let go. A
-// proxy calls a.ThrottleBy(b) and b.ThrottleBy(a). The connections that wait for
-// one sink take turns, with each other and with its OnDrain.
+// ThrottleBy pauses reading from c while any of sinks is congested. It replaces c's previous
+// sinks. A proxy calls a.ThrottleBy(b) and b.ThrottleBy(a). The sinks may be on any loop, and a
+// sink that closes stops throttling c. When a sink drains, the connections that wait for it and
+// its own OnDrain take turns.
 //
-// At first a connection is its own sink, so a peer that does not read its
-// replies is not read either. A dialled one has none: if both ends stopped
-// reading for their own output, they could wait for each other for ever.
+// By default a connection is its own sink, so it stops reading from a peer that does not read
+// its replies. A dialled connection starts with no sink: if both ends stopped reading because
+// of their own output, they could deadlock.
 //
-// A subscriber's output comes from elsewhere, so pausing it only hides its input,
-// its answers to a heartbeat say. Call ThrottleBy with no sinks to keep reading;
+// A subscriber's output is not caused by its input. Pausing a subscriber therefore saves no
+// memory, and delays its answers to a heartbeat. Call ThrottleBy with no sinks to keep reading;
 // [WithOutputLimit] then bounds the queue.
 func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	var queues []sink
@@ -151,8 +151,8 @@ func (c *Conn) announceDrain() {
 	}
 }
 
-// takeInputTurn ends the pause for a sink if this connection's turn has come. The caller
-// must then wake the next in the queue that it returns.
+// takeInputTurn ends the pause for a sink if this connection's turn has come. The caller must
+// later call wakeNext on the result, unless that is nil.
 func (c *Conn) takeInputTurn() (turn *sinkQueue) {
 	if c.pauses&pausedForSink == 0 {
 		return nil
@@ -166,9 +166,9 @@ func (c *Conn) takeInputTurn() (turn *sinkQueue) {
 	return turn
 }
 
-// admitInput reports whether the handler is to get input now. If there is some
-// and a sink has no room for it, the connection joins that sink's queue. So only
-// a connection with something to do ever waits.
+// admitInput reports whether the handler is to get input now. If there is input and a sink is
+// congested, the connection joins that sink's queue. So only a connection with something to do
+// ever waits.
 func (c *Conn) admitInput() bool {
 	if !c.delivering() || !c.hasInput() {
 		return false

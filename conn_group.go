@@ -7,8 +7,9 @@ import (
 )
 
 // This file is a connection's side of its groups. A message waits in a feed until the
-// connection catches up, which moves it to the outbox. The loop sees to that soon. So does
-// any call that adds to the output or ends it, which is how messages keep their places.
+// connection catches up, which moves the message to the outbox. The loop makes each member
+// catch up soon. Any call that adds to the output or ends it also catches up first, which keeps
+// group messages in order with the connection's own output.
 
 // memberships are a connection's places in groups. Most connections have one at the most.
 type memberships struct {
@@ -18,9 +19,9 @@ type memberships struct {
 
 type otherMemberships struct {
 	members []*member
-	feedIDs []int32 // of those members' feeds, side by side so that they are quick to scan
+	feedIDs []int32 // the IDs of those members' feeds, in one slice so that they are quick to scan
 	index   map[*Group]int
-	scanned uint64 // the feedSet's sequence when they were last found to be read
+	scanned uint64 // the feedSet's sequence when these members were last checked for messages
 }
 
 func connOf(m *member) *Conn { return m.ch.owner.(*Conn) }
@@ -62,7 +63,7 @@ func (ms *memberships) with(m *member) *memberships {
 	return ms
 }
 
-// without returns the memberships with m removed. The last one takes its place.
+// without returns the memberships with m removed. The last membership takes m's place.
 func (ms *memberships) without(m *member) *memberships {
 	o := ms.others
 	if o == nil {
@@ -83,8 +84,8 @@ func (ms *memberships) without(m *member) *memberships {
 	return ms
 }
 
-// preferVariant has c get the variant of each message that has one. It must come
-// before c joins any group. It takes mu.
+// preferVariant makes c receive a message's variant, when the message has one. Call it before c
+// joins any group. It takes mu.
 func (c *Conn) preferVariant() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -93,7 +94,7 @@ func (c *Conn) preferVariant() {
 	c.cfg = c.ch.loop.configs.share(&cfg)
 }
 
-// join takes mu.
+// join adds c to g. latest is not nil for AddLatest. It takes mu.
 func (c *Conn) join(g *Group, latest *[]place) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -105,7 +106,7 @@ func (c *Conn) join(g *Group, latest *[]place) {
 	c.groups = c.groups.with(m)
 }
 
-// leave takes mu.
+// leave removes c from g, after queuing its unread messages. It takes mu.
 func (c *Conn) leave(g *Group) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -123,7 +124,7 @@ func (c *Conn) leave(g *Group) {
 	}
 }
 
-// leaveGroups is for a connection that has closed.
+// leaveGroups removes a closed connection from all its groups.
 func (c *Conn) leaveGroups() {
 	for c.groups != nil {
 		m := c.groups.first
@@ -138,8 +139,8 @@ func (c *Conn) mayHaveUnread() bool { return c.groups != nil && !c.ch.loop.feeds
 // lookupCost is about how many feed IDs can be scanned in the time of one lookup in a map.
 const lookupCost = 16
 
-// unread appends what c has yet to read in each of its groups, which the caller must then read.
-// It looks through those groups, or through the loop's feeds that have messages if that is
+// unread appends a span for each group in which c has unread messages. The caller must then
+// read those spans. unread scans either c's groups or the loop's non-empty feeds, whichever is
 // quicker. It needs the feedSet's mu too.
 func (c *Conn) unread(spans []span) []span {
 	add := func(m *member) {
@@ -168,8 +169,8 @@ func (c *Conn) unread(spans []span) []span {
 	return spans
 }
 
-// catchUp moves c's unread messages to its outbox. It may find that c has failed, so ask
-// whether c is writable afterwards.
+// catchUp moves c's unread messages to its outbox. Doing so can abort c, so check whether c is
+// writable afterwards.
 func (c *Conn) catchUp() {
 	if c.mayHaveUnread() {
 		c.takeMessages(false)
@@ -203,7 +204,7 @@ func (c *Conn) takeMessages(sendNow bool) {
 		hasLatest = hasLatest || m.latest != nil
 	}
 
-	// A member is not to blame for output that the kernel has not been offered.
+	// Try to send first, so that only output that the kernel refuses counts towards the limits.
 	if sendNow {
 		c.sendSome()
 	}
@@ -220,8 +221,8 @@ func (c *Conn) takeMessages(sendNow bool) {
 	c.recount()
 }
 
-// inOrder yields the messages of all the spans in the order in which they were appended.
-// It uses up the spans, and keeps those that have entries left as a binary heap.
+// inOrder yields the messages of all the spans in the order in which they were appended. It
+// merges the spans with a binary heap, and modifies them as it goes.
 func inOrder(spans []span) iter.Seq2[*member, *message] {
 	return func(yield func(*member, *message) bool) {
 		slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.first.sequence, b.first.sequence) })
@@ -249,7 +250,8 @@ func siftDown(heap []span) {
 	}
 }
 
-// queueMessage returns how many bytes it has added that count towards the output limit.
+// queueMessage adds a message to the outbox, if it is for m. It returns how many bytes it has
+// added that count towards the output limit.
 func (c *Conn) queueMessage(m *member, message *message) int {
 	p, block := message.in(c.cfg.form)
 	switch to := message.to; {
@@ -290,8 +292,8 @@ func (c *Conn) keepOnlyNewest(m *member) {
 	}
 }
 
-// fillHeld puts a message of WriteIf, or nothing, in the place that was held for a newcomer.
-// It takes mu.
+// fillHeld fills the place that WriteIf reserved for a member that had just joined. An empty
+// message cancels the place. It takes mu.
 func (c *Conn) fillHeld(p *place, message []byte) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -301,7 +303,7 @@ func (c *Conn) fillHeld(p *place, message []byte) {
 	}
 }
 
-// toleratedWaste is how much of the pages that c keeps alive may hold messages that it does
-// not wait for. Even a member that gets every message of a group shares its first and last
-// page with messages that it does not need.
+// toleratedWaste returns how many bytes of pages c may keep alive without needing them. Even a
+// member that gets every message of a group shares its first and last page with messages that
+// it does not need.
 func (c *Conn) toleratedWaste() int64 { return int64(min(max(c.groups.len(), 1), 16)) * 2 * pageSize }

@@ -2,11 +2,11 @@ package reactor
 
 import "math"
 
-// This file is a connection's part in Stats.Memory and WithMemoryLimit. Outboxes
-// charge for themselves.
+// This file is a connection's part in Stats.Memory and WithMemoryLimit. Outboxes update the
+// account themselves, so only input is charged here.
 
-// chargeInput brings the account up to date with the input that is held. While
-// a callback may be using that, it is only for a connection that is aborted.
+// chargeInput updates the account with the memory that c's input takes. While a callback may be
+// using the input, call chargeInput only if c is aborted.
 func (c *Conn) chargeInput() {
 	var size int64
 	if c.stage < aborted {
@@ -25,8 +25,8 @@ func (c *Conn) keptAlive() int64 {
 	return int64(c.inputCharged) + c.out.keptAlive() + c.transport.wire().keptAlive()
 }
 
-// stuck returns the outbox whose front cannot leave now, or nil. Either the kernel has refused
-// it, or it waits for a reply or a handshake.
+// stuck returns the outbox whose first segment cannot be sent now, or nil. Either the kernel
+// has refused that segment, or the segment waits for a reply or a handshake.
 func (c *Conn) stuck() *outbox {
 	switch wire := c.transport.wire(); {
 	case !wire.empty() && c.blocked:
@@ -37,18 +37,19 @@ func (c *Conn) stuck() *outbox {
 	return c.out
 }
 
-// noteIfStuck starts the time for which the connection's output has made no progress.
+// noteIfStuck records when the connection's output stopped making progress.
 func (c *Conn) noteIfStuck() {
 	if box := c.stuck(); box != nil && box.stuckAt == 0 {
 		box.stuckAt = c.clock()
 	}
 }
 
-// worthAsking is the least that a holder must keep alive for a system call to be spent on it.
+// worthAsking is the least memory that a connection must hold for lastProgress to spend a
+// system call on it.
 const worthAsking = 16 << 10
 
 // lastProgress returns when the input or the output last moved, whichever the connection holds
-// more of. For input, only the kernel knows.
+// more of. Only the kernel records that time for input.
 func (c *Conn) lastProgress() (when int64) {
 	kept, now := c.keptAlive(), c.clock()
 	holdsInput := 2*int64(c.inputCharged) > kept
@@ -70,7 +71,7 @@ func (c *Conn) lastProgress() (when int64) {
 	return when
 }
 
-// weigh and evict make a Conn a holder. They take mu.
+// weigh and evict implement the holder interface. They take mu.
 
 func (c *Conn) weigh() holding {
 	c.mu.Lock()

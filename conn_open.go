@@ -135,7 +135,7 @@ func isSelf(local, remote net.Addr) bool {
 	return isTCP && from.Port == to.Port && from.IP.Equal(to.IP)
 }
 
-// shakeHands passes input to the transport's handshake, and asks how that is going.
+// shakeHands passes input to the transport's handshake, and acts on the result.
 func (c *Conn) shakeHands() {
 	var input []byte
 	var readErr error
@@ -155,7 +155,7 @@ func (c *Conn) shakeHands() {
 	c.recountWire()
 }
 
-// announceOpen calls OnOpen, and tells the connection's source if that wants to know.
+// announceOpen calls OnOpen, and notifies the connection's source if that is an openWatcher.
 func (c *Conn) announceOpen() {
 	c.take(pendingOpen)
 	onOpen := c.handler.OnOpen
@@ -174,15 +174,15 @@ func (c *Conn) announceOpen() {
 	c.call(func() error { source.connOpened(); return nil }) // An error from OnOpen has closed c by now.
 }
 
-// StartTLS turns an open plain connection into a TLS one. What was written
-// before the call is sent in the clear, and what is written after it is
-// encrypted. Unconsumed input goes to the handshake, never to OnData: called
-// from OnData, StartTLS empties in, so consume the command first. Called off the
-// loop, it should come between PauseRead and ResumeRead, with the go-ahead Write.
+// StartTLS turns an open plain connection into a TLS one. What was written before the call is
+// sent in the clear, and what is written after it is encrypted. Unconsumed input goes to the
+// handshake, never to OnData: when called from OnData, StartTLS empties the input Buffer, so
+// consume the command that asked for TLS first. From another goroutine, call PauseRead, Write
+// the reply that tells the peer to begin, call StartTLS, and then call ResumeRead.
 //
-// OnOpen does not come again: the next OnData is of decrypted input. If the
-// handshake fails, or outlasts the open timeout, OnClose gets the error.
-// StartTLS fails while Go work is unfinished. See also [Blocking].
+// OnOpen is not called again, and the next OnData gets decrypted input. If the handshake fails,
+// or outlasts the open timeout, OnClose gets the error. StartTLS fails while Go work is
+// unfinished. See also [Blocking].
 func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	if err := checkTLS(cfg, role); err != nil {
 		return opError("StartTLS", err)

@@ -1,17 +1,18 @@
 package reactor
 
-// This file is what a protocol that is built on a connection, as WebSocket is, needs
-// beyond the exported methods.
+// This file has the unexported methods that a protocol built on a connection, such as
+// WebSocket, needs.
 
-// A farewell is a protocol's last output. A connection that closes gracefully queues it
-// under the same hold of mu that ends the output, so nothing can follow it.
+// A farewell supplies a protocol's last output, such as a WebSocket's close frame. A graceful
+// close ends the output and queues the farewell without releasing mu in between, so no other
+// output can follow the farewell.
 type farewell interface {
 	// lastOutput gets the reason to close, and whether Shutdown or Drain has asked the
 	// connection to finish. It returns what to send, and the error for OnClose.
 	lastOutput(cause error, stopping bool) (output []byte, forOnClose error)
 }
 
-// queueFarewell follows beginClose, which may have found that the connection has failed.
+// queueFarewell queues the result of beginClose, unless the connection has failed.
 func (c *Conn) queueFarewell(output []byte) {
 	if len(output) > 0 && c.stage == established {
 		c.outbox().write(output)
@@ -19,8 +20,8 @@ func (c *Conn) queueFarewell(output []byte) {
 	}
 }
 
-// holdOutput keeps all later output from leaving until release is called, and sends
-// release's argument ahead of it. Both take mu.
+// holdOutput holds back all later output until release is called. The argument of release is
+// sent ahead of that output. Both holdOutput and release take mu.
 func (c *Conn) holdOutput() (release func(first []byte)) {
 	c.mu.Lock()
 	defer c.unlock()

@@ -26,8 +26,8 @@ func (c *Conn) offerLeftover() {
 	}
 }
 
-// receive puts the next input in the loop's read area. It reads the socket at
-// most once, so that no connection can hold the loop.
+// receive puts the next input in the loop's read area. It reads the socket at most once, so
+// that no connection can monopolise the loop.
 func (c *Conn) receive() (n int, err error) {
 	switch admitted := c.admitInput(); {
 	case admitted && c.has(pendingOffer), c.owesOpen(): // Leftover input or OnOpen comes first, in the next visit.
@@ -179,39 +179,41 @@ func (c *Conn) announceEOF() {
 	}
 }
 
-// PauseRead stops OnData and OnEOF until ResumeRead; input waits in the kernel,
-// which slows the peer. It is independent of pauses for congestion and Go, and
-// does not nest. Called off the loop, it does not wait for a callback that is
-// under way. A reset discards the input that waited behind any pause.
+// PauseRead stops OnData and OnEOF until ResumeRead. Meanwhile input waits in the kernel, which
+// slows the peer. This pause is independent of the pauses for congestion and for Go. Calls do
+// not nest, so one ResumeRead undoes them all. When called from another goroutine, PauseRead
+// does not wait for a callback that is under way. If the peer resets the connection during any
+// kind of pause, the input that was waiting is lost.
 func (c *Conn) PauseRead() {
 	c.mu.Lock()
 	defer c.unlock()
 	c.setPause(pausedByUser, true)
 }
 
-// ResumeRead undoes PauseRead. Input that OnData left is offered again before
-// any more is read. So an OnData that waits for the rest of a message must not
-// pause: it would be offered the same bytes for ever.
+// ResumeRead undoes PauseRead. Input that OnData left is offered again before any more is read.
+// So an OnData that waits for the rest of a message must not pause and resume: each resume
+// would offer it the same incomplete bytes again.
 func (c *Conn) ResumeRead() {
 	c.mu.Lock()
 	defer c.unlock()
 	c.setPause(pausedByUser, false)
 }
 
-// PaceReads limits how fast c is read. pace is a callback of c. It hears of every read
-// once OnData has had it, and also of those that a [Relay] splices. Reading then pauses
-// for as long as pace returns, if that is positive. This pause is independent of
-// PauseRead's, and outlasts SetHandler. A nil pace ends the pacing and its pause at once.
+// PaceReads limits how fast c is read. pace runs as a callback of c after every read, with the
+// number of bytes read. It is called once OnData has returned, and also for reads that a
+// [Relay] splices. If pace returns a positive duration, reading pauses for that long. This
+// pause is independent of PauseRead's, and SetHandler does not end it. A nil pace ends the
+// pacing and its pause at once.
 //
-// n counts plain text under TLS. It is at most 64 KiB, or [WithInputLimit] if that is
-// less: lower that limit to smooth a low rate, and let a token bucket hold as much.
-// Pauses end a little late, so keep the balance in a bucket rather than return n/rate.
-// With golang.org/x/time/rate, pace is:
+// Under TLS, n counts decrypted bytes. n is at most 64 KiB, or [WithInputLimit] if that is
+// less. Lower that limit to make a low rate smoother. Pauses end a little late, so returning
+// n/rate would give too low a rate. Use a token bucket instead, with a burst size of at least
+// the largest n. With golang.org/x/time/rate, pace is:
 //
 //	func(n int) time.Duration { return limiter.ReserveN(time.Now(), n).Delay() }
 //
-// Like any pause, this one stops the read timeout but not the idle timeout, holds back
-// OnEOF, and loses the input that waits behind it if the peer resets the connection.
+// Like any pause, this one stops the read timeout but not the idle timeout, and delays OnEOF.
+// If the peer resets the connection during the pause, the input that was waiting is lost.
 func (c *Conn) PaceReads(pace func(n int) time.Duration) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -249,7 +251,8 @@ func (c *Conn) readLimit(room int) int {
 	return min(room, readSize, c.cfg.inputLimit)
 }
 
-// keepPace follows a read of n bytes, and pauses for as long as the user's function says.
+// keepPace is called after a read of n bytes, and pauses reading for as long as the user's
+// function says.
 func (c *Conn) keepPace(n int) {
 	p := c.readPace()
 	if p == nil || c.closing() {

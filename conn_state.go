@@ -9,8 +9,8 @@ import (
 // This file says what can happen next to a connection: its states, the causes that it
 // collects for OnClose, and the invariants that hold between them.
 
-// A connection is in three states at once: a stage, an input state and an output state.
-// They change only by a row of the table of transitions.
+// A connection is in three states at once: a stage, an input state and an output state. The
+// table transitions lists every change that is allowed.
 type state uint8
 
 // The stage is how far the socket has come. The order matters.
@@ -140,7 +140,7 @@ type loss uint8
 
 const (
 	lostNothing loss = iota
-	lostOpenly       // The peer sees an alert, or that replies are missing, so a FIN may follow.
+	lostOpenly       // The peer gets an alert or can tell that replies are missing, so a FIN may follow.
 	lostUnseen       // The peer would mistake a FIN for the true end, so it must get a reset.
 )
 
@@ -153,7 +153,7 @@ type connState struct {
 	pending  pending
 	loss     loss
 	blocked  bool // The socket is full, and is watched for Writable.
-	stopping bool // Shutdown or Drain has asked it to finish, which each handler hears once.
+	stopping bool // Shutdown or Drain has asked it to finish, which each handler is told once.
 
 	// These are about the loop.
 	interest  Events // what the poller has been told to watch for

@@ -2,24 +2,24 @@ package reactor
 
 import "time"
 
-// This file enforces a connection's timeouts: it sets their one timer, decides whether one
-// has passed, and keeps track of the progress that puts them off.
+// This file enforces a connection's timeouts: it sets their one timer, decides whether one has
+// passed, and keeps track of the progress that postpones them.
 
-// A watchdog enforces a connection's timeouts with one timer. Messages only note
-// the time. The timer schedules a visit, which works out whether a timeout has
-// really passed, and sets the timer again if not.
+// A watchdog enforces a connection's timeouts with one timer. A message does not reset the
+// timer, but only records the time. The timer schedules a visit, which works out whether a
+// timeout has really passed, and sets the timer again if not.
 type watchdog struct {
 	timer   Timer
 	firedAt int64 // when the timer ran, until a visit has dealt with that; else 0
 	began   int64 // when the phase began; while closing, when output last made progress
 
 	silence   int64 // the read clock: how long reading has gone on, unpaused, with no input
-	silenceAt int64 // when that was brought up to date
+	silenceAt int64 // when silence was last updated
 
 	lastMoved int64 // when a byte was last received or acknowledged
 	lastSent  int64 // when the kernel last took output
 	acked     int64 // the bytes that were acknowledged when the kernel was last asked
-	waiting   bool  // Some output was unacknowledged then.
+	waiting   bool  // Some output was unacknowledged when the kernel was last asked.
 	quiet     bool  // All is acknowledged, and nothing has moved for lingerQuiet.
 	phase     phase
 }
@@ -38,9 +38,9 @@ const (
 	// lingerQuiet is how long a peer that has all the output must be silent for Close to end.
 	lingerQuiet = 500 * time.Millisecond
 
-	// The kernel has no event for an acknowledgement, so a connection asks: up to
-	// four times in an idle timeout and, while closing, less and less often for as
-	// long as it finds no progress.
+	// The kernel raises no event for an acknowledgement, so a connection has to ask. While
+	// open, it asks up to four times in each idle timeout. While closing, it asks at intervals
+	// that grow between these two values for as long as it finds no progress.
 	firstCloseCheck   = lingerQuiet / 4
 	slowestCloseCheck = 2 * time.Second
 )
@@ -195,7 +195,7 @@ func (c *Conn) checkClosing(now int64) {
 	}
 	switch delivered := !w.waiting && c.flushed(); {
 	case delivered && c.loss == lostUnseen && (known || quiet):
-		c.abortWith(nil) // The reset can no longer cost the peer anything.
+		c.abortWith(nil) // The peer has all the earlier output, so a reset loses none of it.
 	case delivered && c.output == outputLingering && quiet:
 		w.quiet = true
 	case now >= deadline(w.began, c.cfg.closeTimeout):
@@ -244,9 +244,9 @@ func (c *Conn) advanceReadClock() {
 	}
 }
 
-// advanceReadClockTo adds the time since its last call to the peer's silence, unless reading
-// is paused. It subtracts the time for which a sink was full, since a connection with no input
-// is not told when that begins or ends.
+// advanceReadClockTo adds the time since its last call to the peer's silence, unless reading is
+// paused. It subtracts the time for which a sink was full, because a connection with no input
+// does not join the sink's queue, and so is never paused.
 func (c *Conn) advanceReadClockTo(now int64) {
 	w := c.watchdog
 	if now <= w.silenceAt || c.cfg.readTimeout == 0 {
@@ -258,8 +258,8 @@ func (c *Conn) advanceReadClockTo(now int64) {
 	w.silenceAt = now
 }
 
-// noteAcknowledged moves lastMoved on if the peer is taking our output. A slow
-// reader can take a long time over what the kernel already holds.
+// noteAcknowledged updates lastMoved if the peer is acknowledging our output. A slow reader can
+// take a long time to read what the kernel already holds.
 func (c *Conn) noteAcknowledged(now int64) {
 	w := c.watchdog
 	wasWaiting := w.waiting

@@ -5,9 +5,9 @@ import (
 	"net"
 )
 
-// This file is a connection's turn on its loop. A method of Conn, on whichever
-// goroutine, changes the state, may send, and calls unlock, which schedules a visit if
-// the state calls for one. Reading, callbacks and closing the socket are left to the
+// This file is the visit, in which the loop attends to one connection. A method of Conn runs on
+// its caller's goroutine. It changes the state, may send, and calls unlock, which schedules a
+// visit if the new state needs one. Reading, callbacks and closing the socket are left to the
 // loop, so no callback runs inside a user's call.
 
 // handle is the loop's entry point: it makes one visit, and finishes the connection if that
@@ -92,7 +92,7 @@ func (c *Conn) unlock() {
 	c.ch.loop.account.budget.enforce()
 }
 
-// settleAndUnlock is unlock for a caller that sees to the memory limit itself.
+// settleAndUnlock is unlock for a caller that enforces the memory limit itself.
 func (c *Conn) settleAndUnlock() {
 	if c.reader != nil {
 		c.settleReader()
@@ -118,7 +118,8 @@ func (c *Conn) notice(ready Events) {
 	if ready&^Readable != 0 && c.blocked {
 		c.blocked = false
 	}
-	// On TCP, Failed may mean only that the kernel has notices, timestamps say, to hand over.
+	// On TCP, Failed may mean only that the socket's error queue holds notices, such as
+	// timestamps.
 	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock().discardNotices())
 	c.hungUp = c.hungUp || failed || ready&Hangup != 0
 	// A handshake finds a failure by reading, after the alert that explains it.
@@ -129,8 +130,9 @@ func (c *Conn) notice(ready Events) {
 	}
 }
 
-// wantedInterest keeps Readable through a pause until input really comes, since
-// most pauses end first and each change of interest is a system call.
+// wantedInterest returns the events to watch for. It keeps Readable during a pause until input
+// actually arrives, because most pauses end before that, and each change of interest is a
+// system call.
 func (c *Conn) wantedInterest() (interest Events) {
 	switch {
 	case c.sock() == noSocket || c.stage >= broken:
@@ -179,7 +181,7 @@ func (c *Conn) call(f func() error) {
 	}
 }
 
-// notify calls f, unless it is nil or only OnClose may follow.
+// notify calls f, unless f is nil or the connection is closing.
 func (c *Conn) notify(f func(*Conn) error) {
 	if f != nil && !c.closing() {
 		c.call(func() error { return f(c) })

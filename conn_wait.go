@@ -9,12 +9,12 @@ import (
 
 // This file lets a goroutine wait until the kernel has taken a connection's output.
 
-// WaitSent blocks until the kernel has taken all that was written so far, the
-// replies that Go owes included. It returns ctx's error if ctx ends first, and
-// the connection's if output was lost.
+// WaitSent blocks until the kernel has taken all that was written so far, including the replies
+// of unfinished Go calls. It returns ctx's error if ctx ends first, and the connection's error
+// if output was lost.
 //
-// It is for goroutines. On any loop, or in this connection's Go work, it could
-// only wait for itself, and returns an error instead.
+// Call WaitSent from your own goroutines. On any loop, or in this connection's Go work, waiting
+// could deadlock, so there it returns an error instead.
 func (c *Conn) WaitSent(ctx context.Context) error {
 	if err := c.mayWait(); err != nil {
 		return err
@@ -22,7 +22,7 @@ func (c *Conn) WaitSent(ctx context.Context) error {
 	return c.waitSent(ctx)
 }
 
-// mayWait returns an error if the caller could only wait for itself. It takes mu.
+// mayWait returns an error if waiting could deadlock the caller. It takes mu.
 func (c *Conn) mayWait() error {
 	if currentLoop() != nil {
 		return errOnLoop
@@ -31,7 +31,7 @@ func (c *Conn) mayWait() error {
 	hasWork := c.inFlight() > 0
 	c.mu.Unlock()
 	if !hasWork {
-		return nil // Asking for the caller's number takes many microseconds.
+		return nil // This avoids goroutineID, which takes many microseconds.
 	}
 	if job, ok := jobOf(goroutineID()).(*goJob); ok && job.c == c {
 		return errInWork
@@ -42,7 +42,7 @@ func (c *Conn) mayWait() error {
 // allSent reports whether WaitSent has nothing to wait for.
 func (c *Conn) allSent() bool { return c.out.empty() && c.transport.wire().empty() }
 
-// waitSent takes mu.
+// waitSent is WaitSent without the check of the caller. It takes mu.
 func (c *Conn) waitSent(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.unlock()
@@ -91,9 +91,9 @@ type sentMark struct {
 // bounded memory however slow the peer is. It sends a large slice in pieces,
 // between which other writers' bytes can come.
 //
-// It fails where [Conn.WaitSent] would. Finding that out takes microseconds, so
-// once a Write has succeeded, later ones ask only before they really wait. If ctx
-// ends, the piece that was waiting stays queued, and is counted as written.
+// The writer's Write returns an error in the places where [Conn.WaitSent] would. That check
+// takes microseconds, so once a Write has succeeded, later Writes make it only when they have
+// to wait. If ctx ends, the piece that was waiting stays queued, and is counted as written.
 func (c *Conn) BlockingWriter(ctx context.Context) io.Writer { return &blockingWriter{c: c, ctx: ctx} }
 
 type blockingWriter struct {

@@ -53,21 +53,21 @@ func (c *Conn) releaseWork() {
 	}
 }
 
-// Go runs slow work on another goroutine, with its own copy of request, and
-// reserves a place in the output for what work writes to reply. So replies
-// leave in the order of the requests, also among plain Writes. Work never waits
-// for other work, but its goroutine may be used again.
+// Go runs slow work on another goroutine, with its own copy of request, and reserves a place in
+// the output for what work writes to reply. So replies are sent in the order of the requests,
+// and keep their places among plain Writes. One call's work never waits for another's to
+// finish, although goroutines are reused.
 //
-// While [WithMaxInFlight] calls are unfinished, reading pauses; a Go past that
-// limit still starts. Close waits for the replies, up to the close timeout. ctx
-// ends when the connection is reset, aborted or timed out. The peer's EOF does
-// not end it, since the peer may be waiting for the reply. A task that work
-// queues on the loop may run after the next frame.
+// Reading pauses while the number of unfinished calls is at the limit of [WithMaxInFlight]. A
+// call of Go beyond that limit still starts. Close waits for the replies, up to the close
+// timeout. ctx is cancelled when the connection is reset, aborted or timed out. The peer's EOF
+// does not cancel it, since the peer may be waiting for the reply. If work queues a task on the
+// loop, that task may run after the next frame has been handled.
 //
-// If work returns an error or panics, the output before its place is delivered,
-// the rest is dropped, and the connection closes with that error: by a reset if
-// the rest held a Write or a file, and otherwise by a FIN. work must not keep
-// reply.
+// If work returns an error or panics, the connection closes with that error. Output from before
+// the call of Go is delivered, and later output is dropped. The peer gets a reset if the
+// dropped output included a Write or a file, and otherwise a FIN. work must not keep reply
+// after it returns.
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
@@ -131,10 +131,10 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	if err != nil && j.place.reserved() {
 		farewell := c.beginClose(err)
 		c.loss = max(c.loss, lostOpenly)
-		if c.cause() == nil { // The farewell took err for a normal end, but a reply is missing.
+		if c.cause() == nil { // The farewell treated err as a normal close, but a reply is missing.
 			c.addCause(err)
 		}
-		if j.place.reserved() && c.out.truncate(j.place) { // Closing may have found a failure, and dropped all.
+		if j.place.reserved() && c.out.truncate(j.place) { // Closing may have found a failure, and dropped all the output.
 			c.loss = lostUnseen
 		}
 		c.queueFarewell(farewell)
@@ -142,8 +142,8 @@ func (j *goJob) finish(reply *Buffer, err error) {
 		c.fillPlace(c.out, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
 	}
 	c.addInFlight(-1)
-	// Sending the last reply from here saves waking the loop. Earlier ones are
-	// left to it, so that they can leave together.
+	// Sending the last reply from here saves waking the loop. The loop sends the earlier
+	// replies, so that they can share a system call.
 	if c.inFlight() == 0 && !c.scheduled {
 		c.send()
 	}
@@ -155,7 +155,8 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	}
 }
 
-// fillPlace puts p, which is kept, in a place that was reserved for it.
+// fillPlace puts p in a place that was reserved for it. The outbox may keep p without copying
+// it.
 func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
 	switch {
 	case !place.reserved(): // It has been dropped.
@@ -168,16 +169,16 @@ func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
 	}
 }
 
-// Await runs slow work whose result changes the connection's state, a login or a
-// route say, on another goroutine. The function then is a callback of c, and gets work's
-// error. Reading pauses, whatever [WithMaxInFlight] says, until that callback has returned,
-// so the next frame sees its effects. With several calls, the callbacks run in call order.
-// Like any pause, this stops the read timeout: give work a deadline of its own.
+// Await runs slow work on another goroutine, for cases such as a login where the result changes
+// the connection's state. When work returns, the function then runs as a callback of c, and
+// gets work's error. Reading pauses, whatever [WithMaxInFlight] says, until that callback has
+// returned, so the next frame sees its effects. With several calls, the callbacks run in call
+// order. Like any pause, this stops the read timeout, so give work a deadline of its own.
 //
-// The callback does not run once c is closing. At Shutdown or Drain, the Close that a nil
-// OnShutdown stands for waits for the callback. ctx is as for [Conn.Go]. So is a panic in
-// work: the connection closes with it, and the callback does not run. On a connection that
-// is closing or has failed, Await returns net.ErrClosed.
+// The callback does not run once c is closing. If OnShutdown is nil, Shutdown and Drain wait
+// for the callback before they close c. ctx is cancelled in the same cases as the context of
+// [Conn.Go]. If work panics, the connection closes with a [*PanicError], and the callback does
+// not run. On a connection that is closing or has failed, Await returns net.ErrClosed.
 func (c *Conn) Await(work func(ctx context.Context) error, then func(err error) error) error {
 	if work == nil || then == nil {
 		return errNoFunc

@@ -14,21 +14,20 @@ import (
 
 const (
 	largeWrite = 16 << 10 // a Write this large is not worth copying to batch it
-	batchLimit = 64 << 10 // nor is a batch worth holding past this
+	batchLimit = 64 << 10 // a batch this large is sent without waiting for more
 )
 
-// Write sends p, all of it or none. It never blocks and never keeps p: what the
-// kernel cannot take now is copied to a queue. Calls of Write, SendFile, Go and
-// Close take effect in the order in which they happen, from any goroutines, and
-// each Write is contiguous. Small Writes that a callback makes to a connection
-// of its loop leave together, after it returns. So do those that goroutines make in
-// quick succession.
+// Write sends p, all of it or none. It never blocks and never keeps p: what the kernel cannot
+// take now is copied to a queue. Calls of Write, SendFile, Go and Close take effect in the
+// order in which they happen, from any goroutines, and each Write is contiguous. Small Writes
+// that a callback makes to a connection on the same loop are sent together, after the callback
+// returns. Small Writes that goroutines make in quick succession are also batched.
 //
-// A nil error means that p was accepted, not that it arrived; OnClose tells the
-// rest. After Close or CloseWrite the error is net.ErrClosed.
+// A nil error means that p was accepted, not that it arrived. If output is lost later, OnClose
+// gets an error. After Close or CloseWrite the error is net.ErrClosed.
 //
-// Since Write never blocks, nothing slows a producer that is not fed by this
-// connection's input, until [WithOutputLimit] aborts the connection. Pace one
+// Back-pressure works by pausing this connection's input. It does not slow any other producer,
+// which can go on writing until [WithOutputLimit] aborts the connection. Slow such a producer
 // with [Conn.Congested], [Conn.ThrottleBy] or [Conn.BlockingWriter].
 func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
@@ -50,9 +49,9 @@ func (c *Conn) WriteString(s string) (int, error) {
 	return c.Write(unsafe.Slice(unsafe.StringData(s), len(s)))
 }
 
-// sendsAtOnce reports whether a write of that size should not wait for others.
-// Asking who the caller is would be slow, and does not matter: if the loop is in
-// a callback then its visit is near, and otherwise the caller is not the loop.
+// sendsAtOnce reports whether a write of that size should not wait for others. It does not
+// check whether the caller is the loop, which would be slow and is not needed. If the loop is
+// in a callback, a visit will send the write soon. Otherwise the caller cannot be the loop.
 func (c *Conn) sendsAtOnce(size int) bool {
 	return size >= largeWrite || !c.ch.loop.inCallback.Load() && !c.batcher.waits()
 }
@@ -81,8 +80,8 @@ func (c *Conn) write(p []byte, atOnce bool) error {
 	return nil
 }
 
-// makeWay comes before a write. It sends what should wait no longer, applies the
-// output limit, and reports whether the write is to go straight to the kernel.
+// makeWay is called before a write. It sends queued output that should wait no longer, applies
+// the output limit, and reports whether the write is to go straight to the kernel.
 func (c *Conn) makeWay(atOnce bool) (direct bool) {
 	if !c.out.empty() {
 		if atOnce || c.out.inMemory >= int64(min(batchLimit, c.cfg.outputLimit)) {
@@ -127,23 +126,22 @@ func (c *Conn) outbox() *outbox {
 	return c.out
 }
 
-// enqueued follows an addition to the outbox. If a visit is coming to send it,
-// the counts can wait for that.
+// enqueued is called after output is added to the outbox. It updates the counts, unless a visit
+// is about to do so.
 func (c *Conn) enqueued() {
 	if !c.scheduled || c.blocked || c.weight() > int64(c.cfg.highMark) {
 		c.recount()
 	}
 }
 
-// SendFile sends n bytes of the regular file f from offset, in order among
-// Writes: by sendfile(2) or, under TLS or where that is refused, a chunk at a
-// time. It duplicates the descriptor, so f may be closed at once; f's own offset
-// is not used. The kernel sends from the file's own pages, so the file must not
-// change until the peer has it.
+// SendFile sends n bytes of the regular file f from offset, in order with Writes. It uses
+// sendfile(2). Under TLS, or where sendfile is refused, it reads and sends a chunk at a time.
+// It duplicates the descriptor, so f may be closed at once; f's own offset is not used. The
+// kernel sends from the file's own pages, so the file must not change until the peer has it.
 //
-// The bytes count towards congestion but not the output limit. If the file
-// turns out shorter, the connection is aborted with io.ErrUnexpectedEOF. The
-// loop waits while the disk is read, so for slow storage use [Conn.BlockingWriter].
+// The bytes count towards congestion but not the output limit. If the file ends before n bytes,
+// the connection is aborted with io.ErrUnexpectedEOF. The loop waits while the disk is read, so
+// for slow storage use [Conn.BlockingWriter].
 func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	info, err := f.Stat()
 	switch {
@@ -174,7 +172,7 @@ func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	return nil
 }
 
-// Writev is one Write of all of bufs, end to end: a header and a body, say.
+// Writev sends all of bufs, such as a header and a body, as one contiguous Write.
 func (c *Conn) Writev(bufs ...[]byte) (int, error) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -193,9 +191,9 @@ func (c *Conn) Writev(bufs ...[]byte) (int, error) {
 	return size, nil
 }
 
-// WriteShared is Writev that keeps the slices rather than copy them, so they must
-// never be changed again. A slice that waits for many connections is then held, and
-// counted in Stats.Memory, once. Small ones are copied where that costs less.
+// WriteShared is like Writev, but keeps the slices instead of copying them, so they must never
+// be changed again. A slice that is queued for many connections is stored once, and counted
+// once in Stats.Memory. Small slices are copied where that costs less.
 func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -221,7 +219,8 @@ func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
 	return size, nil
 }
 
-// skipSent returns what is left of p, and takes the rest off sent.
+// skipSent returns the part of p that has not been sent, and subtracts the sent part from
+// *sent.
 func skipSent(p []byte, sent *int) []byte {
 	n := min(*sent, len(p))
 	*sent -= n
@@ -257,7 +256,7 @@ func (c *Conn) beginVector(bufs [][]byte) (size, sent int, err error) {
 const (
 	sendBudget = 1 << 20         // the most that a connection sends before others get a turn
 	callCost   = sendBudget / 64 // the least that a system call takes from that budget
-	mostRounds = 16              // budgets that sendWhile may spend, which is more than a socket holds
+	mostRounds = 16              // how many budgets sendWhile may spend; together they exceed a socket's buffer
 )
 
 // hasOutput reports whether send would do something.
@@ -298,8 +297,9 @@ func (c *Conn) sendWhile(tooMuch func() bool) {
 	}
 }
 
-// stillHasAfterSending comes before a connection is aborted for its output. It asks the kernel
-// again, since a socket that was full may have emptied. The caller must call recount.
+// stillHasAfterSending tries to send, and reports whether tooMuch is still true. It is called
+// before a connection is aborted for its output, since a socket that was full may have emptied.
+// The caller must call recount.
 func (c *Conn) stillHasAfterSending(tooMuch func() bool) bool {
 	if tooMuch() {
 		c.blocked = false

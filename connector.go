@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// A Connector keeps a connection to one address, dialling again whenever it
-// closes or cannot be made, until Close or the end of its loop.
+// A Connector keeps a connection to one address, and dials again whenever the connection closes
+// or an attempt fails. It stops at Close, or when its loop ends.
 type Connector struct {
 	// Fixed.
 	loop             *Loop
@@ -28,9 +28,9 @@ type Connector struct {
 	closed   bool
 }
 
-// Connect is Dial with reconnection. Each attempt is a new Conn, with its own
-// call of setup and its own OnClose, which tells why it failed or ended. Output
-// is not carried from one to the next.
+// Connect is Dial with reconnection. Each attempt is a new Conn, with its own call of setup and
+// its own OnClose, which tells why it failed or ended. Output is not carried from one attempt
+// to the next.
 //
 // The wait between attempts grows as [WithReconnectDelay] says. It starts over
 // after a connection that stayed open for at least the first wait, so a server
@@ -58,10 +58,10 @@ func (k *Connector) Conn() *Conn {
 	return k.conn
 }
 
-// Wait returns the current connection once it is open and its OnOpen has returned:
-// now, or when there next is one. It returns ctx's error if ctx ends first, and
-// net.ErrClosed once the Connector has ended, by Close or with its loop. On a loop
-// it cannot wait, and returns an error instead.
+// Wait returns the current connection once it is open and its OnOpen has returned. If there is
+// no such connection now, Wait blocks until there is. It returns ctx's error if ctx ends first,
+// and net.ErrClosed once the Connector has ended, by Close or with its loop. On a loop it
+// cannot wait, and returns an error instead.
 func (k *Connector) Wait(ctx context.Context) (*Conn, error) {
 	for {
 		c, news, err := k.look()

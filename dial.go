@@ -12,10 +12,9 @@ import (
 // "unix", spelt as for net.Dial, and returns at once. setup runs on the loop
 // before any callback. What is written before OnOpen is queued.
 //
-// Resolving and connecting never block the loop. They get [WithOpenTimeout], and
-// their failure arrives at OnClose. Close or Abort cancels them. If Dial itself
-// returns an error, no callback follows; it is net.ErrClosed after Quit or once
-// Shutdown has begun.
+// Resolving and connecting never block the loop. [WithOpenTimeout] limits them, and OnClose
+// gets their error. Close or Abort cancels them. If Dial itself returns an error, no callback
+// follows. After Quit, or once Shutdown has begun, that error is net.ErrClosed.
 //
 // A dialled connection keeps reading however much output it has queued; see
 // [Conn.ThrottleBy].
@@ -42,7 +41,8 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 	}
 	return l.newConn(cfg, textAddr{network, ""}, textAddr{network, address}, func(c *Conn) {
 		if to, ok := literalAddress(network, address); ok && cfg.dialer == nil {
-			// If this fails at once, package net is left to fail in the same way and word the error.
+			// If this fails at once, package net tries again below, so that the error is
+			// package net's own.
 			if s, err := startConnecting(to, cfg.tuneDialled); err == nil {
 				c.useConnectingSocket(s)
 				return
@@ -106,8 +106,9 @@ func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketCon
 	return nil
 }
 
-// resetting makes d's sockets close with a reset. Package net closes one that
-// connects just as the dial is cancelled, and output may have been queued for it.
+// resetting makes d's sockets close with a reset. Package net closes a socket that connects
+// just as the dial is cancelled. Output may have been queued for that connection, so the peer
+// must not see a clean EOF.
 func resetting(d net.Dialer) *net.Dialer {
 	control, controlContext := d.Control, d.ControlContext
 	d.ControlContext = func(ctx context.Context, network, address string, raw syscall.RawConn) error {

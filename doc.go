@@ -1,12 +1,12 @@
-// Package reactor is an event-loop network library in the manner of muduo: as
-// safe as package net, at the cost of a bare epoll loop. It is for pushing to very
-// many subscribers beside net/http, for relaying, and for fronting slower backends.
+// Package reactor is an event-loop network library in the manner of muduo. It aims to be as
+// safe as package net and as cheap as a bare epoll loop. It is for servers that hold very many
+// connections: WebSocket push beside net/http, proxies, and front ends for slower backends.
 //
 // # The model
 //
-// A [Loop] is one goroutine that waits for many sockets and runs their
-// callbacks. A [Reactor] is a base loop that accepts, and a pool of loops that
-// serve. Each [Conn] stays on one loop, and a [Handler] is its callbacks:
+// A [Loop] is one goroutine that waits for many sockets and runs their callbacks. A [Reactor]
+// is a base loop that accepts, and a pool of loops that serve. Each [Conn] stays on one loop,
+// and a [Handler] holds its callbacks:
 //
 //	r.Listen("tcp", "127.0.0.1:7000", func(c *reactor.Conn) reactor.Handler {
 //		return reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
@@ -15,31 +15,33 @@
 //		}}
 //	})
 //
-// There is one rule. Every method is safe from any goroutine, except [Buffer]'s.
-// Callbacks run one at a time on their loop, never from inside one of your own
-// calls ([Loop.RunInLoop] aside), and must not block: give slow work to [Conn.Go]
-// or [Conn.Await].
+// Every method is safe to call from any goroutine, except those of [Buffer]. Callbacks run one
+// at a time on their loop. They never run from inside one of your own calls, except for the
+// function that you give to [Loop.RunInLoop]. Callbacks must not block: give slow work to
+// [Conn.Go] or [Conn.Await].
 //
 // # Reading
 //
-// OnData gets a Buffer. What it leaves there comes again with the next bytes,
-// and [Frames] turns that into whole messages. Slices from the Buffer expire
-// when the callback returns. A decoder that needs an io.Reader runs under [Blocking].
+// OnData gets a Buffer. Bytes that OnData does not consume are offered again, followed by the
+// next input. [Frames] builds an OnData that splits the input into whole messages. Slices from
+// the Buffer are valid only until the callback returns. A decoder that needs an io.Reader runs
+// under [Blocking].
 //
 // # Writing
 //
-// [Conn.Write] never blocks: it queues what the kernel cannot take. While too
-// much is queued the connection stops reading, so a peer that does not read
-// cannot fill your memory. Output that has another source is paced with
-// [Conn.ThrottleBy], [Conn.Congested] or [Conn.BlockingWriter]. [Conn.PaceReads]
-// limits the rate of a connection's input.
+// [Conn.Write] never blocks: it queues what the kernel cannot take. While too much is queued
+// the connection stops reading, so a peer that does not read cannot fill your memory. When the
+// output comes from something other than the connection's own input, slow that producer with
+// [Conn.ThrottleBy], [Conn.Congested] or [Conn.BlockingWriter]. [Conn.PaceReads] limits the
+// rate of a connection's input.
 //
 // # Many connections
 //
-// A [Group] sends a message to all its members and holds it once. [Adoptable] and
-// [Loop.Adopt] move a connection from net/http to a loop, with its TLS session. On a
-// public port, [Reactor.Listener] does so with a connection limit and the PROXY protocol.
-// [Relay] joins two connections. [WithMemoryLimit] bounds what all of them hold.
+// A [Group] sends a message to all its members and stores only one copy of it. [Adoptable] and
+// [Loop.Adopt] move a connection from net/http to a loop, with its TLS session. On a public
+// port, use [Reactor.Listener] in place of Adoptable: it adds a connection limit and the PROXY
+// protocol. [Relay] joins two connections. [WithMemoryLimit] bounds the buffered input and
+// output of all connections together.
 //
 // # WebSockets
 //
@@ -48,10 +50,10 @@
 //
 // # Closing
 //
-// [Conn.Close] and [Reactor.Shutdown] deliver what was written first;
-// [Conn.Abort] and [Reactor.Close] do not. OnClose comes exactly once, last, and
-// with an error if any output was lost. [Reactor.Drain] finishes the clients first,
-// while backends can still be reached.
+// [Conn.Close] and [Reactor.Shutdown] first deliver the queued output; [Conn.Abort] and
+// [Reactor.Close] do not. OnClose comes exactly once, last, and with an error if any output was
+// lost. [Reactor.Drain] closes the inbound connections gracefully before Shutdown, while
+// backends can still be reached.
 //
 // # Testing
 //

@@ -6,23 +6,23 @@ import (
 	"os"
 )
 
-// Errors are often wrapped: test for these, and for net.ErrClosed,
-// os.ErrDeadlineExceeded, io.ErrUnexpectedEOF and errnos, with errors.Is.
+// Errors are often wrapped, so use errors.Is to test for these. Do the same for net.ErrClosed,
+// os.ErrDeadlineExceeded, io.ErrUnexpectedEOF and errnos.
 var (
-	// ErrInputLimit ends a connection whose handler left more input unconsumed
-	// than [WithInputLimit] allows, or that announced too long a frame.
+	// ErrInputLimit ends a connection whose handler left more input unconsumed than
+	// [WithInputLimit] allows, or whose peer announced a frame that is too long.
 	ErrInputLimit = errors.New("reactor: input limit exceeded")
 
-	// ErrOutputLimit ends a connection that was written to with more output
-	// queued than [WithOutputLimit] allows.
+	// ErrOutputLimit ends a connection when a write finds more output queued than
+	// [WithOutputLimit] allows.
 	ErrOutputLimit = errors.New("reactor: output limit exceeded")
 
-	// ErrMemoryLimit ends a connection that kept the most memory alive when
-	// [WithMemoryLimit] was passed.
+	// ErrMemoryLimit ends a connection that is aborted to bring memory use back under
+	// [WithMemoryLimit].
 	ErrMemoryLimit = errors.New("reactor: memory limit exceeded")
 )
 
-// These say which timeout ended a connection. Each is also os.ErrDeadlineExceeded.
+// These say which timeout ended a connection. Each also matches os.ErrDeadlineExceeded.
 var (
 	// ErrOpenTimeout ends a connection that did not open within [WithOpenTimeout].
 	ErrOpenTimeout = timeoutError("open")
@@ -84,8 +84,8 @@ type failedOp struct {
 func (e *failedOp) Error() string { return fmt.Sprintf("reactor: %s: %v", e.op, e.err) }
 func (e *failedOp) Unwrap() error { return e.err }
 
-// vetted returns a user's error, having unwrapped it once. One that panics then, as a
-// nil pointer does, panics in the user's own call and not later on the loop.
+// vetted unwraps a user's error once, and returns it unchanged. If unwrapping panics, as it can
+// for a nil pointer, the panic then happens in the user's own call and not later on the loop.
 func vetted(err error) error {
 	_ = errors.Is(err, errNoFunc)
 	return err

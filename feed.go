@@ -15,12 +15,12 @@ import (
 //	    ^                         ^           ^
 //	 member                    member      members that have read everything
 //
-// Each entry counts the members whose position it is. The head is dropped when that count
-// is zero. A filled entry never changes, so members read the log with no lock held.
+// Each entry counts the members that will read it next. The head is dropped when its count is
+// zero. A filled entry never changes, so members read the log with no lock held.
 type feed struct {
 	// Fixed.
 	loop  *Loop
-	group any   // its *Group, which is of a higher layer
+	group any   // its *Group, a type that this layer may not name
 	id    int32 // a small number that no other feed of the loop has now
 
 	backlog atomic.Int64 // the weight of the messages; written under the feedSet's mu
@@ -49,13 +49,13 @@ type member struct {
 	// Fixed.
 	ch     *Channel // whose owner is a recipient
 	feed   *feed
-	joined uint64   // how many had joined the group, this one included
+	joined uint64   // the group's count of joins, just after this member joined
 	latest *[]place // for AddLatest, its messages in the outbox, which the Conn's mu guards; or nil
 	slot   int32    // a small number that no other member of the group has now
 
 	// Guarded by the feedSet's mu.
 	index    int32  // in feed.members
-	position *entry // the first that it has not read
+	position *entry // the first entry that the member has not read
 }
 
 // A recipient is the connection of a member.
@@ -93,7 +93,8 @@ func newFeed(l *Loop, group any) *feed {
 	return f
 }
 
-// behind is true before a publisher has to assist, for either reason.
+// behind is Group.Behind for one feed. It becomes true before a publisher has to assist the
+// loop, whether for the backlog or for the memory limit.
 func (f *feed) behind() bool {
 	backlog := f.backlog.Load()
 	return backlog > behindBacklog || backlog > 0 && f.loop.account.budget.logsAreLarge()
@@ -127,7 +128,8 @@ func (f *feed) remove(m *member) {
 	}
 }
 
-// An appended is what a publisher has left to do for a feed, once it holds no lock.
+// An appended describes the work that a publisher must do for a feed after it has released its
+// locks.
 type appended struct {
 	feed    *feed
 	wake    bool // The loop had nothing to send.
@@ -146,8 +148,9 @@ func (f *feed) append(m *message) appended {
 	}
 	s.sequence++
 	f.tail.message, f.tail.sequence, f.tail.next, f.tail = m, s.sequence, empty, empty
-	// With this share, publishers have served every member before they have written another two
-	// thirds of the backlog, so it shrinks. And none sends much over twice what its own message costs.
+	// This number of assists has two properties. Publishers serve every member before they have
+	// written another two thirds of the backlog, so the backlog shrinks. And no publisher does
+	// much more than twice the sending that its own message causes.
 	weight := m.weight()
 	if backlog := f.backlog.Add(weight); backlog-weight > assistBacklog {
 		done.assists = 1 + int(2*int64(done.members)*weight/backlog)
@@ -163,8 +166,8 @@ func (a appended) wakeLoop() {
 	}
 }
 
-// assistLoop is the fallback for a publisher that outruns a loop, or whose messages do not
-// fit the memory limit.
+// assistLoop makes the publisher serve some members itself, if it has outrun the loop or its
+// messages do not fit the memory limit.
 func (a appended) assistLoop() {
 	budget := a.feed.loop.account.budget
 	budget.enforce()
@@ -220,7 +223,7 @@ func (f *feed) trim() {
 	}
 }
 
-// insert gives f the last turn. It needs mu, as delete does.
+// insert adds f to the ring, behind all the other feeds. It needs mu, as delete does.
 func (s *feedSet) insert(f *feed) {
 	if s.turn == nil {
 		s.turn, f.prev = f, f
@@ -244,8 +247,8 @@ func (s *feedSet) delete(f *feed) {
 // idle reports whether every member on the loop has read all its messages.
 func (s *feedSet) idle() bool { return s.waiting.Load() == 0 }
 
-// serveOne has the next member of f that is behind send its messages, and reports whether
-// there was one. A nil f stands for the feed whose turn it is.
+// serveOne sends to the next member of f that has unread messages, and reports whether there
+// was such a member. If f is nil, it uses the feed whose turn it is.
 func (s *feedSet) serveOne(f *feed) bool {
 	s.mu.Lock()
 	if f == nil && s.turn != nil {

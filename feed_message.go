@@ -5,10 +5,11 @@ import (
 	"weak"
 )
 
-// This file is what a feed holds: a Group's messages, the pages that their bytes lie in,
-// and whom they are for.
+// This file defines what a feed holds: a Group's messages, the pages that store their bytes,
+// and their audiences.
 
-// A message comes in up to two forms. A WebSocket's variant is the compressed frame.
+// A form selects one of the two encodings that a message can have. For a WebSocket, the variant
+// is the compressed frame.
 type form uint8
 
 const (
@@ -27,7 +28,7 @@ type message struct {
 // entrySize is about the memory that a message takes in a feed, apart from its bytes.
 const entrySize = 128
 
-// newMessage returns a message that a's budget pays for. It needs the Group's mu.
+// newMessage returns a message whose memory is charged to a's budget. It needs the Group's mu.
 func newMessage(contents *[forms]content, to *audience, a *account) *message {
 	m := &message{to: to}
 	for form, c := range contents {
@@ -38,8 +39,8 @@ func newMessage(contents *[forms]content, to *audience, a *account) *message {
 	return m
 }
 
-// paidBy reports whether the message can serve a's loop too. A Group's members may belong to
-// several Reactors, each of which counts its own memory.
+// paidBy reports whether the message is charged to a's budget, and so can be used on a's loop
+// too. A Group's members may belong to several Reactors, each of which counts its own memory.
 func (m *message) paidBy(a *account) bool { return m.blocks[plainForm].payer.budget == a.budget }
 
 // in returns the message in that form, or else in the plain one.
@@ -74,10 +75,10 @@ func (m *message) release(a *account) {
 
 // An audience is the members that a message of WriteIf is for.
 type audience struct {
-	askedAt uint64   // how many had joined the group when its members were asked
-	slots   []uint64 // a bit for the slot of each that wants the message
+	askedAt uint64   // the group's count of joins when want was called for its members
+	slots   []uint64 // a bit for each member's slot, set if the member gets the message
 	size    int
-	held    map[*member]*place // for those who joined later, and are asked after the append
+	held    map[*member]*place // for members that joined later, for which want is called after the append
 }
 
 func newAudience(slots int, joins uint64) *audience {
@@ -89,7 +90,7 @@ func (a *audience) add(m *member) {
 	a.size++
 }
 
-// has is for a member that was asked.
+// has reports whether m gets the message. m must have joined before want was called.
 func (a *audience) has(m *member) bool { return a.slots[m.slot/64]&(1<<(m.slot%64)) != 0 }
 
 func (a *audience) memory() int64 {
@@ -104,7 +105,7 @@ func (a *audience) memory() int64 {
 type page struct {
 	buf    []byte
 	block  sharedBlock    // for the first budget that has members
-	others []*sharedBlock // for any more
+	others []*sharedBlock // for any other budgets
 }
 
 func newPage(buf []byte, kind blockKind) *page {
@@ -127,8 +128,8 @@ func (p *page) blockFor(a *account) *sharedBlock {
 	return p.others[len(p.others)-1]
 }
 
-// A content is one form of a message on its way into the log. Until it has a page, its
-// bytes are the publisher's.
+// A content is one form of a message on its way into the log. Until it has a page, its bytes
+// are still the publisher's slice.
 type content struct {
 	bytes []byte
 	page  *page
@@ -158,7 +159,7 @@ func (c *content) storeAlone() {
 
 // A pager fills one page after another. The Group's mu guards it.
 type pager struct {
-	current weak.Pointer[page] // An idle group keeps no memory.
+	current weak.Pointer[page] // The pointer is weak, so that an idle group keeps no memory.
 }
 
 // store gives c a page, unless it is empty or has one.
@@ -173,8 +174,9 @@ func (pg *pager) store(c *content, recipients int) {
 	}
 	p := pg.current.Value()
 	if p == nil || cap(p.buf)-len(p.buf) < size {
-		// Pages grow only while someone is behind, so that many groups with a message each take
-		// little. A page is never larger than a copy for each recipient would be.
+		// Each page is larger than the last only while the last is still in use. So many groups
+		// with one message each take little memory. A page is never larger than a copy for each
+		// recipient would be.
 		room := firstPage
 		if p != nil && p.block.holders.Load() > 0 {
 			room = min(4*cap(p.buf), pageSize)

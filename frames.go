@@ -9,13 +9,13 @@ import (
 // if in does not hold a whole one yet. An error closes the connection.
 type SplitFunc func(in *Buffer) (frame []byte, ok bool, err error)
 
-// Frames returns an OnData that calls f for each frame, however the bytes were
-// cut up on the way. A frame expires when f returns.
+// Frames returns an OnData that calls f for each frame, however the bytes were cut up on the
+// way. A frame is valid only until f returns.
 //
-// Between frames it stops if reading has paused for any reason or the
-// connection is closing. So a burst of small requests with large replies is
-// answered only as fast as the peer reads. It also stops after about 2 ms, and
-// goes on when the loop's other connections have had a turn.
+// Between frames, the OnData stops if reading has paused for any reason or the connection is
+// closing. So a burst of small requests with large replies is answered only as fast as the peer
+// reads. It also stops after about 2 ms, and goes on when the loop's other connections have had
+// a turn.
 func Frames(split SplitFunc, f func(c *Conn, frame []byte) error) func(*Conn, *Buffer) error {
 	return func(c *Conn, in *Buffer) error {
 		for count := 1; ; count++ {
@@ -37,10 +37,10 @@ func Lines(in *Buffer) (frame []byte, ok bool, err error) {
 	return frame, ok, nil
 }
 
-// LengthPrefixed returns a SplitFunc for frames that follow their length, a
-// 4-byte big-endian number that does not count itself. A length above limit is
-// [ErrInputLimit] at once. Nothing is allocated on the strength of a length.
-// Frames of 16 MiB or more also need [WithInputLimit].
+// LengthPrefixed returns a SplitFunc for frames that follow their length, a 4-byte big-endian
+// number that does not count itself. A length above limit is [ErrInputLimit] at once. The
+// length alone causes no allocation: memory grows only as the frame's bytes arrive. Frames of
+// 16 MiB or more also need a higher [WithInputLimit].
 func LengthPrefixed(limit int) SplitFunc {
 	const prefix = 4
 	return func(in *Buffer) ([]byte, bool, error) {
@@ -64,12 +64,12 @@ func LengthPrefixed(limit int) SplitFunc {
 // framesBetweenClocks spares quick frames the cost of reading the clock.
 const framesBetweenClocks = 8
 
-// nextFrame is what Frames asks after each frame that it has taken from in. If the
-// visit has used up its time, it leaves the rest for the next. It takes mu.
+// nextFrame reports whether Frames should go on to the next frame of in. If the visit has used
+// up its time, the remaining input waits for the next visit. It takes mu.
 func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if in != c.in { // This is not OnData's own input, which alone would be offered again.
+	if in != c.in { // Only OnData's own Buffer is offered again, so no time limit applies to this one.
 		replaced := c.has(pendingHandler) && c.has(pendingOpen)
 		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
 	}

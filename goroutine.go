@@ -11,7 +11,7 @@ import (
 	"sync/atomic"
 )
 
-// goroutineID returns the caller's number, from the heading of its stack trace.
+// goroutineID returns the ID of the calling goroutine, from the heading of its stack trace.
 // That takes microseconds, so nothing done for every message may call it.
 func goroutineID() (id uint64) {
 	var buf [32]byte
@@ -76,7 +76,7 @@ func stackOf(goroutine uint64) string {
 	return ""
 }
 
-// labelsFor returns the pprof labels of a goroutine that does that for a loop.
+// labelsFor returns the pprof labels for a goroutine that has the given role in a loop.
 func labelsFor(loop, role string) context.Context {
 	return pprof.WithLabels(context.Background(), pprof.Labels("reactor.loop", loop, "reactor.role", role))
 }

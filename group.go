@@ -9,30 +9,31 @@ import (
 	"sync/atomic"
 )
 
-// A Group sends each message to all its members, and holds it once however many
-// of them are behind. Members may be on any loops, and in many groups. The zero
-// value is an empty Group, which must not be copied after first use. Its methods
-// are safe from any goroutine.
+// A Group sends each message to all its members, and stores one copy of the message however
+// many members have it queued. Members may be on any loops, and in many groups. The zero value
+// is an empty Group, which must not be copied after first use. Its methods are safe from any
+// goroutine.
 //
-// All members get a group's messages in one order. Each message also keeps its
-// place among a member's own Writes, files, replies and Close, and among the messages
-// of its other groups, as if Write had been called on that member.
+// All members get a group's messages in the same order. Each message also keeps its place among
+// a member's own Writes, files, replies and Close, and among the messages of its other groups,
+// as if Write had been called on that member.
 //
-// A member's failure is not the publisher's error. A member that lags past its
-// [WithOutputLimit] is aborted alone, so none ever misses a message in silence. Messages
-// that wait only for their loop do not count towards that limit, or make a member
-// congested. A member whose writing has ended, by Close say, is skipped: so stop the
-// publishers before a Shutdown that is to deliver all their messages.
+// A member's failure is not the publisher's error. A member whose backlog passes its
+// [WithOutputLimit] is aborted, and the others carry on. So no member misses a message without
+// getting an error. Messages that a member's loop has not yet tried to send do not count
+// towards that limit, and do not make the member congested. A member whose writing has ended,
+// for example by Close, is skipped. So if a Shutdown must deliver every message, stop the
+// publishers first.
 //
-// A slow member never slows a publisher. Members usually call [Conn.ThrottleBy] with
-// no sinks.
+// A slow member never slows a publisher. Members usually call [Conn.ThrottleBy] with no sinks,
+// so that they are still read while they are congested.
 type Group struct {
 	// Written under mu, and read without it.
 	size         atomic.Int32
 	wantsVariant atomic.Int32 // how many members prefer a message's variant
 
-	// mu is held while a message is appended to the feeds, and so makes the one order.
-	// Its holder takes no lock but a feedSet's.
+	// mu is held while a message is appended to the feeds, so every feed has the same order.
+	// Its holder takes no other lock except a feedSet's.
 	mu        sync.Mutex
 	feeds     []*feed // one for each loop that has members
 	pages     [forms]pager
@@ -41,15 +42,15 @@ type Group struct {
 	freeSlots []int32
 }
 
-// Add makes c a member, in constant time. It does nothing if c is one already, or
-// has closed. To confirm a subscription, Write a small reply and then Add, in one
-// callback: no message overtakes the reply, which leaves when the callback returns.
+// Add makes c a member, in constant time. It does nothing if c is one already, or has closed.
+// To confirm a subscription, Write a small reply and then Add, in one callback. The reply is
+// sent when the callback returns, ahead of any message of the group.
 func (g *Group) Add(c *Conn) { c.join(g, nil) }
 
-// AddLatest is Add for a group in which each message replaces the one before, as
-// prices and positions do. While the kernel refuses c's output, c is owed only the
-// group's newest message. It gets whole messages, in order, and always the last one,
-// even at Close. They do not count towards its output limit.
+// AddLatest is Add for a group in which each message replaces the one before, as prices and
+// positions do. While c's socket is full, only the group's newest message stays queued for c. c
+// gets whole messages, in order, and always gets the last one, even if it is closed with Close.
+// These messages do not count towards its output limit.
 //
 // Give c [WithUnsentLimit] as well. Without that, the kernel takes megabytes of stale
 // messages before it refuses any.
@@ -81,18 +82,17 @@ func (g *Group) Members() iter.Seq[*Conn] {
 // not grow with the number of members. Each loop then sends to its own members, and
 // the messages that wait for one member leave together. Groups take turns on a loop.
 //
-// Write never waits for a peer. But if a loop is more than 1 MiB behind, or the memory
-// limit has no room for the log, Write does a share of that loop's sending, which in a
-// large group takes long. A publisher avoids that by heeding [Group.Behind].
+// Write never waits for a peer. But if a loop is more than 1 MiB behind, or the log does not
+// fit in the memory limit, Write does part of that loop's sending itself. In a large group that
+// takes a long time. To avoid it, stop publishing while [Group.Behind] is true.
 func (g *Group) Write(p []byte) (int, error) {
 	g.publish(p, nil, nil)
 	return len(p), nil
 }
 
-// WriteIf is Write for the members for which want returns true: all but the
-// sender, say, or those that are not Congested. want runs on the caller's
-// goroutine, once for each member, before WriteIf returns, with no lock held. A nil
-// want is an error.
+// WriteIf is Write for the members for which want returns true, such as all but the sender, or
+// the members that are not Congested. want runs on the caller's goroutine, once for each
+// member, before WriteIf returns, with no lock held. A nil want is an error.
 func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 	if want == nil {
 		return 0, errNoFunc
@@ -101,12 +101,13 @@ func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 	return len(p), nil
 }
 
-// Behind reports whether some loop has over 256 KiB of the group's messages still to
-// offer to its members. A message counts for at least 64 bytes. While the logs of all groups
-// take over an eighth of [WithMemoryLimit], any message still to offer is enough.
+// Behind reports whether any loop has over 256 KiB of the group's messages that it has not yet
+// passed to its members. Each message counts as at least 64 bytes. While the logs of all groups
+// take over an eighth of [WithMemoryLimit], a single such message makes Behind true.
 //
-// A slow peer does not put a group behind, so heeding Behind does not save that peer from
-// its output limit. A connection whose input is published is paced like this:
+// Behind measures the loops, not the peers. A slow peer does not make it true, and can still
+// reach its output limit. To pace a connection whose input is published, do this in its
+// callback:
 //
 //	if g.Behind() {
 //		return c.Await(g.Wait, func(err error) error { return err })
@@ -117,12 +118,13 @@ func (g *Group) Behind() bool {
 	return slices.ContainsFunc(g.feeds, (*feed).behind)
 }
 
-// Wait blocks until every loop has offered its members all that was written before the
-// call, or returns ctx's error if ctx ends first. It does not wait for any peer to read.
-// It is for goroutines: on a loop it returns an error, as [Conn.WaitSent] does.
+// Wait blocks until every loop has passed to its members all the messages that were written
+// before the call, or returns ctx's error if ctx ends first. It does not wait for any peer to
+// read. Call it from your own goroutines: on a loop it returns an error, as [Conn.WaitSent]
+// does.
 //
-// Others may have written meanwhile. Where many goroutines publish, each should call Wait
-// for as long as Behind is true.
+// Other publishers may write more during the wait. Where many goroutines publish, each should
+// call Wait for as long as Behind is true.
 func (g *Group) Wait(ctx context.Context) error {
 	if currentLoop() != nil {
 		return errOnLoop
@@ -205,8 +207,9 @@ func (g *Group) ask(want func(*Conn) bool) *audience {
 	return to
 }
 
-// holdPlaces keeps a message's place for those who joined while want was running.
-// They may have had a message that comes before it, and would see a gap. It needs mu.
+// holdPlaces reserves a place for the message for each member that joined while want was
+// running. Such a member may already have an earlier message, so skipping this one would leave
+// a gap. It needs mu.
 func (g *Group) holdPlaces(to *audience) {
 	if g.joins == to.askedAt {
 		return
@@ -219,7 +222,8 @@ func (g *Group) holdPlaces(to *audience) {
 	}
 }
 
-// askNewcomers fills the places that were held.
+// askNewcomers calls want for each member that holdPlaces found, and fills or cancels its
+// place.
 func askNewcomers(held map[*member]*place, p []byte, want func(*Conn) bool) {
 	defer func() { // If want panics, the places must not hold up their outboxes for ever.
 		for m, place := range held {
@@ -244,8 +248,8 @@ func (g *Group) members() []*member {
 	return g.snapshot
 }
 
-// enrol puts a new member at the end of its loop's feed. It takes mu, and needs the member's
-// Conn's, as dismiss does.
+// enrol puts a new member at the end of its loop's feed. Like dismiss, it takes g.mu, and needs
+// the mu of the member's Conn.
 func (g *Group) enrol(m *member) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The questions to which each kernel has its own answer.
+// This file has the socket queries that differ from one kernel to another.
 
 // tcpOptionNames are the options that we and package net set.
 var tcpOptionNames = [...]optionName{
@@ -50,8 +50,9 @@ func (s socket) setUnsentLimit(n int) { s.setOption(unix.IPPROTO_TCP, unix.TCP_N
 // threadID returns the number of the caller's thread, or 0 where the kernel does not say.
 func threadID() int { return unix.Gettid() }
 
-// silence returns how long ago a TCP socket last sent data, and last received some. The
-// poller cannot tell the first, since it reports room only when much of the buffer is free.
+// silence returns how long ago a TCP socket last sent data, and last received some. The poller
+// cannot tell when data was last sent, since it reports room only when much of the buffer is
+// free.
 func (s socket) silence() (sent, received time.Duration, known bool) {
 	info, err := unix.GetsockoptTCPInfo(int(s), unix.IPPROTO_TCP, unix.TCP_INFO)
 	if err != nil {

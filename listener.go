@@ -5,26 +5,29 @@ import (
 	"sync"
 )
 
-// Listener is [Adoptable] for a public port. It takes ln over as [Reactor.Serve] does,
-// and returns a listener for an http.Server or any other server of package net. The
-// loops accept each connection, read its PROXY header and do its TLS handshake. Accept
-// then returns it as a blocking net.Conn, which [Loop.Adopt] and [Loop.Upgrade] take.
+// Listener is like [Adoptable], but adds what a public port needs: a connection limit and the
+// PROXY protocol. It takes ln over as [Reactor.Serve] does, and returns a listener for an
+// http.Server or any other server of package net. The loops accept each connection, read its
+// PROXY header and do its TLS handshake. Accept then returns it as a blocking net.Conn, which
+// [Loop.Adopt] and [Loop.Upgrade] take.
 //
-// The options that fit are WithProxyProtocol, WithTLS, WithMaxConns, WithOpenTimeout,
+// Listener takes the options WithProxyProtocol, WithTLS, WithMaxConns, WithOpenTimeout,
 // WithCloseTimeout (for a refused handshake), WithBacklog, WithKeepAlive, WithNagle and
-// WithLoopPicker. The timeouts end at Accept, so set the server's own as well.
+// WithLoopPicker. These timeouts stop applying once a connection is ready for Accept, so set
+// the server's own timeouts as well.
 //
 // Under WithTLS, Accept returns a *tls.Conn whose handshake is done: call the server's
 // Serve, not ServeTLS. For HTTP/2, list "h2" and "http/1.1" in the config's NextProtos.
 // A connection that fails to open is counted in [Stats] and logged at level Debug.
 //
-// A connection keeps the addresses of its PROXY header, and its place under WithMaxConns,
-// until it is closed, however often it is adopted or detached. While 128 connections
-// wait for Accept, newcomers wait in the backlog.
+// A connection keeps the addresses of its PROXY header, and counts towards WithMaxConns, until
+// it is closed, however often it is adopted or detached. While 128 connections wait for Accept,
+// newcomers wait in the backlog.
 //
-// Closing the listener, Drain, Shutdown and Close each end Accept with net.ErrClosed, and
-// close the connections that it has not returned. One that Accept has returned is the
-// caller's to close. The listener also has the method File of an [Acceptor].
+// Accept returns net.ErrClosed after the listener's Close, and after the Reactor's Drain,
+// Shutdown or Close. Each of those also closes the connections that Accept has not returned.
+// The caller must close the connections that Accept has returned. The listener also has a File
+// method, like [Acceptor.File].
 func (r *Reactor) Listener(ln net.Listener, opts ...SocketOption) (net.Listener, error) {
 	public := &listener{loops: r.pool.serving}
 	public.changed.L = &public.mu
@@ -72,7 +75,7 @@ func (ln *listener) setup(*Conn) Handler {
 
 // enqueue runs on the loop that nc has just left.
 func (ln *listener) enqueue(nc net.Conn, unread []byte) {
-	carrierOf(nc).putBack(unread) // This is what came behind a PROXY header. TLS has taken its own.
+	carrierOf(nc).putBack(unread) // These bytes followed a PROXY header. Under TLS there are none, since the session has them.
 	ln.mu.Lock()
 	defer ln.mu.Unlock()
 	if ln.closed {

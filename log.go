@@ -24,8 +24,8 @@ func (cfg *loopConfig) contain(peer func() any, f func()) (err error) {
 	return nil
 }
 
-// A quietLog is for an error that the network can repeat at will. It writes a
-// line every few seconds at most, and counts the rest.
+// A quietLog logs an error that a peer can cause repeatedly. It writes at most one line every
+// few seconds, and counts the errors that it skips.
 type quietLog struct {
 	next    int64
 	skipped int

@@ -7,15 +7,15 @@ import (
 	"time"
 )
 
-// A memoryGuard enforces WithMemoryLimit for all the loops of a Reactor. Whoever finds the
-// limit passed evicts connections, before its own call returns.
+// A memoryGuard enforces WithMemoryLimit for all the loops of a Reactor. The goroutine that
+// finds the limit exceeded evicts connections, before its own call returns.
 type memoryGuard struct {
 	budget
 	loops []*Loop // fixed before any of them runs
 
 	// mu guards the ranking. Its holder takes no other lock, and makes no system call.
 	mu          sync.Mutex
-	ranking     []suspect // the next to go is last
+	ranking     []suspect // the next to be evicted is last
 	rankedUntil int64
 }
 
@@ -23,8 +23,8 @@ type memoryGuard struct {
 type holder interface {
 	weigh() holding
 
-	// evict ends the holder, unless it now keeps alive at most half of weighed, or can get
-	// there by sending, or needed returns false.
+	// evict aborts the holder. It spares a holder that now keeps alive at most half of weighed,
+	// or that gets down to half by sending. It also spares the holder if needed returns false.
 	evict(weighed int64, needed func() bool)
 }
 
@@ -35,7 +35,8 @@ type holding struct {
 	since int64 // when it last made progress, by its loop's clock
 }
 
-// A suspect has a token rather than a pointer, so as to keep nothing alive.
+// A suspect is a candidate for eviction. It has a token rather than a pointer, so that the
+// ranking keeps no connection alive.
 type suspect struct {
 	loop  *Loop
 	token token
@@ -53,20 +54,22 @@ func (g *memoryGuard) watch(l *Loop) {
 	g.loops = append(g.loops, l)
 }
 
-// holdersHaveTooMuch is true down to seven eighths of the limit, so that a server which rests
-// near the limit does not pass it with every reply. It leaves out the logs of groups: no
-// connection is to blame for them, and their publishers empty them if need be.
+// holdersHaveTooMuch reports whether eviction should continue. Eviction goes down to seven
+// eighths of the limit, so that a server near the limit does not pass it with every reply. The
+// logs of groups are not counted: aborting a connection does not free them, and their
+// publishers empty them when necessary.
 func (g *memoryGuard) holdersHaveTooMuch() bool {
 	all, inLogs := g.held()
 	return all-inLogs > g.limit-g.limit/8
 }
 
-// mostRankings ends an eviction that is under the limit, but in which connections that
-// keep being spared keep filling up again.
+// mostRankings bounds an eviction once memory is back under the limit. Otherwise it could go on
+// for ever, with connections that are spared and then fill up again.
 const mostRankings = 16
 
-// freeMemory may run on several goroutines at once. A suspect stays in the ranking until it
-// has been dealt with, so that they do not go on to others who need not have been evicted.
+// freeMemory evicts holders, and may run on several goroutines at once. A suspect stays in the
+// ranking until it has been dealt with. Otherwise another goroutine would go on to the next
+// suspect, and might evict more than necessary.
 func (g *memoryGuard) freeMemory() {
 	for rankings := 0; g.holdersHaveTooMuch(); {
 		next, ok := g.nextSuspect()
@@ -102,9 +105,9 @@ func (g *memoryGuard) dismiss(s suspect) {
 	}
 }
 
-// rank makes a new ranking, and returns its first suspect. Looking at every connection is
-// slow, and peers decide how often the limit is passed, so a ranking serves for twenty
-// times as long as it took.
+// rank makes a new ranking, and returns its first suspect. Looking at every connection is slow,
+// and peers decide how often the limit is passed, so a ranking is reused for twenty times as
+// long as it took to make.
 func (g *memoryGuard) rank() (first suspect, ok bool) {
 	began := realTime.clock()
 	var holders []suspect
@@ -129,12 +132,12 @@ func (g *memoryGuard) rank() (first suspect, ok bool) {
 	return ranking[len(ranking)-1], true
 }
 
-// longStall is how long a holder can make no progress, and still count as reading.
+// longStall is the time without progress after which a holder always counts as stalled.
 const longStall = time.Second
 
-// stalled returns the holders that should go before the rest. Those are the ones that have made
-// no progress for longest, up to half of the memory, and any that has made none for
-// longStall. One that alone has a quarter of the limit is never passed over.
+// stalled returns the holders to evict first. It takes those that have gone longest without
+// progress, until they account for half of the memory. It also takes every holder that has made
+// no progress for longStall, or that alone has a quarter of the limit.
 func (g *memoryGuard) stalled(holders []suspect) []suspect {
 	slices.SortFunc(holders, func(a, b suspect) int { return cmp.Compare(a.since, b.since) })
 	var total, older int64
@@ -151,7 +154,8 @@ func (g *memoryGuard) stalled(holders []suspect) []suspect {
 	return slices.DeleteFunc(holders, func(s suspect) bool { return s.since > threshold && s.share <= g.limit/4 })
 }
 
-// largest returns the holder that keeps the most alive, after those that keep at least half as much.
+// largest returns the holders that keep at least half as much alive as the largest does, sorted
+// with the largest last.
 func largest(holders []suspect) []suspect {
 	slices.SortFunc(holders, func(a, b suspect) int {
 		return cmp.Or(cmp.Compare(a.kept, b.kept), cmp.Compare(b.since, a.since))

@@ -48,9 +48,9 @@ func newLoopConfig(alone bool, opts []Option) (*loopConfig, error) {
 	return cfg, nil
 }
 
-// WithLoops sets the number of loops that serve connections, beside the base
-// loop that accepts them. With 0 the base loop serves too. The default is
-// GOMAXPROCS. It does not fit NewLoop.
+// WithLoops sets the number of loops that serve connections, beside the base loop that accepts
+// them. With 0 the base loop serves too. The default is GOMAXPROCS. NewLoop does not accept
+// this option.
 func WithLoops(n int) Option {
 	return Option{"WithLoops", func(cfg *loopConfig) error {
 		if cfg.alone {
@@ -70,41 +70,44 @@ func WithTimerCapacity(slots int) Option {
 	}}
 }
 
-// WithTimerTick sets the resolution of timers: on an idle loop, the most by
-// which one is late. An idle loop does not wake for ticks. The default is 1ms.
+// WithTimerTick sets the resolution of timers. On an idle loop, a timer is late by at most one
+// tick. An idle loop does not wake for ticks. The default is 1ms.
 func WithTimerTick(d time.Duration) Option {
 	return Option{"WithTimerTick", func(cfg *loopConfig) error { return setAtLeast(&cfg.timerTick, d, 1) }}
 }
 
-// WithBusyPoll sets how long a loop may keep polling before it sleeps, up to
-// 1ms; 0 turns that off. A loop polls only while a single peer keeps answering
-// within that time, and gives up when it stops paying. The default is 50µs.
+// WithBusyPoll sets how long a loop may keep polling before it sleeps, up to 1ms; 0 turns that
+// off. A loop polls only while a single peer keeps answering within that time, and stops
+// polling when the answers come later. The default is 50µs.
 func WithBusyPoll(d time.Duration) Option {
 	return Option{"WithBusyPoll", func(cfg *loopConfig) error {
 		return setBetween(&cfg.busyPoll, d, 0, time.Millisecond)
 	}}
 }
 
-// WithMemoryLimit limits Stats.Memory: the input and output that all the
-// connections of a Reactor, or of a Loop on its own, hold together. Past the
-// limit, connections are aborted with [ErrMemoryLimit] until seven eighths of it are in
-// use. It is overshot by at most a quarter, or by one Write. The default, 0, is no limit.
+// WithMemoryLimit limits Stats.Memory, which is the buffered input and output of all the
+// connections of a Reactor, or of a Loop from NewLoop. When memory use passes the limit,
+// connections are aborted with [ErrMemoryLimit] until seven eighths of the limit are in use.
+// Memory use can exceed the limit by at most a quarter, or by one Write. The default, 0, is no
+// limit.
 //
-// Those that have made no progress for longest go first, and of them those that keep
-// the most alive. A connection that holds nothing is never touched, and one is spared
-// if the kernel will take at least half of what it holds. One that is reading goes only
-// if the stalled hold less than half of the memory, or if it has a quarter of the limit itself.
+// The connections that have gone longest without progress are aborted first, starting with
+// those that hold the most. A connection that holds nothing is never aborted. A connection is
+// also spared if the kernel will take at least half of what it holds. A connection that is
+// making progress is aborted only if the stalled connections hold less than half of the memory,
+// or if it holds a quarter of the limit itself.
 //
-// A shared message counts once towards the limit, but each connection that waits for
-// it keeps all of it alive. So a message of over half the limit can abort a whole group.
+// A shared message counts once towards the limit, but it counts in full for each connection
+// that has it queued, because any one of them keeps it in memory. So a message of over half the
+// limit can abort a whole group.
 func WithMemoryLimit(bytes int64) Option {
 	return Option{"WithMemoryLimit", func(cfg *loopConfig) error { return setAtLeast(&cfg.memoryLimit, bytes, 0) }}
 }
 
-// WithStallWarning logs a loop that has been in one callback for d: once, while
-// it is still stalled, with the peer's address and the loop's stack. Getting that
-// stack stops the world, as a goroutine dump does. Watching costs an idle loop no
-// CPU, and a message no system call. The default, 0, is off.
+// WithStallWarning logs a warning when a callback has run for d. The warning is logged once,
+// while the callback is still running, with the peer's address and the loop's stack. Getting
+// that stack stops the world, as a goroutine dump does. The check uses no CPU on an idle loop,
+// and adds no system call to a message. The default, 0, is off.
 func WithStallWarning(d time.Duration) Option {
 	return Option{"WithStallWarning", func(cfg *loopConfig) error { return setAtLeast(&cfg.stallWarning, d, 0) }}
 }
@@ -119,8 +122,8 @@ func WithLockOSThread() Option {
 	}}
 }
 
-// WithLogger sets where panics in callbacks and errors that no caller can
-// receive, such as accept's, are logged. The default is slog.Default().
+// WithLogger sets the logger for panics in callbacks, and for errors that no caller can
+// receive, such as a failed accept. The default is slog.Default().
 func WithLogger(l *slog.Logger) Option {
 	return Option{"WithLogger", func(cfg *loopConfig) error { return setPointer(&cfg.logger, l) }}
 }

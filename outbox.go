@@ -4,28 +4,28 @@ import (
 	"sync"
 )
 
-// An outbox is a connection's output, in order. The methods that only read or
-// remove take a nil outbox for an empty one.
+// An outbox is a connection's queued output, in order. The methods that only read or remove
+// treat a nil outbox as empty.
 type outbox struct {
 	head, tail  *segment
 	largest     *segment // where exceeds last found the largest write
 	inMemory    int64
 	inFiles     int64
-	upkeep      int64 // of all the segments
+	upkeep      int64 // the sum of the segments' upkeep
 	kept        int64 // the memory that it keeps alive, shared or not
 	replaceable int64 // how much of inMemory is in replaceable messages
 	nextChunk   int   // the least size of the next chunk
 	account     *account
 	reported    int64 // its share of account.queued
-	stuckAt     int64 // since when its front has been unable to leave, or 0
+	stuckAt     int64 // when its first segment became unable to be sent, or 0
 
 	// These are about shared bytes.
-	pins     map[*sharedBlock]int // for each block that it may have more than once, the sum of segment.pinned
+	pins     map[*sharedBlock]int // the sum of segment.pinned, for each block that several segments may use
 	waste    int64                // the bytes that it keeps alive in blocks of messages, but does not need
-	unpinned *segment             // the first that pinShared has yet to see, or nil
+	unpinned *segment             // the first segment that pinShared has not counted, or nil
 }
 
-// An idle connection has no outbox.
+// Outboxes are pooled, so that an idle connection need not keep one.
 var outboxPool = sync.Pool{New: func() any { return new(outbox) }}
 
 func newOutbox(a *account) *outbox {
@@ -34,7 +34,8 @@ func newOutbox(a *account) *outbox {
 	return o
 }
 
-// recycle needs an outbox that is empty, and has reported so.
+// recycle returns o to the pool. o must be empty, and report must have been called since it
+// emptied.
 func (o *outbox) recycle() {
 	o.account, o.pins, o.stuckAt = nil, nil, 0
 	outboxPool.Put(o)
@@ -50,7 +51,7 @@ func (o *outbox) report() {
 
 func (o *outbox) empty() bool { return o == nil || o.head == nil }
 
-// ready reports whether there is something at the front that may leave.
+// ready reports whether the first segment can be sent.
 func (o *outbox) ready() bool { return !o.empty() && !o.head.reserved() }
 
 func (o *outbox) size() int64 {
@@ -170,7 +171,7 @@ func (o *outbox) fill(s *segment, p []byte) {
 	o.inMemory, o.upkeep = o.inMemory+int64(len(p)), o.upkeep+replyUpkeep
 }
 
-// passMarks lets go of the marks that have been reached.
+// passMarks removes the marks at the front, which wakes the goroutines that wait for them.
 func (o *outbox) passMarks() {
 	for !o.empty() && o.head.kind == segmentMark {
 		o.remove(o.head, true)
@@ -217,8 +218,8 @@ func (o *outbox) consume(n int) {
 	}
 }
 
-// truncate drops from and all behind it. It reports whether that lost anything
-// other than replies.
+// truncate drops the segment from, and all later segments. It reports whether that lost
+// anything other than replies.
 func (o *outbox) truncate(from *segment) (lost bool) {
 	for from != nil {
 		s := from

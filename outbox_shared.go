@@ -8,17 +8,17 @@ import (
 // This file is how an outbox refers to bytes that other outboxes refer to as well: a
 // Group's messages, and the slices of WriteShared.
 
-// A sharedBlock stands for such bytes. One account pays for them, for as long as any
-// outbox or feed keeps them alive. Freeing them is left to the collector.
+// A sharedBlock tracks the memory of such bytes. One account is charged for them, for as long
+// as any outbox or feed keeps them alive. The garbage collector frees them.
 type sharedBlock struct {
 	// Fixed.
 	size  int64
 	payer *account
-	start *byte // of a user's slice
+	start *byte // the first byte of a user's slice; otherwise nil
 	kind  blockKind
 
 	holders atomic.Int32 // the outboxes that keep it alive, and one more if any feed does
-	logged  atomic.Int32 // the entries of feeds that lie in it
+	logged  atomic.Int32 // how many entries of feeds refer to it
 }
 
 type blockKind uint8
@@ -29,7 +29,7 @@ const (
 	blockOfUser                        // An outbox may have it many times.
 )
 
-// A blockKey tells one slice of a user's from another.
+// A blockKey identifies a slice that was passed to WriteShared.
 type blockKey struct {
 	start *byte
 	size  int64
@@ -91,7 +91,8 @@ func (a *account) borrow(p []byte) *sharedBlock {
 	return s
 }
 
-// smallestShared is about what it costs to keep track of a shared piece.
+// smallestShared is about the overhead of a shared segment, so a smaller piece is cheaper to
+// copy.
 const smallestShared = 256
 
 // share appends p, which is not empty and lies in block, without copying it. The block
@@ -117,8 +118,9 @@ func (s *segment) adjoins(p []byte) bool {
 	return s.block.kind == blockOfMessages && cap(s.buf) > len(s.buf) && &s.buf[:len(s.buf)+1][len(s.buf)] == &p[0]
 }
 
-// copyShortTail comes before more bytes are appended. A shared piece at the end can then
-// grow no longer, and if it is short, a copy takes less memory.
+// copyShortTail replaces a short shared segment at the end with a copy, which takes less
+// memory. It is called before other bytes are appended, since that segment can then no longer
+// grow.
 func (o *outbox) copyShortTail() {
 	if s := o.tail; s != nil && s.kind == segmentShared && len(s.bytes()) < smallestShared {
 		p := s.bytes()
@@ -139,7 +141,7 @@ func (o *outbox) shareReplaceable(p []byte, block *sharedBlock) *segment {
 	return s
 }
 
-// withdraw removes a replaceable message, unless some of it has left.
+// withdraw removes a replaceable message, unless some of it has been sent.
 func (o *outbox) withdraw(s *segment) {
 	if s.kind != segmentReplaceable || s.sent > 0 {
 		return
@@ -162,8 +164,8 @@ func (o *outbox) makeFinal(s *segment) {
 	}
 }
 
-// pinShared counts the blocks of all that has been shared since the last call. It must come
-// before the connection's lock is released.
+// pinShared counts the blocks of all that has been shared since the last call. It must be
+// called before the connection's lock is released.
 func (o *outbox) pinShared() {
 	if o == nil {
 		return
@@ -209,8 +211,8 @@ func (o *outbox) setPinned(s *segment, pinned int) {
 	}
 }
 
-// copySparse lets go of the blocks that the outbox needs little of, if they take much more
-// than it has queued. It copies the parts that it needs.
+// copySparse releases the blocks of which the outbox uses less than half, by copying the parts
+// that it uses. It does so only when the unused bytes far exceed the queued bytes.
 func (o *outbox) copySparse(tolerated int64) {
 	if o.waste <= 2*o.inMemory+tolerated {
 		return

@@ -11,7 +11,7 @@ import (
 
 // A Packet is one UDP datagram, whole. It may be empty.
 type Packet struct {
-	Data []byte         // expires when the callback returns
+	Data []byte         // valid only until the callback returns
 	From netip.AddrPort // an IPv4 sender has an IPv4 address, also on a dual-stack socket
 
 	// To is the local address that the datagram came to. The poller for macOS and the
@@ -19,7 +19,8 @@ type Packet struct {
 	To netip.AddrPort
 
 	// Err is set, and Data is empty, if the network has reported a failure such as
-	// syscall.ECONNREFUSED. Only a connected socket gets such packets, and it lives on.
+	// syscall.ECONNREFUSED. Only a connected socket gets such packets, and the socket stays
+	// open.
 	Err error
 
 	_ struct{} // fields may be added
@@ -44,13 +45,13 @@ type PacketConn struct {
 	handedOn  bool      // File has been called.
 	closeSoon bool      // Close has been called, and waits for the end of the batch.
 	staged    []datagram
-	sent      int    // how many of them have left; their places are reused when all have
+	sent      int    // how many staged datagrams have been sent; staged is reused when all have
 	storage   []byte // of the staged datagrams
-	sendErr   error  // about one of them, to be logged
+	sendErr   error  // from sending a staged datagram, to be logged
 	peerErr   error  // that a send found on a connected socket, to be delivered
 
-	// broadcasts has the interface's address for each subnet's broadcast address, from
-	// which no datagram can leave. Datagrams add the subnets that are new since the start.
+	// broadcasts maps each subnet's broadcast address, which cannot be a datagram's source, to
+	// the interface's address. Subnets that appear later are learnt from incoming datagrams.
 	broadcasts map[netip.Addr]netip.Addr
 
 	// Loop only.
@@ -77,10 +78,10 @@ var packetBatches = sync.Pool{New: func() any {
 	return batch
 }}
 
-// AdoptPacket is [Reactor.ListenPacket] on this loop, for a socket that exists
-// already: connected, multicast or inherited, say. The socket keeps its options,
-// its memberships and the datagrams that wait in it. On success uc is closed and
-// the socket lives on in the PacketConn; on an error uc stays the caller's.
+// AdoptPacket is [Reactor.ListenPacket] on this loop, for a socket that exists already, such as
+// a connected, multicast or inherited one. The socket keeps its options, its memberships and
+// the datagrams that wait in it. On success uc is closed and the socket lives on in the
+// PacketConn; on an error the caller still owns uc.
 func (l *Loop) AdoptPacket(uc *net.UDPConn, f func(*PacketConn, Packet)) (*PacketConn, error) {
 	if f == nil {
 		return nil, errNoFunc
@@ -130,10 +131,10 @@ func (pc *PacketConn) LocalAddr() net.Addr { return pc.addr }
 // Loop returns the loop that runs the socket's callback.
 func (pc *PacketConn) Loop() *Loop { return pc.ch.loop }
 
-// Control calls f with a descriptor of the socket, to set SO_RCVBUF or join a
-// multicast group, say. f must not keep or close it; it holds the port until f
-// returns. The loop empties the socket's error queue, and does not split what
-// UDP_GRO has joined. After Close the error is net.ErrClosed.
+// Control calls f with a descriptor of the socket, to set SO_RCVBUF or join a multicast group,
+// say. f must not keep or close the descriptor, which keeps the port bound until f returns. The
+// loop empties the socket's error queue, and does not split what UDP_GRO has joined. After
+// Close the error is net.ErrClosed.
 func (pc *PacketConn) Control(f func(fd uintptr)) error {
 	pc.mu.Lock()
 	fd, err := 0, net.ErrClosed
@@ -149,10 +150,10 @@ func (pc *PacketConn) Control(f func(fd uintptr)) error {
 	return nil
 }
 
-// File returns a duplicate of the socket, which the caller must close. A process
-// that inherits it can pass it to net.FilePacketConn and then to [Loop.AdoptPacket].
-// No datagram is lost on the way: after File, Close lets the callback have, and
-// answer, those that the loop has already taken from the socket.
+// File returns a duplicate of the socket, which the caller must close. A process that inherits
+// it can pass it to net.FilePacketConn and then to [Loop.AdoptPacket]. No datagram is lost on
+// the way: after File and Close, the socket stays open until the callback has handled, and
+// could answer, every datagram that the loop has already read.
 func (pc *PacketConn) File() (*os.File, error) {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
@@ -164,8 +165,8 @@ func (pc *PacketConn) File() (*os.File, error) {
 	return f, opError("File", err)
 }
 
-// Close closes the socket; unless File was called, the port is free when it returns.
-// Called off the loop, it does not wait for a callback that is under way. An error
+// Close closes the socket; unless File was called, the port is free when it returns. When
+// called from another goroutine, it does not wait for a callback that is under way. An error
 // says that a batched reply could not be sent. A second Close returns net.ErrClosed.
 func (pc *PacketConn) Close() error {
 	pc.mu.Lock()
@@ -194,7 +195,7 @@ func (pc *PacketConn) abort(error) { pc.Close() }
 
 func (pc *PacketConn) shutdown() {
 	if err := pc.Close(); err != nil && err != net.ErrClosed {
-		new(quietLog).error(pc.ch.loop.cfg, datagramLost, pc.addr, err) // pc.log is its loop's.
+		new(quietLog).error(pc.ch.loop.cfg, datagramLost, pc.addr, err) // Only the loop may use pc.log.
 	}
 }
 
@@ -242,7 +243,7 @@ func (pc *PacketConn) serve(ready Events, batch *packetBatch) error {
 	}
 	interest := Readable
 	if !pc.flush() {
-		interest |= Writable // What WriteTo accepted is still owed.
+		interest |= Writable // Datagrams that WriteTo accepted must still be sent.
 	}
 	err, pc.sendErr = errors.Join(err, pc.sendErr, pc.ch.SetInterest(interest)), nil
 	return err

@@ -12,16 +12,16 @@ import (
 // maxStaged is the largest datagram that is worth copying to batch it.
 const maxStaged = 2 << 10
 
-// WriteTo sends p as one datagram. It never blocks and never keeps p. A full
-// socket is an error, syscall.EAGAIN, not a queue. On a connected socket, the zero
+// WriteTo sends p as one datagram. It never blocks and never keeps p. If the socket is full,
+// the datagram is not queued, and the error is syscall.EAGAIN. On a connected socket, the zero
 // address stands for the peer.
 //
-// A datagram to a packet's sender, during that packet's callback, leaves from the
-// address that the packet came to or, for a broadcast, from the interface's. For a
-// later reply, use [PacketConn.WriteFrom].
+// During a packet's callback, a datagram to that packet's sender is sent from the address that
+// the packet came to. If the packet was a broadcast, the reply is sent from the interface's
+// address. For a later reply, use [PacketConn.WriteFrom].
 //
-// When datagrams arrive in a batch, the small replies to them leave in one too,
-// after the last callback. If the kernel then refuses one, that is logged.
+// When datagrams arrive in a batch, small replies to them are also sent as a batch, after the
+// last callback. If the kernel then refuses a reply, the error is logged.
 func (pc *PacketConn) WriteTo(p []byte, to netip.AddrPort) (int, error) {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
@@ -32,12 +32,15 @@ func (pc *PacketConn) WriteTo(p []byte, to netip.AddrPort) (int, error) {
 	return pc.write("WriteTo", d)
 }
 
-// WriteFrom is WriteTo from one of this host's addresses: for a reply, the packet's
-// To. That matters on a wildcard address, where the kernel would choose by its
-// routes. If from is the zero value, a wildcard, multicast or 255.255.255.255, the
-// kernel does choose, and a subnet's broadcast address stands for its interface's.
-// Linux does not check that an IPv6 address is this host's, if the socket is on a wildcard.
-// On macOS and the BSDs, any other address but the socket's own is errors.ErrUnsupported.
+// WriteFrom is like WriteTo, but sends from the given address of this host. For a reply, pass
+// the address in the packet's To. This matters for a socket on a wildcard address, where the
+// kernel would otherwise choose the source by its routes.
+//
+// The kernel still chooses if from is the zero value, a wildcard, a multicast address or
+// 255.255.255.255. A subnet's broadcast address is replaced by the address of its interface.
+// For a socket on a wildcard address, Linux does not check that an IPv6 source belongs to this
+// host. On macOS and the BSDs, choosing any source other than the socket's own address returns
+// errors.ErrUnsupported.
 func (pc *PacketConn) WriteFrom(p []byte, from netip.Addr, to netip.AddrPort) (int, error) {
 	pc.mu.Lock()
 	defer pc.mu.Unlock()
@@ -91,7 +94,8 @@ func (pc *PacketConn) write(op string, d datagram) (int, error) {
 	return len(d.data), nil
 }
 
-// send tries twice, since the kernel fails a send to report an earlier datagram's fate.
+// send tries twice, because the kernel can fail one send only to report an error about an
+// earlier datagram.
 func (pc *PacketConn) send(batch []datagram) (int, error) {
 	n, err := pc.sock.sendBatch(batch, pc.ipv6())
 	if earlier := err; err != nil && err != errWouldBlock {

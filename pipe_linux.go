@@ -21,15 +21,16 @@ type pipe struct {
 // pipeSize is the most that Linux lets anyone ask for, by default.
 const pipeSize = 1 << 20
 
-// takesSplices reports whether a pipe may be emptied into s. gVisor's TCP, which is
-// known by not saying what is unacknowledged, sends wrong bytes after a splice's first 64 KiB.
+// takesSplices reports whether a pipe may be emptied into s. gVisor's TCP sends wrong bytes
+// after the first 64 KiB of a splice. It is recognised by its failure to report unacknowledged
+// output.
 func (s socket) takesSplices() bool {
 	_, known := s.unacked()
 	return known
 }
 
-// fill moves up to n bytes from s. It gives neither bytes nor an error if s has
-// none to give in this way, or if there can be no pipe.
+// fill moves up to n bytes from s. It returns 0 and nil if s has nothing to splice, or if no
+// pipe can be made.
 func (p *pipe) fill(s socket, n int, exposed bool) (int, error) {
 	if !p.open && !p.unsupported {
 		p.open = sysDo("pipe", func() error { return unix.Pipe2(p.fds[:], unix.O_NONBLOCK|unix.O_CLOEXEC) }) == nil

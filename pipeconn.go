@@ -14,9 +14,9 @@ import (
 // an http.Server whose handler calls Upgrade, and play the peer on the other. Adopt
 // also takes a *tls.Conn over an end, once its handshake is done.
 //
-// Unlike those of net.Pipe, the ends have buffers, and the methods CloseWrite and CloseRead.
-// They are a pair of Unix sockets, so there is no reset: the peer of an aborted connection may
-// see an EOF. Options that tune TCP are accepted, and have no effect.
+// Unlike the ends of net.Pipe, these ends are buffered, and have the methods CloseWrite and
+// CloseRead. They are a pair of Unix sockets, so there is no reset: the peer of an aborted
+// connection may see an EOF. Options that tune TCP are accepted, and have no effect.
 //
 // In a bubble of testing/synctest the ends block durably, and their deadlines keep the
 // bubble's time. A loop then needs [WithSynctest] to adopt one.
@@ -36,9 +36,9 @@ func Pipe() (a, b net.Conn, err error) {
 	return wrap(&link.sides[0]), wrap(&link.sides[1]), nil
 }
 
-// A pipeLink is what the two sides of a Pipe share. The kernel carries the bytes, but an
-// end never waits in the kernel, which would not be durable in a bubble. Instead, whoever
-// uses one socket then tells whoever may be waiting for the other.
+// A pipeLink is what the two sides of a Pipe share. The kernel carries the bytes, but an end
+// never waits in the kernel, which would not be durable in a bubble. Instead, after each use of
+// its socket, a side wakes anything that is waiting on the other side.
 type pipeLink struct {
 	bubbled bool // fixed
 
@@ -181,7 +181,7 @@ func (e *pipeEnd) Write(p []byte) (n int, err error) {
 	return n, pipeError("write", err)
 }
 
-// change calls f, unless the end is closed, and has all that wait look again.
+// change calls f, unless the end is closed, and then wakes every waiter.
 func (e *pipeEnd) change(op string, f func() error) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()

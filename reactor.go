@@ -52,10 +52,10 @@ func (r *Reactor) Listen(network, address string, setup func(*Conn) Handler, opt
 	return a, opError("Listen", err)
 }
 
-// Serve is Listen on a *net.TCPListener or a stream *net.UnixListener that
-// exists already, from socket activation or [Acceptor.File] say. On success ln
-// is closed and its socket lives on in the Acceptor; on an error ln stays the
-// caller's. A wrapper, such as tls.NewListener's, is refused: use [WithTLS].
+// Serve is Listen on a *net.TCPListener or a stream *net.UnixListener that exists already, such
+// as one from socket activation or [Acceptor.File]. On success ln is closed and its socket
+// lives on in the Acceptor; on an error the caller still owns ln. A wrapper, such as
+// tls.NewListener's, is refused: use [WithTLS].
 func (r *Reactor) Serve(ln net.Listener, setup func(*Conn) Handler, opts ...SocketOption) (*Acceptor, error) {
 	cfg, err := newSocketConfig(byServe, networkOf(ln), setup, opts)
 	if err != nil {
@@ -65,10 +65,9 @@ func (r *Reactor) Serve(ln net.Listener, setup func(*Conn) Handler, opts ...Sock
 	return a, opError("Serve", err)
 }
 
-// ListenPacket calls f, on the next loop, for each datagram that arrives on
-// network "udp", "udp4" or "udp6" at address. A panic in f is logged and costs
-// that datagram alone. To use several loops, call ListenPacket once for each,
-// with [WithReusePort].
+// ListenPacket calls f, on the next loop, for each datagram that arrives on network "udp",
+// "udp4" or "udp6" at address. A panic in f is logged, and only that datagram is lost. To use
+// several loops, call ListenPacket once for each, with [WithReusePort].
 func (r *Reactor) ListenPacket(network, address string, f func(*PacketConn, Packet), opts ...SocketOption) (*PacketConn, error) {
 	if f == nil {
 		return nil, errNoFunc
@@ -104,9 +103,9 @@ func (r *Reactor) Stats() (s Stats) {
 	return s
 }
 
-// Conns returns the connections of all the loops: open, opening or closing, but not
-// those whose PROXY header has yet to come. Each range takes a snapshot and then
-// holds no lock, so its body may call anything, and may meet one that has closed since.
+// Conns returns the connections of all the loops: open, opening or closing, but not those whose
+// PROXY header has yet to come. Each range takes a snapshot and then holds no lock, so its body
+// may call anything, and may get a connection that has closed since the snapshot.
 func (r *Reactor) Conns() iter.Seq[*Conn] {
 	return func(yield func(*Conn) bool) {
 		var conns []*Conn
@@ -121,16 +120,15 @@ func (r *Reactor) Conns() iter.Seq[*Conn] {
 	}
 }
 
-// Drain is the first half of a graceful stop, and Shutdown follows it. It closes the
-// acceptors and refuses new ones, calls OnShutdown on accepted and adopted
-// connections, and waits until those have closed. One that is adopted later gets
-// OnShutdown at once, and no handler gets it twice. Dialled connections, Dial,
-// Connect, packet sockets and timers go on, so that last requests can still reach a
-// backend.
+// Drain is the first half of a graceful stop, and Shutdown follows it. It closes the acceptors
+// and refuses new ones, calls OnShutdown on accepted and adopted connections, and waits until
+// those have closed. A connection that is adopted later gets OnShutdown at once, and no handler
+// gets it twice. Dialled connections, Dial, Connect, packet sockets and timers keep working, so
+// that the last requests can still reach a backend.
 //
-// When ctx ends, Drain returns that error and aborts nothing. If Close or Quit cuts
-// it short, it returns net.ErrClosed. It may be repeated. It is an error in the same
-// places as Shutdown.
+// If ctx ends first, Drain returns ctx's error and aborts nothing. If Close or Quit cuts it
+// short, it returns net.ErrClosed. Drain may be called again. Like Shutdown, it returns an
+// error if it is called on a loop, or in the work of an open connection.
 func (r *Reactor) Drain(ctx context.Context) error {
 	if err := r.pool.mayWait(); err != nil {
 		return err
@@ -145,22 +143,24 @@ func (r *Reactor) Drain(ctx context.Context) error {
 	return r.Err()
 }
 
-// Shutdown stops the Reactor gracefully. It closes the acceptors and packet
-// sockets, refuses new Dials and Adopts, calls every connection's OnShutdown, and
-// waits for them all to close: about half a second, for a peer that stays
-// connected. If ctx ends first, it aborts the rest and returns ctx's error; if
-// Close or Quit cuts it short, it returns net.ErrClosed. Even then it waits for a
-// callback that is running. Called after Close, it only waits, and returns Err.
+// Shutdown stops the Reactor gracefully. It closes the acceptors and packet sockets, refuses
+// new Dials and Adopts, calls every connection's OnShutdown, and waits for them all to close.
+// That takes about half a second if a peer stays connected. If ctx ends first, it aborts the
+// rest and returns ctx's error; if Close or Quit cuts it short, it returns net.ErrClosed. Even
+// then it waits for a callback that is running. Called after Close, it only waits, and returns
+// Err.
 //
-// When it returns, every OnClose has run and no descriptor or goroutine is left,
-// but for Go work that outlasts its ctx by a quarter of a second. It may be
-// repeated. On any loop, or in the Go or Await work of an open connection, it would wait
-// for itself and returns an error instead: there, start it with a go statement.
+// When Shutdown returns, every OnClose has run, and no descriptor or goroutine is left. The
+// exception is Go work that is still running a quarter of a second after its context was
+// cancelled. Shutdown may be called again. On any loop, or in the Go or Await work of an open
+// connection, it could deadlock, so it returns an error instead. In those places, start it with
+// a go statement.
 func (r *Reactor) Shutdown(ctx context.Context) error {
 	if err := r.pool.mayWait(); err != nil {
 		return err
 	}
-	// On the base loop, so that no connection is between accept and its loop.
+	// This runs on the base loop, so that every accepted connection has already reached its
+	// loop.
 	began := r.BaseLoop().QueueInLoop(r.pool.shutDown) == nil
 	cut := net.ErrClosed
 	select {

@@ -26,8 +26,9 @@ func (a *readArea) space() []byte {
 	return a.mem[carry:]
 }
 
-// encodedSpace returns where to read input that has to be decoded into space. It
-// is smaller by a TLS record, the start of which may have come earlier.
+// encodedSpace returns where to read input that has to be decoded into space. It is smaller
+// than space by one TLS record, because the start of a record may have been read earlier, and
+// the decoded text must still fit.
 func (a *readArea) encodedSpace() []byte {
 	if a.encoded == nil {
 		a.encoded = make([]byte, readSize-16<<10)
@@ -62,9 +63,9 @@ func (a *readArea) join(leftover *Buffer, n int, maxGrowth int64) *Buffer {
 	return a.view
 }
 
-// keep returns what remains of in, the result of join, in storage that is the
-// connection's own and not much too large; nil if nothing remains. Room that was
-// asked for is kept too, as far as limit.
+// keep returns the unconsumed part of in, which is the result of join, or nil if nothing
+// remains. The returned storage belongs to the connection, and is not much larger than needed.
+// Room that Grow asked for is kept too, up to limit.
 func (a *readArea) keep(leftover, in *Buffer, limit int) *Buffer {
 	size := max(in.Len(), min(in.Len()+in.room(), limit))
 	if in == a.view {
@@ -122,8 +123,8 @@ func recycleStorage(p []byte) {
 	}
 }
 
-// poison overwrites the bytes that a callback was lent, all but those that
-// live on in kept, so that a slice held too long fails at once.
+// poison overwrites the input that a callback was given, except for the bytes that remain in
+// kept. A slice that the callback held for too long then shows garbage at once.
 func poison(lent []byte, in, kept *Buffer) {
 	if in == kept {
 		consumed := max(0, len(lent)-in.Len())

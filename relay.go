@@ -10,19 +10,19 @@ import (
 // This file joins two connections. Relay's handler copies from one to the other, and a
 // splicer takes over from it for as long as the input comes in bulk.
 
-// Relay returns src's handler for one direction of a proxy, which sets up the other
-// with Relay(dst, src). It may also be given to [Conn.SetHandler], after some input
-// was inspected. The two may be on any loops, and under TLS or not.
+// Relay returns a handler for src that copies src's input to dst. A proxy also gives dst the
+// handler Relay(dst, src). The handler may be passed to [Conn.SetHandler] after some input has
+// been inspected. The two connections may be on any loops, with or without TLS.
 //
-// Relay throttles src by dst, so a stalled relay holds only dst's watermarks. The
-// end of src's input becomes dst's CloseWrite, and each closes itself when both
-// directions have ended. If src fails, dst gets half a second to deliver what came
-// before, and is then reset; its OnClose gets an error that wraps src's. A dst that
-// has closed ends src in the same way. At Shutdown or Drain the relay carries on.
+// Relay throttles src by dst, so dst's watermarks bound the memory of a stalled relay. When
+// src's input ends, Relay calls dst's CloseWrite. Each connection closes itself when both its
+// directions have ended. If src fails, dst gets half a second to deliver its queued output and
+// is then reset, and dst's OnClose gets an error that wraps src's error. If dst has closed, src
+// is ended in the same way. At Shutdown or Drain the relay carries on.
 //
-// Between plain sockets, bulk data goes by splice(2). It then bypasses OnData, but
-// is counted in Stats and paced by [Conn.PaceReads]. That takes one pipe for each
-// loop, and none for a connection.
+// Between plain sockets, bulk data goes by splice(2). It then bypasses OnData, but is counted
+// in Stats and paced by [Conn.PaceReads]. Splicing uses one pipe for each loop, not one for
+// each connection.
 func Relay(src, dst *Conn) Handler {
 	src.ThrottleBy(dst)
 	// An error from dst is never returned. That would close src gracefully, and its
@@ -73,8 +73,8 @@ func (c *Conn) endWithout(dst *Conn) {
 		c.resetAfterOutput(cause)
 		return
 	}
-	// dst may still have input to relay to c. Its OnClose resets c after that, and the timer does
-	// so if that takes too long.
+	// dst may still have input to relay to c. dst's OnClose resets c once that is done, and
+	// this timer resets c if it takes too long.
 	c.PauseRead()
 	c.AfterFunc(relayGrace, func() { c.resetAfterOutput(cause) })
 }

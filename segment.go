@@ -13,9 +13,9 @@ const (
 	segmentShared                         // bytes that other outboxes refer to as well
 	segmentReplaceable                    // a message that a newer one may replace
 	segmentReply                          // what Go work produced
-	segmentReserved                       // a reply's place; nothing behind it may leave
+	segmentReserved                       // a reply's place; no later output is sent until it is filled
 	segmentFile                           // a span of a file
-	segmentMark                           // no bytes: someone waits for all before it
+	segmentMark                           // no bytes: a goroutine waits until all earlier output is sent
 	segmentDropped                        // a place or a replaceable message that is no longer in the outbox
 )
 
@@ -23,7 +23,7 @@ const (
 type segment struct {
 	next, prev *segment
 	kind       segmentKind
-	forMessage bool   // It is a place for a Group's message, which the peer would not know to be missing.
+	forMessage bool   // It is a place for a Group's message, whose loss the peer could not detect.
 	pinned     int32  // how many bytes of its block are counted as used; for a whole block, 1
 	upkeep     int32  // what it costs to hold, beyond its bytes
 	buf        []byte // buf[sent:] is still to go
@@ -34,14 +34,14 @@ type segment struct {
 	left       func(sent bool) // if not nil, called as the segment leaves the outbox
 }
 
-// A place is a segment that a connection comes back to.
+// A place refers to a queued segment that the connection will later fill or withdraw.
 type place struct {
 	segment *segment
 	plain   bool // It came before any StartTLS.
 }
 
-// Upkeep counts towards congestion, or requests for empty replies or tiny files
-// could pile up memory and descriptors.
+// Upkeep is a fixed cost for each reply or file, which counts towards congestion. Without it,
+// requests for empty replies or tiny files could pile up memory and descriptors.
 const (
 	replyUpkeep = 256
 	fileUpkeep  = 8 << 10

@@ -5,12 +5,13 @@ import (
 	"sync/atomic"
 )
 
-// A sinkQueue is where producers wait for a congested connection, their sink:
-// the connections that it throttles, its own input, and its OnDrain. When there is
-// room, only the first is woken. It wakes the next when it has had its turn, so a
-// drain costs the same however many wait.
+// A sinkQueue is where producers wait for a congested connection, which is called their sink.
+// The producers are the connections that the sink throttles, the sink's own input, and its
+// OnDrain. When the sink has room again, only the first waiter is woken. Each waiter wakes the
+// next after its turn, so a drain costs the same however many are waiting.
 //
-// The queue knows no Conn, and its lock may be taken under any Conn's.
+// The queue does not refer to any Conn, and its lock may be taken while any Conn's lock is
+// held.
 type sinkQueue struct {
 	// changes counts the times that the sink filled or recovered, so it is odd while
 	// the sink is full. It is written under mu.
@@ -19,7 +20,7 @@ type sinkQueue struct {
 	mu          sync.Mutex
 	first, last *waiter
 	fullSince   int64
-	fullBefore  int64 // the length of all earlier spells
+	fullBefore  int64 // the total time for which the sink was full before fullSince
 }
 
 // A waiter is a place in a sinkQueue.
@@ -31,7 +32,7 @@ type waiter struct {
 
 func (q *sinkQueue) full() bool { return q.changes.Load()%2 == 1 }
 
-// toggle says that the sink has filled, or recovered.
+// toggle records that the sink has filled, or recovered.
 func (q *sinkQueue) toggle(now int64) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -57,9 +58,10 @@ func (q *sinkQueue) timeFull(now int64) int64 {
 	return q.fullBefore
 }
 
-// join puts w last if the sink is full, and reports whether it did. A greedy
-// producer also waits behind others. The rest may pass, or a queue that had once
-// formed would slow every small message for ever.
+// join adds w to the end of the queue if it must wait, and reports whether it did. Every
+// producer waits while the sink is full. A greedy producer, which sends in bulk, also waits
+// while others are queued. Other producers may overtake the queue, because otherwise a queue
+// that had once formed would delay every small message for ever.
 func (q *sinkQueue) join(w *waiter, greedy bool) bool {
 	if !q.full() && !greedy {
 		return false
@@ -79,8 +81,9 @@ func (q *sinkQueue) join(w *waiter, greedy bool) bool {
 	return true
 }
 
-// takeTurn takes w out of its queue if it is first and the sink has room. The
-// caller must then call wakeNext on the result, which is otherwise nil.
+// takeTurn takes w out of its queue if it is first and the sink has room. In that case it
+// returns the queue, and the caller must call wakeNext after its turn. Otherwise it returns
+// nil.
 func (w *waiter) takeTurn() *sinkQueue {
 	q := w.queue
 	if q == nil || q.full() {
@@ -105,7 +108,7 @@ func (w *waiter) leave() {
 	}
 }
 
-// wakeNext ends a turn.
+// wakeNext ends a waiter's turn, and wakes the next waiter if the sink still has room.
 func (q *sinkQueue) wakeNext() {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -1,11 +1,11 @@
 package reactor
 
-// A token names a value to the kernel, which must not hold Go pointers. The
-// generation tells a slot's present value from its earlier ones.
+// A token identifies a value to the kernel, which must not hold Go pointers. The generation
+// tells a slot's present value from its earlier ones.
 type token struct{ slot, generation int32 }
 
-// A slotTable finds a value by its token. A loop's channels are not indexed by
-// descriptor, or every loop's table would span the descriptors of all.
+// A slotTable finds a value by its token. A loop's channels are not indexed by descriptor,
+// because every loop's table would then need a slot for every descriptor of the process.
 type slotTable[T any] struct {
 	slots []tableSlot[T]
 	free  int32 // the first free slot, or len(slots) if there is none

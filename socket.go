@@ -11,8 +11,8 @@ import (
 	"time"
 )
 
-// A socket is a non-blocking, close-on-exec descriptor. Package net parses,
-// resolves, binds and connects; the result is duplicated out of its hands.
+// A socket is a non-blocking, close-on-exec descriptor. Package net parses, resolves, binds and
+// connects; this package then duplicates the descriptor and closes the original.
 type socket int32
 
 const noSocket socket = -1
@@ -66,8 +66,8 @@ func dupOf(c syscall.Conn) (own int, err error) {
 	return own, err
 }
 
-// streamOf duplicates a TCP or Unix stream connection or listener. It refuses
-// a wrapper, since reading around one would skip what it does or holds.
+// streamOf duplicates a TCP or Unix stream connection or listener. It refuses a wrapper,
+// because reading the socket directly would bypass the wrapper's logic and its buffered bytes.
 func streamOf(v any) (socket, error) {
 	switch v.(type) {
 	case *net.TCPConn, *net.TCPListener, *net.UnixConn, *net.UnixListener:

@@ -71,9 +71,9 @@ func (s socket) sendSpan(f *fileSpan) (n, offered int, err error) {
 	return n, len(p), err
 }
 
-// The race detector learns that a write to a socket happens before the read of
-// it from package syscall's Write and Read, which we bypass. A call of each
-// that moves nothing tells it the same.
+// Package syscall's Write and Read tell the race detector that a write to a socket happens
+// before the matching read. This package bypasses them, so it makes an empty call of each to
+// tell the detector the same.
 
 func raceRelease() {
 	if raceEnabled {
@@ -96,10 +96,9 @@ func openForRaceDetector() (fd int) {
 	return fd
 }
 
-// accept returns the next connection and its peer's address. It skips those
-// that failed while they waited, but only a few: some of the same errors can
-// mean that the call itself is refused, for ever. A shared listener is one that
-// others may hold.
+// accept returns the next connection and its peer's address. It skips connections that failed
+// while they were in the backlog. It skips only a few, because some of the same errors can mean
+// that accept itself will always fail. shared says that other code may hold the listener.
 func (s socket) accept(shared bool) (conn socket, peer net.Addr, err error) {
 	if shared {
 		unix.SetNonblock(int(s), true) // passing the File of a net.Listener to a child clears it

@@ -6,9 +6,9 @@ import (
 	"time"
 )
 
-// A stallWatch logs a callback that keeps its loop for too long. Its timer is the
-// runtime's, since the loop's own cannot run then. It is set by a callback, and
-// set again only while callbacks go on, so an idle loop costs nothing.
+// A stallWatch logs a callback that keeps its loop for too long. It uses a runtime timer, since
+// a stalled loop cannot run its own timers. Entering a callback starts the timer, which is
+// restarted only while a callback is running, so an idle loop costs nothing.
 type stallWatch struct {
 	// Fixed once the loop runs.
 	cfg       *loopConfig

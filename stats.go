@@ -7,29 +7,29 @@ import (
 	"time"
 )
 
-// Stats describes a loop, or all of a Reactor's. The counters are always on and
-// each loop has its own. Fields are read one by one, not as one snapshot.
+// Stats describes one loop, or all the loops of a Reactor. The counters are always on and each
+// loop has its own. Fields are read one by one, not as one snapshot.
 type Stats struct {
 	Conns  int64 // connections now open, opening or closing
 	Queued int64 // bytes of output that now wait for the kernel
 	Tasks  int64 // tasks now waiting to run
-	Timers int64 // timers now pending, including those behind timeouts
+	Timers int64 // timers now pending, including the library's own for timeouts
 
-	// Memory is the capacity of the input and output that connections now hold,
-	// with about 100 bytes for each piece of output. What is shared counts once, on
-	// one of its loops. It leaves out the kernel's buffers, crypto/tls's own, the
-	// connections and loops themselves, requests and replies that Go work still
-	// has, the rest of an array from which WriteShared got a slice, and garbage.
+	// Memory is the capacity of the input and output that connections now hold, with about 100
+	// bytes for each piece of output. Shared output counts once, on one of the loops that use
+	// it. Memory leaves out the buffers of the kernel and of crypto/tls, the Conn and Loop
+	// structures, requests and replies that Go work still has, the rest of an array from which
+	// WriteShared got a slice, and garbage.
 	Memory int64
 
 	Accepted int64         // connections that an Acceptor has given to the loop
 	BytesIn  int64         // bytes received, counting TLS framing and datagrams
-	BytesOut int64         // bytes that the kernel took, likewise
+	BytesOut int64         // bytes that the kernel took, counted in the same way
 	Busy     time.Duration // time spent working rather than waiting, a callback under way included
 
 	// Closed connections, by the error that OnClose got.
 	ClosedClean   int64 // nil
-	ClosedNetwork int64 // a system call's: reset, refused, unreachable
+	ClosedNetwork int64 // a system call's error: reset, refused, unreachable
 	ClosedTimeout int64 // os.ErrDeadlineExceeded
 	ClosedLimit   int64 // ErrInputLimit, ErrOutputLimit or ErrMemoryLimit
 	ClosedPanic   int64 // a panic in a callback or in Go work

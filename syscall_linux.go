@@ -4,9 +4,9 @@ package reactor
 
 import "golang.org/x/sys/unix"
 
-// The calls made for every message or connection. None can block, so they skip
-// the scheduler's bookkeeping, which would also wake its monitor thread. Every
-// Linux port has these numbers; epoll_wait, for one, it does not.
+// The calls made for every message or connection. None can block, so they skip the scheduler's
+// bookkeeping, which would also wake its monitor thread. Every Linux port has these calls,
+// which is not true of epoll_wait, for example.
 
 //sysnb rawRecv(fd int, p []byte, flags int) = SYS_RECVFROM
 //sysnb rawSend(fd int, p []byte, flags int) = SYS_SENDTO

@@ -112,8 +112,8 @@ func (p *pool) drainInbound(ctx context.Context) error {
 	return nil
 }
 
-// mayWait returns an error if the caller is something that the pool's
-// connections could be waiting for.
+// mayWait returns an error if the caller is a loop, or the work of one of the pool's open
+// connections. Waiting for the connections to close could then deadlock.
 func (p *pool) mayWait() error {
 	id := goroutineID()
 	if loopOf(id) != nil {
@@ -125,8 +125,8 @@ func (p *pool) mayWait() error {
 	return nil
 }
 
-// awaitHelpers waits for the goroutines of closed connections to notice. It
-// polls because it has to give up: a user's function may never return.
+// awaitHelpers waits for the goroutines of closed connections to exit. It polls because it must
+// be able to give up: a user's function may never return.
 func (p *pool) awaitHelpers(limit time.Duration) {
 	giveUp := after(p.all[0].clock(), limit)
 	for _, l := range p.all {

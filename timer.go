@@ -12,14 +12,14 @@ type Timer struct {
 
 type timerEntry = wheelEntry[timerJob]
 
-// A timerJob is fixed. It is kept small, for loops that hold millions.
+// A timerJob never changes. It is kept small, because a loop may hold millions of timers.
 type timerJob struct {
 	f func()
 	*timerTraits
 }
 
-// timerTraits are a timer's own if it repeats or has a group. All the others of
-// a loop share theirs.
+// timerTraits are the settings of a timer. A timer that repeats or has a group has its own
+// timerTraits, and all the other timers of a loop share one.
 type timerTraits struct {
 	// Fixed.
 	loop  *Loop
@@ -38,13 +38,12 @@ type timerGroup struct {
 	stopped bool
 }
 
-// AfterFunc calls f on the loop once d has passed, counted from this call. If d
-// is not positive, that is in the next turn. After Quit the Timer never runs.
+// AfterFunc calls f on the loop once d has passed, counted from this call. If d is not
+// positive, f runs in the next turn. After Quit the Timer never runs.
 func (l *Loop) AfterFunc(d time.Duration, f func()) *Timer { return l.plainTimers.start(d, f) }
 
-// Every calls f on the loop each time another d has passed. It does not drift,
-// and it skips beats that a busy loop has missed. A d shorter than the tick
-// means every tick.
+// Every calls f on the loop each time another d has passed. It does not drift, and it skips the
+// calls that a busy loop has missed. A d shorter than the tick means every tick.
 func (l *Loop) Every(d time.Duration, f func()) *Timer {
 	return (&timerTraits{loop: l, every: true}).start(d, f)
 }

@@ -11,10 +11,10 @@ const never = math.MaxInt64
 // A wheel is a hierarchical timing wheel. It has no clock: times are
 // nanoseconds that the caller supplies.
 //
-// Think of a tick number as digits in base 1<<shift, one digit a level. An
-// entry sits at the level of the highest digit in which its tick differs from
-// the current one, in the slot that digit names. When time reaches a slot its
-// entries are filed again, each at a lower level or in due.
+// Think of a tick number as digits in base 1<<shift, with one level for each digit. An entry's
+// level is the highest digit in which its tick differs from the current tick, and the value of
+// that digit selects its slot. When time reaches a slot, its entries are filed again, either at
+// a lower level or in the due list.
 type wheel[T any] struct {
 	tick     int64 // nanoseconds
 	shift    int
@@ -26,13 +26,13 @@ type wheel[T any] struct {
 	refiling *wheelSlot[T] // the slot that advance has begun to empty, or nil
 }
 
-// refileBudget is the most entries that one call of advance moves. A slot can
-// hold millions.
+// refileBudget is the most entries that one call of advance moves. A slot can hold millions of
+// entries.
 const refileBudget = 4096
 
 type wheelLevel[T any] struct {
 	slots    []wheelSlot[T]
-	occupied []uint64 // a bit a slot; may stay set after the slot empties
+	occupied []uint64 // one bit for each slot; may stay set after the slot empties
 }
 
 type wheelSlot[T any] struct {
@@ -59,19 +59,20 @@ func newWheel[T any](slots int, tick int64) *wheel[T] {
 func (w *wheel[T]) set(e *wheelEntry[T], when, now int64) {
 	e.when = when
 	if e.slot != nil && when > now && when > e.slot.start {
-		return // it is filed again when its slot comes up, which is soon enough
+		return // The entry's present slot comes up before when, and it is filed again then.
 	}
 	w.remove(e)
 	w.count++
-	if when <= now && w.advance(now) { // Those that are overdue come first.
+	if when <= now && w.advance(now) { // Advancing first keeps overdue entries ahead of e.
 		w.due.push(e)
 	} else {
 		w.file(e)
 	}
 }
 
-// repeat sets an entry that was due for its next beat, skipping those missed.
-// One that falls in the present tick was not missed, only rounded up.
+// repeat schedules the next run of a periodic entry that was due, and skips the runs that were
+// missed. A run that falls within the present tick does not count as missed, because deadlines
+// are rounded up to a tick.
 func (w *wheel[T]) repeat(e *wheelEntry[T], period, now int64) {
 	now = max(now-now%w.tick, e.when)
 	w.set(e, now+min(period-(now-e.when)%period, never-now), now)
@@ -124,8 +125,8 @@ func (w *wheel[T]) next() int64 {
 	return w.earliest
 }
 
-// advance moves what is due at now to w.due, in order of tick. It returns false
-// if it has used up its budget first, and next then says that there is more.
+// advance moves what is due at now to w.due, in order of tick. It returns false if it uses up
+// its budget first. The method next then reports that work remains.
 func (w *wheel[T]) advance(now int64) (caughtUp bool) {
 	for budget := refileBudget; w.refiling != nil || w.beginSlot(now); w.refiling = nil {
 		for slot := w.refiling; slot.head != nil; budget-- {
@@ -159,8 +160,8 @@ func (w *wheel[T]) beginSlot(now int64) bool {
 	return true
 }
 
-// popDue removes and returns the first due entry. One that was set after now
-// has to wait, so that a timer that keeps re-arming cannot hold the caller.
+// popDue removes and returns the first due entry. It leaves an entry whose deadline is after
+// now, so that a timer that keeps resetting itself cannot keep the caller busy for ever.
 func (w *wheel[T]) popDue(now int64) *wheelEntry[T] {
 	e := w.due.head
 	if e == nil || e.when > now {

@@ -11,15 +11,16 @@ import (
 
 // A tlsTransport is crypto/tls on a carrier that never blocks.
 //
-// Output is encrypted only as it leaves. A reply that Go owes may have to come
-// before what is already queued, and plain text can be shared.
+// Output is encrypted only just before it is sent, for two reasons. The reply of a Go call may
+// have to go in front of output that is already queued. And plain text can be shared among
+// connections, whereas ciphertext cannot.
 type tlsTransport struct {
 	// Fixed.
 	conn    *tls.Conn
 	beneath *carrier
 
 	// Guarded by the Conn's mu.
-	opening    *handshake // nil once it has succeeded
+	opening    *handshake // nil once the handshake has succeeded
 	state      transportStatus
 	ciphertext outbox
 	readErr    error // to report once the text before it is delivered
@@ -34,11 +35,13 @@ const (
 	maxCiphertext = 32 << 10
 	maxText       = maxCiphertext - 1<<10
 
-	// maxAnswers bounds the answers to key updates that wait for a peer to read.
+	// maxAnswers bounds the replies to TLS key updates that can be queued for a peer that does
+	// not read.
 	maxAnswers = 256 << 10
 )
 
-// newTLSTransport schedules ch whenever its handshake has news.
+// newTLSTransport returns a transport that schedules a visit of ch whenever its handshake needs
+// input or finishes.
 func newTLSTransport(ch *Channel, cfg *tls.Config, role TLSRole, host string) *tlsTransport {
 	t := &tlsTransport{
 		beneath: new(carrier), opening: &handshake{ch: ch, server: role == TLSServer},
@@ -52,11 +55,11 @@ func newTLSTransport(ch *Channel, cfg *tls.Config, role TLSRole, host string) *t
 	return t
 }
 
-// adoptTLS goes on with a session that was established on a carrier's socket. Input
-// may be waiting inside conn.
+// adoptTLS continues a session that was established on a carrier's socket. Input may be waiting
+// inside conn.
 func adoptTLS(ch *Channel, conn *tls.Conn, local, remote net.Addr) *tlsTransport {
 	beneath := conn.NetConn().(*carrier)
-	beneath.local, beneath.remote = local, remote // They are the same, and need not be held twice.
+	beneath.local, beneath.remote = local, remote // Sharing the Conn's equal addresses saves memory.
 	beneath.useSocket(nil)
 	return &tlsTransport{conn: conn, beneath: beneath, state: transportHasWork, ciphertext: outbox{account: &ch.loop.account}}
 }
@@ -66,10 +69,10 @@ func (t *tlsTransport) detach(socket net.Conn) net.Conn {
 	return t.conn
 }
 
-// sendFirst empties clear, whose contents are sent as they are before the handshake.
+// sendFirst takes the output from clear, to be sent unencrypted before the handshake.
 func (t *tlsTransport) sendFirst(clear *outbox) { clear.moveTo(&t.ciphertext) }
 
-// receiveFirst empties in, whose contents are the start of the peer's handshake.
+// receiveFirst consumes the Buffer's bytes as the start of the peer's handshake.
 func (t *tlsTransport) receiveFirst(in *Buffer) {
 	t.beneath.unread = bytes.Clone(in.Bytes())
 	in.Discard(in.Len())
@@ -113,13 +116,14 @@ func (t *tlsTransport) decode(text, input []byte, readErr error) (n int, err err
 	return 0, t.readErr
 }
 
-// decrypt goes on until crypto/tls needs more input, text is full, or its time is
-// up: a few bytes of key updates can cost more than a whole record of data.
+// decrypt continues until crypto/tls needs more input, text is full, or its time is up. The
+// time limit is needed because a few bytes of key updates can cost more than a whole record of
+// data.
 func (t *tlsTransport) decrypt(text, input []byte, readErr error) (n int) {
 	t.beneath.beginReading(input, readErr, t.wireWhileOpen())
 	t.state = transportHasWork
 	for reads, began := 0, int64(0); n < len(text); reads++ {
-		if reads == 2 { // An ordinary message is over before this, and needs no clock.
+		if reads == 2 { // An ordinary message takes fewer reads, and so never reads the clock.
 			began = realTime.clock()
 		} else if reads > 2 && realTime.clock()-began > workBudget/2 {
 			break
@@ -151,8 +155,9 @@ func (t *tlsTransport) wireWhileOpen() *outbox {
 	return &t.ciphertext
 }
 
-// discard looks only for the server's verdict on a client, which in TLS 1.3 comes
-// after the handshake. Nothing else that a peer sends may spoil a Close.
+// discard drops input, but first checks whether the server has refused our client certificate,
+// which in TLS 1.3 happens after the handshake. Nothing else that a peer sends may make a Close
+// fail.
 func (t *tlsTransport) discard(text, input []byte) error {
 	if !t.unproven || t.opening != nil {
 		return nil
@@ -207,7 +212,7 @@ func (t *tlsTransport) encode(out *outbox) (*outbox, error) {
 	return &t.ciphertext, nil
 }
 
-// alertErr returns the failure to read for which an alert was sent, or nil.
+// alertErr returns the read error for which an alert was sent, or nil.
 func (t *tlsTransport) alertErr() error {
 	if t.alerted {
 		return t.readErr

@@ -12,10 +12,10 @@ import (
 	"time"
 )
 
-// A carrier is the net.Conn beneath a tls.Conn, which cannot be given another. Off
-// a loop it passes bytes to and from a socket of package net, and on one to and
-// from memory. It takes no lock but its own, which is never held while crypto/tls
-// is called.
+// A carrier is the net.Conn beneath a tls.Conn. A tls.Conn cannot be given a different
+// net.Conn, so the carrier has two modes. Off a loop, it reads and writes a socket of package
+// net. On a loop, it reads and writes memory. It takes only its own lock, which is never held
+// while crypto/tls is called.
 //
 // A plain connection from Adoptable or Listener is a carrier too, with no tls.Conn above it.
 type carrier struct {
@@ -23,14 +23,14 @@ type carrier struct {
 	local, remote net.Addr
 
 	mu      sync.Mutex
-	socket  streamConn   // nil on a loop
+	socket  streamConn   // nil while the connection is on a loop
 	source  connSource   // Off a loop, this is the Listener that counts the connection, or nil.
-	opening *handshake   // set while a handshake has a goroutine, whose calls Read and Write then serve
+	opening *handshake   // set while a handshake has a goroutine, which is then the caller of Read and Write
 	unread  []byte       // for Read to give
-	readErr error        // for Read to give after that; nil means errWouldBlock
+	readErr error        // what Read returns once unread is empty; nil means errWouldBlock
 	wire    *outbox      // for Write to fill; nil unless the connection is calling crypto/tls
 	reading bool         // The connection is in a call that reads.
-	later   func() error // to run when that is over
+	later   func() error // to run when that call has returned
 }
 
 // A streamConn is a *net.TCPConn or a *net.UnixConn.
@@ -43,7 +43,8 @@ type streamConn interface {
 
 var errAdopted = fmt.Errorf("reactor: a *tls.Conn was used after Adopt: %w", net.ErrClosed)
 
-// carrierOf returns the carrier that nc is or, for a *tls.Conn, stands on. It is nil if there is none.
+// carrierOf returns nc's carrier, looking beneath a *tls.Conn if necessary. It returns nil if
+// there is none.
 func carrierOf(nc net.Conn) *carrier {
 	if session, secure := nc.(*tls.Conn); secure {
 		nc = session.NetConn()
@@ -60,7 +61,7 @@ func (k *carrier) swapSource(source connSource) (old connSource) {
 	return old
 }
 
-// putBack has Read give input, which it keeps, before anything else.
+// putBack makes Read return input before anything else. The carrier keeps the slice.
 func (k *carrier) putBack(input []byte) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -87,7 +88,7 @@ func (k *carrier) useSocket(socket streamConn) {
 
 // On a loop, Read returns errWouldBlock when it has no input. That is a temporary net.Error,
 // after which tls.Conn's Read can be called again. A handshake cannot be resumed in that way,
-// so during one Read waits.
+// so during a handshake Read blocks instead.
 func (k *carrier) Read(p []byte) (int, error) {
 	k.mu.Lock()
 	if socket := k.socket; socket != nil && len(k.unread) == 0 {
@@ -112,7 +113,8 @@ func (k *carrier) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// On a loop, Write takes everything: to tls.Conn, any failed write is final.
+// On a loop, Write always takes all of p, because a tls.Conn cannot be used again after a
+// failed write.
 func (k *carrier) Write(p []byte) (int, error) {
 	k.mu.Lock()
 	if socket := k.socket; socket != nil {
@@ -144,8 +146,9 @@ func (k *carrier) beginReading(input []byte, readErr error, wire *outbox) {
 	k.readErr, k.wire, k.reading = cmp.Or(readErr, errWouldBlock), wire, true
 }
 
-// endReading follows that call. If lent is true, the input was in the loop's read area, so
-// what is left of it is copied. endReading returns the function that putOff kept, if any.
+// endReading is called after the call that beginReading prepared. If lent is true, the input
+// was in the loop's read area, so what is left of it is copied. endReading returns the function
+// that putOff kept, if any.
 func (k *carrier) endReading(lent bool) (later func() error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -189,7 +192,7 @@ func (k *carrier) onSocket(f func(streamConn) error) error {
 	return f(socket)
 }
 
-// Close gives up the connection's place in its Listener's count, once the socket is closed.
+// Close closes the socket, and then removes the connection from its Listener's count.
 func (k *carrier) Close() error {
 	return k.onSocket(func(s streamConn) error {
 		err := s.Close()

@@ -12,8 +12,8 @@ import (
 	"sync"
 )
 
-// A handshake runs on a goroutine of its own, because crypto/tls cannot resume
-// one that would block. The loop reads and writes the socket for it.
+// A handshake runs on a goroutine of its own, because crypto/tls cannot resume a handshake
+// after a read that would block. The loop reads and writes the socket for it.
 type handshake struct {
 	// Fixed.
 	ch     *Channel
@@ -101,7 +101,8 @@ func (h *handshake) start(conn *tls.Conn, k *carrier) {
 	})
 }
 
-// awaitInput needs k.mu, which it releases meanwhile.
+// awaitInput blocks until the loop supplies input or an error. It needs k.mu, and releases it
+// while waiting.
 func (h *handshake) awaitInput(k *carrier) {
 	if len(k.unread) > 0 || k.readErr != nil {
 		return
@@ -116,14 +117,15 @@ func (h *handshake) awaitInput(k *carrier) {
 	awaitProcessor()
 }
 
-// maxHandshakes is how many handshakes may stand in the scheduler's queue, where
-// a loop that wakes has to wait behind them.
+// maxHandshakes is how many handshakes may be in the Go scheduler's run queue at once. A loop
+// that wakes up has to wait behind them.
 const maxHandshakes = 32
 
 var handshakeQueue = make(chan struct{}, maxHandshakes)
 
-// awaitProcessor comes before each step of a handshake. A place is held only while
-// waiting to run, so a step that blocks, in GetCertificate say, holds up no other.
+// awaitProcessor is called before each step of a handshake. A handshake holds a place in
+// handshakeQueue only while it waits to run. So a step that blocks, for example in
+// GetCertificate, delays no other handshake.
 func awaitProcessor() {
 	handshakeQueue <- struct{}{}
 	runtime.Gosched()
@@ -170,8 +172,9 @@ func clientConfig(cfg *tls.Config, host string, beneath *carrier) *tls.Config {
 	return cfg
 }
 
-// A sessionCache puts off storing a ticket that comes after the handshake, as
-// those of TLS 1.3 do: crypto/tls finds it on the loop, with the Conn locked.
+// A sessionCache defers storing a session ticket that arrives after the handshake, as TLS 1.3
+// tickets do. crypto/tls reads such a ticket on the loop with the Conn locked, when the user's
+// cache must not be called.
 type sessionCache struct {
 	tls.ClientSessionCache
 	beneath *carrier

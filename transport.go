@@ -6,8 +6,8 @@ import "net"
 //
 //	socket -> decode -> OnData        Write -> outbox -> encode -> wire -> socket
 //
-// It knows only buffers. The connection makes the system calls, and calls these
-// methods under its lock.
+// It works only on buffers. The connection makes the system calls, and calls these methods
+// under its lock.
 type transport interface {
 	// direct reports whether bytes pass unchanged, so that they may bypass it.
 	direct() bool
@@ -34,7 +34,7 @@ type transport interface {
 	// refused the connection.
 	discard(text, input []byte) error
 
-	// takeCallback returns a function of the user's that decode has put off, or nil.
+	// takeCallback returns a function of the user's that decode has deferred, or nil.
 	takeCallback() func() error
 
 	// encode returns the outbox to send from, to which it may have moved some of out.
@@ -47,13 +47,14 @@ type transport interface {
 	end() bool
 	hasEnded() bool
 
-	// hasAlerted reports whether the wire tells the peer of the transport's failure.
+	// hasAlerted reports whether the queued output includes an alert that tells the peer of the
+	// transport's failure.
 	hasAlerted() bool
 
 	// stop cancels a handshake that is under way.
 	stop()
 
-	// detach returns a blocking connection that goes on where it stands, on socket.
+	// detach returns a blocking connection that continues the stream on socket.
 	detach(socket net.Conn) net.Conn
 }
 

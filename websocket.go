@@ -13,8 +13,8 @@ import (
 // files are a layer above Conn and Group. They reach inside a Conn only through
 // conn_protocol.go.
 
-// A WebSocket is the server's end of a connection that speaks RFC 6455. [Loop.Upgrade]
-// makes one. Its methods are safe from any goroutine, and none blocks.
+// A WebSocket is the server's end of a connection that speaks RFC 6455. [Loop.Upgrade] makes
+// one. Its methods are safe from any goroutine, and none of them blocks.
 type WebSocket struct {
 	// Fixed.
 	c     *Conn
@@ -48,11 +48,11 @@ type webSocketTerms struct {
 // The same holds for the then callback of [Conn.Await]. A panic is logged and aborts
 // this connection alone.
 type WebSocketHandler struct {
-	_ struct{} // Fields may be added. As the last, this would take up a word.
+	_ struct{} // Fields may be added. This comes first, because as the last field it would take a word.
 
-	// OnMessage gets each message when it is whole, inflated and, if it is text, known
-	// to be UTF-8. m.Data expires when OnMessage returns: copy what you keep. If
-	// OnMessage is nil, messages are checked and discarded.
+	// OnMessage gets each message when it is whole, inflated and, if it is text, known to be
+	// UTF-8. m.Data is valid only until OnMessage returns, so copy what you keep. If OnMessage
+	// is nil, messages are checked and discarded.
 	OnMessage func(ws *WebSocket, m Message) error
 
 	// OnDrain says that the connection is no longer congested; see [Conn.Congested].
@@ -67,8 +67,9 @@ type WebSocketHandler struct {
 	// finds a [*CloseError] in it. If a callback's error was the reason, errors.Is finds
 	// that too.
 	//
-	// If there was no close frame, or output ahead of ours was lost, err says why: it is
-	// [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get.
+	// If there was no close frame, or output ahead of the server's close frame was lost, err
+	// says why: it is [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would
+	// get.
 	OnClose func(ws *WebSocket, err error)
 }
 
@@ -101,9 +102,9 @@ func (m Message) check() error {
 }
 
 // Conn returns the connection beneath ws, for groups, timers, pauses, Await and options.
-// Whatever is written to it must be whole frames; see [Message.AppendFrame]. Its Close
-// and CloseWithError send a close frame, as if a callback had closed with that error.
-// Do not call its SetHandler, StartTLS or Detach.
+// Whatever is written to it must be whole frames; see [Message.AppendFrame]. Its Close sends a
+// close frame. So does its CloseWithError, with the code that the same error would get from a
+// callback. Do not call its SetHandler, StartTLS or Detach.
 func (ws *WebSocket) Conn() *Conn { return ws.c }
 
 // Subprotocol returns the subprotocol that was agreed, or "". See [WithSubprotocols].

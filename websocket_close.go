@@ -25,10 +25,10 @@ const (
 
 const maxCloseReason = maxShortLength - 2
 
-// A CloseError is a close frame, and is used as a *CloseError. OnClose gets one for any
-// code but 1000 and 1001, whichever side sent the frame.
+// A CloseError holds the code and reason of a close frame. Use it as a pointer. OnClose gets a
+// *CloseError for any code but 1000 and 1001, whichever side sent the frame.
 //
-// A callback returns one to close with that code and reason. A code that
+// A callback can return a *CloseError to close with that code and reason. A code that
 // [WebSocket.Close] would refuse is then sent as 1011, and a long reason is cut short.
 type CloseError struct {
 	_      struct{} // Fields may be added.
@@ -67,8 +67,8 @@ func isCloseCode(code int) bool {
 }
 
 // Close sends a close frame behind all that was written, and closes the connection as
-// [Conn.Close] does. No message follows the frame, from any goroutine or Group, and no
-// more are received. On a WebSocket that is already closing it returns net.ErrClosed.
+// [Conn.Close] does. No message follows the frame, from any goroutine or Group, and no more
+// messages are received. On a WebSocket that is already closing it returns net.ErrClosed.
 //
 // The code is 1000 to 1003, 1007 to 1014, or 3000 to 4999, and the reason is at most 123
 // bytes of UTF-8. Anything else is an error, and the WebSocket stays open.

@@ -107,7 +107,8 @@ func parseHeader(p []byte) (h frameHeader, size int, err error) {
 	return h, keyAt + 4, nil
 }
 
-// A maskKey has the byte that applies next in its lowest bits.
+// A maskKey is a frame's masking key, rotated so that its lowest byte applies to the next byte
+// of payload.
 type maskKey uint32
 
 // unmask unmasks p in place, and advances the key past it. It also reports whether p
@@ -137,11 +138,11 @@ func xorWord(p []byte, key uint64) uint64 {
 	return word
 }
 
-// highBits are those of which ASCII has none, in each byte of a word.
+// highBits has the top bit of each byte in a word. ASCII text has none of these bits set.
 const highBits = 0x8080808080808080
 
-// A textState is where UTF-8 stands after some of a message's bytes, which may end within
-// a character. It is the state of an automaton for the syntax in section 4 of RFC 3629.
+// A textState is the state of UTF-8 validation after some of a message's bytes, which may end
+// within a character. It is the state of an automaton for the syntax in section 4 of RFC 3629.
 // Its value is the position of its own six bits in each word of textTable.
 type textState uint8
 
@@ -195,7 +196,7 @@ func (s textState) after(p []byte) textState {
 	state := uint64(s)
 	for ; len(p) >= 16; p = p[16:] {
 		if (binary.LittleEndian.Uint64(p)|binary.LittleEndian.Uint64(p[8:]))&highBits == 0 {
-			state = textTable[0] >> (state & stateBits) // One byte of ASCII stands for all.
+			state = textTable[0] >> (state & stateBits) // Sixteen ASCII bytes have the same effect as one.
 			continue
 		}
 		for i := 0; i < 16; i += 4 {

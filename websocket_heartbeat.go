@@ -2,14 +2,14 @@ package reactor
 
 import "time"
 
-// This file finds clients that have gone without a word.
+// This file finds clients that have vanished without closing their connections.
 
-// ErrHeartbeat ends a WebSocket whose client did not answer a ping; see [WithHeartbeat].
-// It is also os.ErrDeadlineExceeded.
+// ErrHeartbeat ends a WebSocket whose client did not answer a ping; see [WithHeartbeat]. It
+// also matches os.ErrDeadlineExceeded.
 var ErrHeartbeat = timeoutError("heartbeat")
 
-// A heartbeat has one timer. A message only notes the time, and the timer works out
-// whether the client has really been silent. Only the loop uses it.
+// A heartbeat has one timer. A message only records the time, and the timer's function works
+// out whether the client has really been silent. Only the loop uses it.
 type heartbeat struct {
 	timer Timer
 	since int64  // when the client was last heard; after a ping, its last sign of life
@@ -19,9 +19,9 @@ type heartbeat struct {
 // A probe follows a ping on its way to the client, which may be behind much other output.
 // Its fields count the connection's bytes from the start.
 type probe struct {
-	received int64 // when the ping was written
+	received int64 // the bytes received when the ping was written
 	pingAt   int64 // the output that is ahead of the ping
-	taken    int64 // at the last look
+	taken    int64 // the output that the client had acknowledged at the last check
 }
 
 // looksPerPeriod is how often a probe asks the kernel, which has no event for an acknowledgement.
@@ -84,7 +84,7 @@ func (ws *WebSocket) followProbe(now int64, overdue bool) {
 	case t.received != p.received: // Part of a TLS record has come.
 		ws.noteHeard()
 	case t.taken > p.taken && (p.taken < p.pingAt || t.throttled):
-		hb.since = now // The client is reading, and either has not reached the ping or cannot be heard.
+		hb.since = now // The client is reading, and either has not reached the ping or is throttled, so its pong is unread.
 	case t.paused && overdue:
 		hb.probe = nil // Its answer may be waiting unread, so it gets another ping.
 	}

@@ -55,10 +55,10 @@ func withMoreInput(p []byte) SocketOption {
 	}}
 }
 
-// WithSubprotocols makes Upgrade choose the first of these names that the client offers.
-// If it offers none of them, the WebSocket opens with no subprotocol, and a browser that
-// asked for one gives up. A Sec-WebSocket-Protocol header that was set on the
-// ResponseWriter counts as one more name.
+// WithSubprotocols makes Upgrade choose the first of these names that the client offers. If the
+// client offers none of them, the WebSocket opens with no subprotocol, and a browser that asked
+// for one fails the connection. A Sec-WebSocket-Protocol header that was set on the
+// ResponseWriter is treated as one more name, at the end of the list.
 func WithSubprotocols(names ...string) SocketOption {
 	names = slices.Clone(names)
 	return SocketOption{"WithSubprotocols", byUpgrade, func(cfg *socketConfig) error {
@@ -90,34 +90,36 @@ func WithCompression() SocketOption {
 	}}
 }
 
-// WithHeartbeat makes a WebSocket ping its client once that has sent nothing for d. The
-// connection is aborted with [ErrHeartbeat] if another d passes in which the client neither
-// sends nor takes any output, or if d passes after it has taken the ping. So a slow reader
-// lives while it works through a backlog, and so does a client whose input is paused.
+// WithHeartbeat makes a WebSocket ping a client that has sent nothing for d. Any input from the
+// client counts as an answer. Without an answer, the connection is aborted with [ErrHeartbeat]
+// once the client has acknowledged no output for d, or d after it has acknowledged the ping. So
+// a slow reader stays connected while it works through a backlog. A client whose input is
+// paused also stays connected.
 //
-// Output is taken when the client's kernel has acknowledged it, so d must be enough to read
-// what that kernel holds. It fits only Upgrade. The default is 20s, and 0 turns it off.
+// The client's kernel acknowledges output before the client reads it, so d must be long enough
+// for the client to read its whole receive buffer. Only Upgrade accepts this option. The
+// default is 20s, and 0 turns the heartbeat off.
 func WithHeartbeat(d time.Duration) SocketOption {
 	return SocketOption{"WithHeartbeat", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.webSocket.heartbeat, d, 0) }}
 }
 
-// WithMessageLimit closes a WebSocket with code 1009 if its client sends a message of more
-// than n bytes, counted after inflating. A frame is refused on its header alone, and
-// inflating stops at the limit. The default of [WithInputLimit] rises to make room for n.
-// It fits only Upgrade. The default is 1 MiB, and the most is 1 GiB.
+// WithMessageLimit closes a WebSocket with code 1009 if its client sends a message of more than
+// n bytes, counted after inflating. A frame that is too long is refused as soon as its header
+// arrives, and inflating stops at the limit. The default of [WithInputLimit] rises to make room
+// for n. Only Upgrade accepts this option. The default is 1 MiB, and the maximum is 1 GiB.
 func WithMessageLimit(n int) SocketOption {
 	return SocketOption{"WithMessageLimit", byUpgrade, func(cfg *socketConfig) error {
 		return setBetween(&cfg.webSocket.messageLimit, n, 1, 1<<30)
 	}}
 }
 
-// WithOrigins makes Upgrade let in pages from these origins, such as "https://app.example",
-// or from any with "*". There are no other wildcards. A request that has no Origin, or the
-// origin of its own Host, is always let in; any other gets 403.
+// WithOrigins makes Upgrade accept pages from these origins, such as "https://app.example", or
+// from any origin with "*". There are no other wildcards. A request is always accepted if it
+// has no Origin header, or if its Origin matches its Host header. Any other request gets 403.
 //
-// Case, default ports, and ws or wss for http or https make no difference. An http page is
-// not the own origin of a request under TLS. A browser sends the user's cookies whichever
-// site asks, so do not use "*" where a cookie is the login.
+// The comparison ignores case and default ports, and treats ws as http and wss as https. For a
+// request under TLS, an http Origin does not match the Host. A browser sends the user's cookies
+// whichever site opens the WebSocket, so do not use "*" if users log in by cookie.
 func WithOrigins(origins ...string) SocketOption {
 	var parsed []webOrigin
 	var err error

@@ -2,8 +2,8 @@ package reactor
 
 // This file turns a client's frames into messages, and answers its pings.
 
-// A messageReader puts a message together inside the connection's input, where the
-// memory limit sees it. Payload is unmasked and checked as it arrives, and stays in place
+// A messageReader puts a message together inside the connection's input, where it counts
+// towards the memory limit. Payload is unmasked and checked as it arrives, and stays in place
 // unless it has to join an earlier fragment. So a message in one frame is never copied.
 //
 //	| the message so far | used headers and control frames | bytes not yet parsed |
@@ -39,7 +39,7 @@ func (ws *WebSocket) handleData(c *Conn, in *Buffer) error {
 			return err
 		}
 		if r.compressed {
-			count = 0 // Inflating is slow, so nextFrame is to look at the clock now.
+			count = 0 // Inflating is slow, so make nextFrame check the time now.
 		}
 		if int(r.next) == in.Len() && ws.inflater == nil || !c.nextFrame(in, count) {
 			break

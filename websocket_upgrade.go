@@ -23,19 +23,20 @@ import (
 // then return without using w. Under TLS the server's listener must come from
 // [Adoptable] or [Reactor.Listener].
 //
-// setup runs on the loop, perhaps after Upgrade has returned. The 101 response leaves
-// after setup and ahead of all that was written, so a client that has seen it is in the
-// groups that setup joined. Headers that were set on w, cookies say, go out with it.
+// setup runs on the loop, perhaps after Upgrade has returned. The 101 response is sent after
+// setup has returned, and before anything that was written to the WebSocket. So by the time a
+// client sees the response, it is in the groups that setup added it to. The response includes
+// the headers that were set on w, such as cookies.
 //
-// A request is let in if it has no Origin, or the origin of its own Host; see
-// [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat]
-// and [WithMessageLimit], and the options of [Loop.Adopt] but for WithTLS and
-// WithProxyProtocol. The default for [WithUnsentLimit] is 64 KiB here, so that a slow
-// client's backlog waits in its groups, where it is shared, and not in its socket.
+// By default a request is accepted only if it has no Origin, or its Origin matches its Host;
+// see [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat] and
+// [WithMessageLimit], and all the options of [Loop.Adopt] except WithTLS and WithProxyProtocol.
+// The default for [WithUnsentLimit] is 64 KiB here, so that a slow client's backlog waits in
+// its groups, where it is shared, and not in its socket.
 //
-// On an error the client has been answered, and no callback follows. The status is 400,
-// 405 or 426 for a bad request, 403 for another site's, 503 once Shutdown has begun, and
-// 500 for a bad option or a connection that cannot move.
+// On an error the client has been answered, and no callback follows. The status is 400, 405 or
+// 426 for a bad request, 403 for an Origin that is not allowed, 503 once Shutdown has begun,
+// and 500 for a bad option or a connection that cannot move.
 func (l *Loop) Upgrade(w http.ResponseWriter, r *http.Request, setup func(*WebSocket) WebSocketHandler, opts ...SocketOption) (*WebSocket, error) {
 	ws, err := l.upgrade(w, r, setup, opts)
 	return ws, opError("Upgrade", err)
@@ -96,7 +97,7 @@ func (ws *WebSocket) adopt(l *Loop, nc net.Conn, response []byte, setup func(*We
 	return err
 }
 
-// refuseHijacked answers a client whose connection net/http has given up, and no loop has taken.
+// refuseHijacked answers a client whose connection was hijacked but could not be adopted.
 func refuseHijacked(nc net.Conn, err error) {
 	status := http.StatusInternalServerError
 	if errors.Is(err, net.ErrClosed) {
@@ -197,7 +198,7 @@ func listItems(lines []string) iter.Seq[string] {
 
 func listHas(lines []string, token string) bool {
 	for item := range listItems(lines) {
-		if len(item) == len(token) && strings.EqualFold(item, token) { // The length keeps the folding to ASCII.
+		if len(item) == len(token) && strings.EqualFold(item, token) { // Equal lengths rule out non-ASCII letters that fold to ASCII.
 			return true
 		}
 	}

@@ -3,9 +3,9 @@
 //
 //	go run -C examples/centrifuge .
 //
-// The protocol is github.com/centrifugal/centrifuge's, and so are the client SDKs. Its
-// connections live on reactor's loops (transport.go). The application is its rules for
-// clients (node.go) and a route to publish by (api.go).
+// The protocol and the client SDKs are those of github.com/centrifugal/centrifuge. The
+// connections live on reactor's loops (transport.go). The application consists of the rules for
+// clients (node.go) and an HTTP route for publishing (api.go).
 package main
 
 import (

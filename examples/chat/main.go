@@ -4,9 +4,9 @@
 //	go run ./examples/chat
 //	nc 127.0.0.1 7001    # in two terminals
 //
-// It shows a Group whose members are on several loops, and a connection's own timer. A
-// member that talks faster than the loops can send is paused. A member that falls behind
-// in reading is dropped, so that nobody waits for it.
+// It shows a Group whose members are on several loops, and a timer that belongs to a
+// connection. A member that talks faster than the loops can send is paused. A member that falls
+// behind in reading is dropped, so that nobody waits for it.
 package main
 
 import (

@@ -4,11 +4,11 @@
 //	go run ./examples/proxy -to 127.0.0.1:7000
 //	nc 127.0.0.1 7002
 //
-// Each side sees what the other did: a half-close as a half-close, a failure as
-// a reset, and a slow reader as a full socket, so the proxy's memory stays flat.
-// At shutdown, open streams get time to finish.
+// Each side sees what the other side did. A half-close is passed on as a half-close, and a
+// failure as a reset. A slow reader slows the sender, so the proxy's memory stays flat. At
+// shutdown, open streams get time to finish.
 //
-// With -rate, each direction of each connection is held to that many bytes a second.
+// With -rate, each direction of each connection is limited to that many bytes a second.
 package main
 
 import (

@@ -3,9 +3,9 @@
 //	go run -C examples/push .
 //	curl -H 'Content-Type: text/plain' -d hello '127.0.0.1:7004/publish?topic=lobby'
 //
-// The loops accept connections and do their TLS handshakes. Package net/http does the
-// routing and HTTP/2 (routes.go). A subscriber then returns to a loop, and has no goroutine.
-// A topic is a Group (hub.go), and instances can share topics (redis.go).
+// The loops accept connections and do their TLS handshakes. Package net/http does the routing
+// and HTTP/2 (routes.go). Each subscriber's connection then moves back to a loop, where it
+// needs no goroutine. A topic is a Group (hub.go), and instances can share topics (redis.go).
 package main
 
 import (
