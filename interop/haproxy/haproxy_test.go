@@ -5,6 +5,7 @@ package haproxy
 
 import (
 	"bytes"
+	"context"
 	"crypto/tls"
 	"fmt"
 	"io"
@@ -147,7 +148,7 @@ func TestHTTP2ThroughAListenerSeesTheClientsAddress(t *testing.T) {
 	defer nc.Close()
 	transport := &http.Transport{
 		TLSClientConfig: client, ForceAttemptHTTP2: true,
-		Dial: func(string, string) (net.Conn, error) { return nc, nil },
+		DialContext: func(context.Context, string, string) (net.Conn, error) { return nc, nil },
 	}
 	response := must((&http.Client{Transport: transport, Timeout: patience}).Get("https://" + front))
 	if got := string(must(io.ReadAll(response.Body))); got != nc.LocalAddr().String() || response.ProtoMajor != 2 {
