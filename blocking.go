@@ -182,7 +182,7 @@ func (j *serveJob) serveAll() error {
 	}
 }
 
-// finish follows the last call of serve. It takes mu.
+// finish is called after the last call of serve. It takes mu.
 func (j *serveJob) finish(err error) {
 	c := j.c
 	c.mu.Lock()

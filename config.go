@@ -45,7 +45,7 @@ type socketConfig struct {
 	tls                    *tls.Config
 	dialer                 *net.Dialer
 	input                  []byte
-	proxies                []netip.Prefix // that are trusted; not nil after WithProxyProtocol
+	proxies                []netip.Prefix // the trusted prefixes; not nil after WithProxyProtocol
 	pick                   func([]*Loop, net.Addr) *Loop
 	webSocket              *webSocketConfig // only for Upgrade
 	afterClose             func()           // for the Acceptor to call, with no lock held; or nil

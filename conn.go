@@ -30,9 +30,9 @@ type Conn struct {
 	// The small fields stand together, which keeps a Conn within 256 bytes.
 	exposed      bool // Other code has had the socket or its listener, and may have made it block.
 	batcher      batcher
-	inputCharged uint32 // to the loop's account, which counts no more than 4 GiB of one connection's input
+	inputCharged uint32 // the input memory charged to the loop's account, capped at 4 GiB
 
-	// What every message needs comes first, to take few cache lines.
+	// The fields that every message needs come first, so that they take few cache lines.
 	cfg               *connConfig // shared with others, so it is replaced and never changed
 	transport         transport
 	in                *Buffer // what OnData left, or nil; during a callback, its argument
@@ -68,7 +68,7 @@ type connExtras struct {
 	pace     *readPace
 	splicer  *splicer
 	decoded  int                    // the argument of setDecodedInput
-	mark     *sentMark              // the latest of WaitSent
+	mark     *sentMark              // the latest mark that WaitSent has queued
 	detached func(net.Conn, []byte) // for a Detach that is under way
 	value    any                    // the argument of SetValue
 }

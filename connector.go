@@ -100,7 +100,7 @@ func (k *Connector) look() (*Conn, <-chan struct{}, error) {
 	return nil, k.news, nil
 }
 
-// tellWaiters needs k.mu.
+// tellWaiters wakes the calls of Wait. It needs k.mu.
 func (k *Connector) tellWaiters() {
 	if k.news != nil {
 		close(k.news)

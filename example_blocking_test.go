@@ -48,7 +48,7 @@ func ExampleBlocking() {
 	// 70
 }
 
-// A handler is tested with no port. For a test with fake time, see docs/testing.md.
+// A handler is tested without opening a port. For a test with fake time, see docs/testing.md.
 func ExamplePipe() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())

@@ -190,7 +190,8 @@ func ExampleGroup_resume() {
 	// 2 "just then"
 }
 
-// A connection whose lines are published is not read while the loops are behind with them.
+// The server publishes each line from a connection, and stops reading that connection while the
+// loops are behind.
 func ExampleGroup_Behind() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())

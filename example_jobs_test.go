@@ -178,7 +178,7 @@ func ExampleWithProxyProtocol() {
 	// Output: hello, 192.0.2.1:5000
 }
 
-// A login. Strangers get short timeouts and limits, and a user gets longer ones.
+// A new connection gets short timeouts and small limits, which are raised after its login.
 func ExampleConn_Await() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())
@@ -376,7 +376,7 @@ func ExamplePanicError() {
 	// Output: a bug
 }
 
-// A reply that comes after the callback leaves from the address that was asked.
+// A reply that comes after the callback leaves from the address to which the request was sent.
 func ExamplePacketConn_WriteFrom() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())

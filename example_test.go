@@ -215,7 +215,7 @@ func ExampleConn_Congested() {
 	// Output: 10000000
 }
 
-// Many connections feed one, and are read only as fast as that one takes it.
+// Many connections write to one sink, and are read only as fast as the sink's peer reads.
 func ExampleConn_ThrottleBy() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())

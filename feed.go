@@ -198,7 +198,7 @@ type span struct {
 	first, end *entry
 }
 
-// unread needs the feedSet's mu.
+// unread returns the entries that m has yet to read. It needs the feedSet's mu.
 func (m *member) unread() span { return span{m, m.position, m.feed.tail} }
 
 // advance moves a member's position past a span. It needs the feedSet's mu.

@@ -20,7 +20,7 @@ func (q *fifo[T]) push(item T) {
 	q.items = append(q.items, item)
 }
 
-// pop needs a queue that is not empty.
+// pop removes and returns the first item. The queue must not be empty.
 func (q *fifo[T]) pop() (item T) {
 	item, q.items[q.taken] = q.items[q.taken], item
 	q.taken++
@@ -33,5 +33,5 @@ func (q *fifo[T]) pop() (item T) {
 	return item
 }
 
-// first needs a queue that is not empty.
+// first returns the first item. The queue must not be empty.
 func (q *fifo[T]) first() T { return q.items[q.taken] }

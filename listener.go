@@ -102,8 +102,8 @@ func (ln *listener) Accept() (net.Conn, error) {
 	return nc, nil
 }
 
-// closeUnaccepted follows the Acceptor's Close. It ends Accept, and closes the connections
-// that are in the queue or still opening.
+// closeUnaccepted is called after the Acceptor's Close. It ends Accept, and closes the
+// connections that are in the queue or still opening.
 func (ln *listener) closeUnaccepted() {
 	ln.mu.Lock()
 	ln.closed = true

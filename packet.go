@@ -46,9 +46,9 @@ type PacketConn struct {
 	closeSoon bool      // Close has been called, and waits for the end of the batch.
 	staged    []datagram
 	sent      int    // how many staged datagrams have been sent; staged is reused when all have
-	storage   []byte // of the staged datagrams
+	storage   []byte // the bytes of the staged datagrams
 	sendErr   error  // from sending a staged datagram, to be logged
-	peerErr   error  // that a send found on a connected socket, to be delivered
+	peerErr   error  // an error that a send found on a connected socket, to be delivered
 
 	// broadcasts maps each subnet's broadcast address, which cannot be a datagram's source, to
 	// the interface's address. Subnets that appear later are learnt from incoming datagrams.

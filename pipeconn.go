@@ -58,7 +58,7 @@ type pipeSide struct {
 	alarm alarm // of the loop that has adopted this side, or nil
 }
 
-// tellPeer follows any use of the socket. It needs mu.
+// tellPeer wakes the other side, and must be called after any use of the socket. It needs mu.
 func (s *pipeSide) tellPeer() {
 	s.changed.Broadcast()
 	s.peer.alarm.ring()

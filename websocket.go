@@ -209,7 +209,7 @@ func (ws *WebSocket) handleDrain(*Conn) error {
 func (ws *WebSocket) handleClose(_ *Conn, err error) {
 	ws.stopHeartbeat()
 	ws.releaseInflater()
-	if ws.peerClosed { // A client that has said goodbye may hang up without waiting for our answer.
+	if ws.peerClosed { // A client that has sent its close frame may hang up without waiting for our answer.
 		frame, _ := errors.AsType[*CloseError](err)
 		err = frame.unlessNormal()
 	}

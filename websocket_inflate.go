@@ -27,8 +27,8 @@ const (
 	deflateWindow = 32 << 10
 )
 
-// inflateMessage takes the next step with a compressed message, and delivers it if that was
-// the last. Until then ws.inflater is not nil, and it must be given the same message again.
+// inflateMessage takes the next step with a compressed message, and delivers it if that was the
+// last. Until then ws.inflater is not nil, and the caller must pass the same message again.
 func (ws *WebSocket) inflateMessage(m Message) (err error) {
 	if ws.inflater == nil {
 		ws.inflater = inflaters.Get().(*inflater)
