@@ -146,7 +146,7 @@ func (a *Acceptor) shutdown()   { a.Close() }
 func (a *Acceptor) abort(error) { a.Close() }
 
 func (a *Acceptor) handle(Events) {
-	for range a.batchSize() {
+	for range acceptBudget {
 		s, remote, err := a.accept()
 		if err == errWouldBlock {
 			return
@@ -161,15 +161,6 @@ func (a *Acceptor) handle(Events) {
 			a.connClosed()
 		}
 	}
-}
-
-func (a *Acceptor) batchSize() int {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if n, known := a.sock.waiting(); known {
-		return min(n, acceptBudget)
-	}
-	return acceptBudget
 }
 
 func (a *Acceptor) accept() (socket, net.Addr, error) {

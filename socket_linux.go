@@ -62,15 +62,6 @@ func newStreamSocket(family int) (int, error) {
 // closeQuickly is close for a socket that is known not to linger.
 func (s socket) closeQuickly() { rawClose(int(s)) }
 
-// waiting returns how many connections a TCP listener holds. That is cheaper than
-// an accept that finds none, for which the kernel first makes a socket.
-func (s socket) waiting() (n int, known bool) {
-	var info unix.TCPInfo
-	size := uint32(unsafe.Offsetof(info.Sacked))
-	_, err := rawGetsockopt(int(s), unix.IPPROTO_TCP, unix.TCP_INFO, &info, &size)
-	return int(info.Unacked), err == nil && info.Unacked > 0
-}
-
 func (s socket) acceptOnce(shared bool) (fd int, _ net.Addr, err error) {
 	const flags = unix.SOCK_NONBLOCK | unix.SOCK_CLOEXEC
 	var sa unix.RawSockaddrAny

@@ -58,8 +58,7 @@ func newStreamSocket(family int) (int, error) {
 	return fd[0], err
 }
 
-func (s socket) closeQuickly()                { s.close() }
-func (s socket) waiting() (n int, known bool) { return 0, false }
+func (s socket) closeQuickly() { s.close() }
 
 func (s socket) acceptOnce(shared bool) (int, net.Addr, error) {
 	var fd [1]int

@@ -17,7 +17,6 @@ import "golang.org/x/sys/unix"
 //sysnb rawEpollPoll(epfd int, events []unix.EpollEvent) = SYS_EPOLL_PWAIT
 //sysnb rawTimerfdSettime(fd int, flags int, value *unix.ItimerSpec) = SYS_TIMERFD_SETTIME
 //sysnb rawWrite(fd int, p []byte) = SYS_WRITE
-//sysnb rawGetsockopt(fd int, level int, name int, value *unix.TCPInfo, size *uint32) = SYS_GETSOCKOPT
 
 // These can block if someone else has had the socket: accept4 and splice if
 // O_NONBLOCK was cleared, close if SO_LINGER was set. In a raw call that would stop the

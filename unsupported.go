@@ -37,7 +37,6 @@ func (socket) recvBatch([]datagram, *batchSpace) (int, error) { return 0, errors
 func (socket) sendBatch([]datagram, bool) (int, error)        { return 0, errors.ErrUnsupported }
 func (socket) accept(bool) (socket, net.Addr, error)          { return noSocket, nil, errors.ErrUnsupported }
 func (socket) prepareStream() error                           { return errors.ErrUnsupported }
-func (socket) waiting() (int, bool)                           { return 0, false }
 func (socket) closeQuickly()                                  {}
 func (socket) closeRead() error                               { return errors.ErrUnsupported }
 func (socket) closeWrite() error                              { return errors.ErrUnsupported }

@@ -83,14 +83,6 @@ func rawWrite(fd int, p []byte) (int, error) {
 	return int(r), nil
 }
 
-func rawGetsockopt(fd int, level int, name int, value *unix.TCPInfo, size *uint32) (int, error) {
-	r, _, errno := syscall.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), uintptr(name), uintptr(unsafe.Pointer(value)), uintptr(unsafe.Pointer(size)), 0)
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(r), nil
-}
-
 func accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) (int, error) {
 	r, _, errno := syscall.Syscall6(unix.SYS_ACCEPT4, uintptr(fd), uintptr(unsafe.Pointer(addr)), uintptr(unsafe.Pointer(size)), uintptr(flags), 0, 0)
 	if errno != 0 {
