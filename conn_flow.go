@@ -182,10 +182,13 @@ func (c *Conn) admitInput() bool {
 	return true
 }
 
+// greedyRead is the smallest read that marks a source as one that sends in bulk.
+const greedyRead = 16 << 10
+
 // noteReadSize remembers whether the source sends in bulk, and so must wait behind others.
 func (c *Conn) noteReadSize(n int) {
 	if f := c.flow(); f != nil {
-		f.greedy = n >= largeWrite
+		f.greedy = n >= greedyRead
 	}
 }
 

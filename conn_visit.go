@@ -132,7 +132,7 @@ func (c *Conn) notice(ready Events) {
 
 // wantedInterest returns the events to watch for. It keeps Readable during a pause until input
 // actually arrives, because most pauses end before that, and each change of interest is a
-// system call.
+// system call (benchmark: go).
 func (c *Conn) wantedInterest() (interest Events) {
 	switch {
 	case c.sock() == noSocket || c.stage >= broken:

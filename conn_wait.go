@@ -99,7 +99,7 @@ func (c *Conn) BlockingWriter(ctx context.Context) io.Writer { return &blockingW
 type blockingWriter struct {
 	c     *Conn
 	ctx   context.Context
-	tried atomic.Bool // A Write has already checked that its caller is allowed to wait.
+	tried atomic.Bool // A Write has already checked that its caller is allowed to wait (benchmark: blocking).
 }
 
 func (w *blockingWriter) Write(p []byte) (n int, err error) {

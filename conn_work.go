@@ -143,7 +143,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	}
 	c.addInFlight(-1)
 	// Sending the last reply from here saves waking the loop. The loop sends the earlier
-	// replies, so that they can share a system call.
+	// replies, so that they can share a system call (benchmark: go).
 	if c.inFlight() == 0 && !c.scheduled {
 		c.send()
 	}

@@ -13,8 +13,16 @@ import (
 // otherwise through the outbox, which Conn.send empties.
 
 const (
-	largeWrite = 16 << 10 // a Write this large is not worth copying to batch it
-	batchLimit = 64 << 10 // a batch this large is sent without waiting for more
+	// A Write this large goes straight to the kernel, and is not copied to be batched
+	// (benchmark: replies).
+	smallestDirect = 16 << 10
+
+	// Until the outbox holds this much, WriteShared copies a slice that is about to be sent,
+	// which is quicker than keeping track of it (benchmark: replies).
+	mostCopied = 16 << 10
+
+	// A batch this large is sent without waiting for more.
+	batchLimit = 64 << 10
 )
 
 // Write sends p, all of it or none. It never blocks and never keeps p: what the kernel cannot
@@ -33,7 +41,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	atOnce := c.sendsAtOnce(len(p))
 	if !atOnce && c.scheduled && !c.blocked && c.writable() && int64(len(p)) <= c.room() && !c.mayHaveUnread() && c.out.topUp(p) {
-		c.mu.Unlock() // One more small reply changes no state.
+		c.mu.Unlock() // One more small reply changes no state (benchmark: pipeline).
 		return len(p), nil
 	}
 	err := c.write(p, atOnce)
@@ -53,7 +61,7 @@ func (c *Conn) WriteString(s string) (int, error) {
 // check whether the caller is the loop, which would be slow and is not needed. If the loop is
 // in a callback, a visit will send the write soon. Otherwise the caller cannot be the loop.
 func (c *Conn) sendsAtOnce(size int) bool {
-	return size >= largeWrite || !c.ch.loop.inCallback.Load() && !c.batcher.waits()
+	return size >= smallestDirect || !c.ch.loop.inCallback.Load() && !c.batcher.waits()
 }
 
 func (c *Conn) write(p []byte, atOnce bool) error {
@@ -205,7 +213,7 @@ func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
 	for _, whole := range bufs {
 		switch p := skipSent(whole, &sent); {
 		case len(p) == 0:
-		case len(whole) < smallestShared, !c.blocked && c.out.size()+int64(len(whole)) <= largeWrite:
+		case len(whole) < smallestShared, !c.blocked && c.out.size()+int64(len(whole)) <= mostCopied:
 			c.outbox().write(p) // The copy is small, or will be gone at once.
 		default:
 			block := c.ch.loop.account.borrow(whole)

@@ -312,7 +312,7 @@ func (l *Loop) InLoop() bool {
 		return thread == int64(threadID()) && thread == l.thread.Load() // A loop that ends frees its thread.
 	}
 	l.mu.Lock()
-	asleep := l.wakeBy != 0
+	asleep := l.wakeBy != 0 // This spares the walk (benchmark: inloop).
 	l.mu.Unlock()
 	return !asleep && currentLoop() == l
 }

@@ -20,7 +20,8 @@ import "golang.org/x/sys/unix"
 
 // These can block if someone else has had the socket: accept4 and splice if
 // O_NONBLOCK was cleared, close if SO_LINGER was set. In a raw call that would stop the
-// collector, and with it the whole process.
+// collector, and with it the whole process. Other sockets get the raw calls, which save 6%
+// (benchmark: churn).
 
 //sys accept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4
 //sysnb rawAccept4(fd int, addr *unix.RawSockaddrAny, size *uint32, flags int) = SYS_ACCEPT4

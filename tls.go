@@ -122,12 +122,7 @@ func (t *tlsTransport) decode(text, input []byte, readErr error) (n int, err err
 func (t *tlsTransport) decrypt(text, input []byte, readErr error) (n int) {
 	t.beneath.beginReading(input, readErr, t.wireWhileOpen())
 	t.state = transportHasWork
-	for reads, began := 0, int64(0); n < len(text); reads++ {
-		if reads == 2 { // An ordinary message takes fewer reads, and so never reads the clock.
-			began = realTime.clock()
-		} else if reads > 2 && realTime.clock()-began > workBudget/2 {
-			break
-		}
+	for began := realTime.clock(); n < len(text); {
 		written := t.ciphertext.size()
 		m, err := t.conn.Read(text[n:])
 		n += m
@@ -136,6 +131,8 @@ func (t *tlsTransport) decrypt(text, input []byte, readErr error) (n int) {
 			break
 		} else if err != nil {
 			t.readErr, t.alerted = err, t.ciphertext.size() > written && !isRefusal(err) && err != io.EOF
+			break
+		} else if realTime.clock()-began > workBudget/2 {
 			break
 		}
 	}

@@ -8,11 +8,11 @@ import (
 )
 
 // workers are the goroutines that do a loop's slow work. An idle one is used again, which
-// keeps its stack, and spares it reading its own number for each job.
+// keeps its stack, and spares it reading its own number for each job (benchmark: go).
 //
 // Jobs wait in a queue. While it holds any, one worker has been called to it, and that worker
 // calls the next before it begins a job. So a job that blocks holds up no other, while quick
-// jobs follow each other on one goroutine. The benchmark's row decoder needs that.
+// jobs follow each other on one goroutine (benchmark: decoder).
 type workers struct {
 	loop *Loop
 
