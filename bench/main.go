@@ -15,7 +15,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -31,9 +30,10 @@ import (
 
 // A bench is the settings and the programs of one run.
 type bench struct {
-	starts   int      // of each server
-	rounds   int      // visits to a server after each start
-	only     []string // the names of the servers that take part, or nil for all
+	starts   int           // of each server
+	rounds   int           // visits to a server after each start
+	limit    time.Duration // of the whole run, or 0
+	only     []string      // the names of the servers that take part, or nil for all
 	commits  []commit
 	profiles string            // directory for CPU profiles, if any
 	dir      string            // holds what is built
@@ -62,11 +62,13 @@ func run() (err error) {
 	})
 	commits := flag.String("commits", "", "compare with reactor as it was at these git `revisions`")
 	flag.IntVar(&b.starts, "starts", 10, "starts of each server; with 0, the programs are only built")
-	flag.IntVar(&b.rounds, "rounds", 3, "visits to each server after each start")
+	flag.IntVar(&b.rounds, "rounds", 6, "visits to each server after each start")
 	flag.DurationVar(&slice, "visit", slice, "length of a visit")
+	flag.DurationVar(&b.limit, "time", 0, "make fewer starts where that is needed to end in about this `long`")
 	flag.StringVar(&b.dir, "keep", "", "keep what is built in `directory`, so that the next run begins sooner")
 	flag.StringVar(&b.profiles, "cpuprofile", "", "write each server's last CPU profile into `directory`")
 	svg := flag.String("svg", "", "draw the chart into `file`")
+	documents := flag.String("update", "", "put the figures into the tables of these Markdown `files`")
 	flag.Parse()
 	if b.starts < 0 || b.rounds < 1 || slice <= 0 || flag.NArg() > 0 {
 		return errors.New("want at least one round, no negative numbers, and no arguments but flags")
@@ -92,7 +94,10 @@ func run() (err error) {
 	tables, err := b.runAll(chosen)
 	printSummary(tables)
 	printCommits(tables, b.commits)
-	if *svg != "" {
+	for path := range strings.FieldsFuncSeq(*documents, func(r rune) bool { return r == ',' }) {
+		err = errors.Join(err, update(path, tables))
+	}
+	if *svg != "" && len(tables) > 0 {
 		err = errors.Join(err, os.WriteFile(*svg, chart(tables), 0o666))
 	}
 	for _, name := range b.only {
@@ -108,7 +113,7 @@ func (b *bench) runAll(chosen []workload) (tables []*table, failed error) {
 	start := time.Now()
 	for i, w := range chosen {
 		log.Printf("[%d/%d, %v] %s", i+1, len(chosen), time.Since(start).Round(time.Second), w.name)
-		t, err := b.measure(w)
+		t, err := b.measure(w, (b.limit-time.Since(start))/time.Duration(len(chosen)-i))
 		switch {
 		case errors.Is(err, errSkipped):
 			log.Printf("%s: %v", w.name, err)
@@ -124,15 +129,24 @@ func (b *bench) runAll(chosen []workload) (tables []*table, failed error) {
 	return tables, failed
 }
 
-// measure runs w once for each start.
-func (b *bench) measure(w workload) (*table, error) {
-	t := &table{workload: w}
-	for ; t.start < max(min(b.starts, cmp.Or(w.maxStarts, b.starts)), 1); t.start++ {
+// measure runs w once for each start. Under -time it stops when another start would take
+// more than its share, but not before the third, unless w is steady.
+func (b *bench) measure(w workload, share time.Duration) (*table, error) {
+	fewest, most := 3, b.starts
+	if w.maxStarts > 0 {
+		fewest, most = 1, min(most, w.maxStarts)
+	}
+	t, began := &table{workload: w}, time.Now()
+	for {
 		if err := errors.Join(pinSelf(b.cores.all), w.run(b, t)); err != nil {
 			return nil, err
 		}
+		t.start++
+		used := time.Since(began)
+		if t.start >= most || b.limit > 0 && t.start >= fewest && used+used/time.Duration(t.start) > share {
+			return t, nil
+		}
 	}
-	return t, nil
 }
 
 var (

@@ -65,8 +65,8 @@ func (s scenario) stalled(b *bench, t *table) error {
 		defer members.Close()
 		var after float64
 		err2 := members.Stall(func() (err error) {
-			for used := time.Second; used > slice/20 && err == nil; { // until it has done all that it can
-				used, err = p.cpuDuring(func() error { time.Sleep(slice); return nil })
+			for used := time.Second; used > 5*time.Millisecond && err == nil; { // until it has done all that it can
+				used, err = p.cpuDuring(func() error { time.Sleep(100 * time.Millisecond); return nil })
 			}
 			after, err = p.resident()
 			return err

@@ -3,20 +3,25 @@ package main
 import (
 	"fmt"
 	"math"
+	"os"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
 )
 
+func machine() string {
+	return fmt.Sprintf("%s, %d cores; Linux %s; %s %s", procField("/proc/cpuinfo", `model name\s*: (.*)`), runtime.NumCPU(),
+		procField("/proc/sys/kernel/osrelease", `(\d+\.\d+)`), runtime.Version(), runtime.GOARCH)
+}
+
 func printHeader(b *bench) {
-	fmt.Printf("%s, %d cores; Linux %s; %s %s; %d starts, each with %d visits of %v.\n\n",
-		procField("/proc/cpuinfo", `model name\s*: (.*)`), runtime.NumCPU(),
-		procField("/proc/sys/kernel/osrelease", `(.+)`), runtime.Version(), runtime.GOARCH, b.starts, b.rounds, slice)
+	fmt.Printf("%s; %d visits of %v after each start.\n\n", machine(), b.rounds, slice)
 	fmt.Print("Figures are medians. In brackets is reactor's figure divided by that row's, with its standard error over the starts.\n\n")
 }
 
 func (t *table) print() {
-	fmt.Printf("### %s\n\n%s.\n\n", t.name, t.about)
+	fmt.Printf("### %s\n\n%s. Starts: %d.\n\n", t.name, t.about, t.start)
 	head := []string{""}
 	for _, m := range t.metrics {
 		head = append(head, m.name+", "+m.unit)
@@ -36,26 +41,52 @@ func (t *table) print() {
 	printMarkdown(lines)
 }
 
-// printSummary prints the rows of docs/performance.md.
-func printSummary(tables []*table) {
-	lines := [][]string{{"Workload", "Measure", "Reactor", "Peer", "Its figure", "Ratio"}}
+// summary returns a line for each comparison. The name of a peer that was chosen by name,
+// and not as the best, is in brackets.
+func summary(tables []*table) (lines [][]string) {
 	for _, t := range tables {
 		for _, v := range t.results() {
 			name, m := "`"+t.name+"`", v.metric
 			if v.subject.name != "reactor" {
-				name += ", " + v.subject.name
+				name += ", " + strings.TrimPrefix(v.subject.name, "reactor-")
 			}
 			line := []string{name, m.name + ", " + m.unit, figure(v.subject.median(m)), "", "", ""}
 			if v.rival != nil {
 				line = append(line[:3], v.rival.name, figure(v.rival.median(m)), v.ratio.String())
 			}
+			if v.against != "" {
+				line[3] = "(" + v.against + ")"
+			}
 			lines = append(lines, line)
 		}
 	}
-	if len(lines) > 1 {
-		fmt.Print("### Summary\n\nThe peer is the best one, unless the comparison names another.\n\n")
-		printMarkdown(lines)
+	return lines
+}
+
+func printSummary(tables []*table) {
+	if lines := summary(tables); len(lines) > 0 {
+		fmt.Print("### Summary\n\n")
+		printMarkdown(append([][]string{{"Workload", "Measure", "Reactor", "Peer", "Its figure", "Ratio"}}, lines...))
 	}
+}
+
+// update rewrites the machine's description in a Markdown file, and each table row that is
+// a description followed by a line of the summary.
+func update(path string, tables []*table) error {
+	text, err := os.ReadFile(path)
+	if err != nil || len(tables) == 0 {
+		return err
+	}
+	for _, line := range summary(tables) {
+		peer := `[^(|]*`
+		if strings.HasPrefix(line[3], "(") {
+			peer = regexp.QuoteMeta(" " + line[3] + " ")
+		}
+		row := regexp.MustCompile(regexp.QuoteMeta("| "+line[0]+" | "+line[1]+" |") + `[^|]*\|` + peer + `\|.*`)
+		text = row.ReplaceAllLiteral(text, []byte("| "+strings.Join(line, " | ")+" |"))
+	}
+	text = regexp.MustCompile(`(?m)^Machine: .*`).ReplaceAllLiteral(text, []byte("Machine: "+machine()+"."))
+	return os.WriteFile(path, text, 0o666)
 }
 
 // printCommits prints reactor's figure over each commit's, for the measures of the summary.

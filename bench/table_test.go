@@ -1,6 +1,11 @@
 package main
 
-import "testing"
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+)
 
 func TestAResultIsAgainstTheBestPeer(t *testing.T) {
 	tb := &table{workload: workload{compare: []comparison{{metric: cpu}, {metric: rate}, {metric: cpu, against: "floor"}}}}
@@ -34,5 +39,22 @@ func TestARatioShowsHowMuchTheStartsDiffer(t *testing.T) {
 	}
 	if got, want := ours.over(theirs, cpu).String(), "1.00 ±0.69"; got != want {
 		t.Errorf("got %s, want %s", got, want)
+	}
+}
+
+func TestUpdateRewritesOnlyTheRowsThatWereMeasured(t *testing.T) {
+	tb := &table{workload: workload{name: "echo", compare: []comparison{{metric: cpu}, {metric: cpu, against: "floor"}}}}
+	tb.row("reactor", subject).add(cpu, 2)
+	tb.row("gnet", peer).add(cpu, 4)
+	tb.row("floor", yardstick).add(cpu, 1)
+	const rows = "| A | `echo` | CPU, µs/message | %s |\n| B | `echo` | CPU, µs/message | %s |\n| C | `tls` | CPU, µs/message | 9 | net | 9 | 1 |\n"
+	path := filepath.Join(t.TempDir(), "page.md")
+	if err := os.WriteFile(path, fmt.Appendf(nil, rows, "9 | nbio | 9 | 1", "9 | (floor) | 9 | 1"), 0o666); err != nil {
+		t.Fatal(err)
+	}
+	err := update(path, []*table{tb})
+	got, _ := os.ReadFile(path)
+	if want := fmt.Sprintf(rows, "2.00 | gnet | 4.00 | 0.50", "2.00 | (floor) | 1.00 | 2.00"); err != nil || string(got) != want {
+		t.Errorf("got %v and\n%swant\n%s", err, got, want)
 	}
 }

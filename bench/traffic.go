@@ -10,8 +10,9 @@ import (
 	"github.com/reactor/reactor/bench/internal/serve"
 )
 
-// slice is the length of a visit to a server.
-var slice = 100 * time.Millisecond
+// slice is the length of a visit to a server. The shorter it is, the less the machine
+// drifts between one server's visit and the next's.
+var slice = 40 * time.Millisecond
 
 // A scenario is what servers are told to do, and the load that they get.
 type scenario struct {

@@ -59,9 +59,9 @@ func probeUnderLoad(c contestant, r *load.Result, d *serve.Delays) error {
 }
 
 func probe(p *process, d *serve.Delays) error {
-	time.Sleep(slice / 10) // for the load to build up
+	time.Sleep(10 * time.Millisecond) // for the load to build up
 	fmt.Fprintln(p.in, "watch")
-	for start := time.Now(); time.Since(start) < 2*slice; {
+	for start := time.Now(); time.Since(start) < 200*time.Millisecond; {
 		time.Sleep(2 * time.Millisecond)
 		fmt.Fprintln(p.in, "stamp", int64(raw.Monotonic()))
 	}

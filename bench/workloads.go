@@ -194,11 +194,11 @@ var basicWorkloads = []workload{{
 		"with GOMAXPROCS=2 and two loops kept busy by 64 connections whose messages each take " + serve.WorkTime.String(),
 	run:     scenario{Config: load.Config{Conns: 64, Size: 512, Sleepy: true}, mode: serve.Busy, against: onlyNet, unpinned: true}.wakeup,
 	metrics: []metric{sleepP50, sleepP99, pipeP50, pipeP99, gcTime, rate, busy},
-	compare: []comparison{{metric: sleepP99}, {metric: pipeP99}, {metric: gcTime}},
+	compare: []comparison{{metric: sleepP50}, {metric: sleepP99}, {metric: pipeP99}, {metric: gcTime}},
 }, {
 	name: "kv", label: "examples/kv", about: "examples/kv against redis-server under redis-benchmark, 50 connections",
-	run: kv{requests: 20_000, depth: 1}.run, metrics: kvMetrics, compare: kvComparisons,
+	run: kv{requests: 10_000, depth: 1}.run, metrics: kvMetrics, compare: kvComparisons,
 }, {
 	name: "kv-pipelined", label: "examples/kv, pipelined", about: "As kv, with -P 16",
-	run: kv{requests: 200_000, depth: 16}.run, metrics: kvMetrics, compare: kvComparisons,
+	run: kv{requests: 100_000, depth: 16}.run, metrics: kvMetrics, compare: kvComparisons,
 }}

@@ -135,6 +135,10 @@ var backendWorkloads = []workload{{
 	name: "blocking", label: "BlockingWriter", about: "BlockingWriter against a net.Conn, 64 B to a peer that keeps up, from a stack 100 deep",
 	run: microAgainst("net"), metrics: []metric{nanos("write")}, compare: []comparison{{metric: nanos("write")}},
 }, {
+	name: "replies", about: "Stored values as replies, with the client's time included: 256 KiB by Write, and 16 of 512 B at a time by WriteShared",
+	run: microAgainst("net"), metrics: []metric{nanos("256 KiB"), nanos("512 B, pipelined")},
+	compare: []comparison{{metric: nanos("256 KiB")}, {metric: nanos("512 B, pipelined")}},
+}, {
 	name: "writers", about: "Goroutines that pipeline requests of 32 B on one dialled connection, by plain Writes against batching by hand",
 	run:     microWithBackend("by hand"),
 	metrics: []metric{nanos("CPU, 64 goroutines"), nanos("time, 64 goroutines"), nanos("time, 1 goroutine")},
