@@ -403,34 +403,6 @@ func TestARelayLosesNothingWhenSplicingGoesBadly(t *testing.T) {
 	}
 }
 
-func TestOnlyABusyLoopHidesItsEventsFromGosPoller(t *testing.T) {
-	if !epoll {
-		t.Skip("the poll(2) poller does not sleep in Go's")
-	}
-	s := serveOn(t, newReactor(t, reactor.WithLoops(0), reactor.WithBusyPoll(0)), "tcp", echoHandler)
-	l, peers := s.r.BaseLoop(), make([]peer, 40)
-	for i := range peers {
-		peers[i], _ = s.connect()
-	}
-	gateChanges := func(peers []peer) int {
-		fallsAsleep(t, l)
-		return countCalls(t, func() {
-			release := hold(t, l)
-			for _, p := range peers {
-				p.send("x")
-			}
-			release()
-			for _, p := range peers {
-				p.expect("x")
-			}
-			fallsAsleep(t, l)
-		})["epoll_ctl of the gate"]
-	}
-	atLeast(t, gateChanges(peers), 2)
-	equal(t, gateChanges(peers[:2]), 0)
-	peers[0].ping() // The loop sleeps behind a gate that is open again.
-}
-
 func TestGoChangesNoInterestAndALoneWriterWakesNoLoop(t *testing.T) {
 	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, _ []byte) error { return c.Go(nil, reply("ping\n")) })})
 	p, c := s.connect()

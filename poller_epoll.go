@@ -14,11 +14,12 @@ import (
 
 // The poller never blocks in epoll_wait, where it would sit on a thread and its
 // P while goroutines wait for them. It polls with no timeout and, to sleep,
-// parks in Go's own poller, which watches the epoll descriptor through a gate.
+// parks on the epoll descriptor in Go's own poller.
 type poller struct {
 	// Fixed.
 	epfd, timerfd int
-	gate          gate
+	file          *os.File // owns epfd
+	parking       syscall.RawConn
 	maySleep      sleepFunc
 	attemptFunc   func(uintptr) bool // p.attempt, made once
 	ownThread     bool               // The loop is locked to its thread.
@@ -39,7 +40,7 @@ const maxEvents = 128
 const timerSlot = -1
 
 func newPoller(maySleep sleepFunc, ownThread bool) (*poller, error) {
-	p := &poller{epfd: -1, timerfd: -1, armed: never, maySleep: maySleep, ownThread: ownThread}
+	p := &poller{timerfd: -1, armed: never, maySleep: maySleep, ownThread: ownThread}
 	p.attemptFunc = p.attempt
 	if err := p.open(); err != nil {
 		p.close()
@@ -48,13 +49,13 @@ func newPoller(maySleep sleepFunc, ownThread bool) (*poller, error) {
 	return p, nil
 }
 
-func (p *poller) open() error {
-	epfd, err := newEpoll()
+func (p *poller) open() (err error) {
+	p.epfd, err = sys("epoll_create1", func() (int, error) { return unix.EpollCreate1(unix.EPOLL_CLOEXEC) })
 	if err != nil {
 		return err
 	}
-	p.epfd = epfd
-	if err := p.gate.open(p.epfd); err != nil {
+	p.file, p.parking, err = handToGo(p.epfd)
+	if err != nil {
 		return err
 	}
 	if err := p.bell.open(); err != nil {
@@ -68,10 +69,6 @@ func (p *poller) open() error {
 	}
 	p.timerfd = timerfd // It is edge-triggered, so it never has to be read.
 	return p.control(unix.EPOLL_CTL_ADD, timerfd, token{slot: timerSlot}, unix.EPOLLIN|unix.EPOLLET)
-}
-
-func newEpoll() (int, error) {
-	return sys("epoll_create1", func() (int, error) { return unix.EpollCreate1(unix.EPOLL_CLOEXEC) })
 }
 
 // handToGo puts fd in Go's poller. The file owns fd, even after an error.
@@ -88,12 +85,10 @@ func handToGo(fd int) (*os.File, syscall.RawConn, error) {
 }
 
 func (p *poller) close() {
-	for _, fd := range [...]int{p.epfd, p.timerfd} {
-		if fd >= 0 {
-			closeFD(fd)
-		}
+	if p.timerfd >= 0 {
+		closeFD(p.timerfd)
 	}
-	p.gate.file.Close()
+	p.file.Close()
 	p.bell.file.Close()
 }
 
@@ -124,11 +119,11 @@ func (p *poller) control(op, fd int, t token, mask uint32) error {
 // wake sets a read deadline that has passed, which makes the parked loop runnable with no
 // system call. Writing to an eventfd takes 1.6 times as long (benchmark: task).
 func (p *poller) wake() {
-	sysDo("wake", func() error { return p.gate.file.SetReadDeadline(time.Unix(1, 0)) })
+	sysDo("wake", func() error { return p.file.SetReadDeadline(time.Unix(1, 0)) })
 }
 
 func (p *poller) wait() ([]event, error) {
-	switch err := p.gate.parking.Read(p.attemptFunc); err {
+	switch err := p.parking.Read(p.attemptFunc); err {
 	case nil:
 	case os.ErrDeadlineExceeded:
 		// The scheduler runs a woken goroutine ahead of all others. The loop goes to the back
@@ -137,7 +132,7 @@ func (p *poller) wait() ([]event, error) {
 		if !p.ownThread {
 			runtime.Gosched()
 		}
-		return nil, p.gate.file.SetReadDeadline(time.Time{})
+		return nil, p.file.SetReadDeadline(time.Time{})
 	default:
 		return nil, err
 	}
@@ -158,77 +153,15 @@ func (p *poller) wait() ([]event, error) {
 func (p *poller) attempt(uintptr) (done bool) {
 	p.n, p.err = sys("epoll_pwait", func() (int, error) { return rawEpollPoll(p.epfd, p.raw[:]) })
 	if p.n > 0 || p.err != nil {
-		p.gate.noteEvents(p.n)
 		return true
 	}
 	until, ok := p.maySleep()
-	if !ok {
-		return true
-	}
-	if done, p.err = p.gate.beforeSleep(); done || p.err != nil {
-		return true
-	}
-	if until < p.armed { // a timerfd set too early costs only an empty turn
+	if ok && until < p.armed { // a timerfd set too early costs only an empty turn
 		value := unix.ItimerSpec{Value: unix.NsecToTimespec(int64(timeUntil(until)))}
 		_, p.err = sys("timerfd_settime", func() (int, error) { return rawTimerfdSettime(p.timerfd, 0, &value) })
 		p.armed = until
 	}
-	return p.err != nil
-}
-
-// A gate is a second epoll set that holds only the loop's, and is what Go's poller watches.
-// Every event of a set that Go watches wakes an idle thread, though the loop be awake, and
-// Go cannot be told to look away. So a busy loop shuts its gate, which saves 5% (benchmark: echo).
-type gate struct {
-	// Fixed.
-	fd, inner int
-	file      *os.File // owns fd
-	parking   syscall.RawConn
-
-	events int // since the loop last slept; from busyEvents on, the gate is shut
-}
-
-// busyEvents keeps a loop that often sleeps from paying two system calls each time.
-const busyEvents = 16
-
-func (g *gate) open(inner int) (err error) {
-	g.inner = inner
-	if g.fd, err = newEpoll(); err != nil {
-		return err
-	}
-	if g.file, g.parking, err = handToGo(g.fd); err != nil {
-		return err
-	}
-	return g.control(unix.EPOLL_CTL_ADD, unix.EPOLLIN)
-}
-
-func (g *gate) control(op int, mask uint32) error {
-	ev := unix.EpollEvent{Events: mask}
-	_, err := sys("epoll_ctl of the gate", func() (int, error) { return rawEpollCtl(g.fd, op, g.inner, &ev) })
-	return err
-}
-
-func (g *gate) noteEvents(n int) {
-	if g.events < busyEvents {
-		if g.events += n; g.events >= busyEvents {
-			g.control(unix.EPOLL_CTL_MOD, 0) // A gate that stays open does no harm.
-		}
-	}
-}
-
-// beforeSleep opens the gate, and reports whether an event has come since the last poll.
-// Under gVisor, a gate tells Go of an event only if it has been found empty since the one before.
-func (g *gate) beforeSleep() (ready bool, err error) {
-	wasShut := g.events >= busyEvents
-	g.events = 0
-	if wasShut {
-		if err := g.control(unix.EPOLL_CTL_MOD, unix.EPOLLIN); err != nil {
-			return false, err
-		}
-	}
-	var one [1]unix.EpollEvent
-	n, err := sys("epoll_pwait", func() (int, error) { return rawEpollPoll(g.fd, one[:]) })
-	return n > 0, err
+	return !ok || p.err != nil
 }
 
 // yield is a sleep that is over at once. The scheduler looks at the network only
