@@ -139,23 +139,25 @@ func TestAHeldMessageThatIsLostToFailedWorkIsAReset(t *testing.T) {
 }
 
 func TestAStalledMemberThatJoinsAndLeavesKeepsLittleAlive(t *testing.T) {
-	s := serve(t, reactor.Handler{}, reactor.WithOutputLimit(8*MiB))
+	s := serve(t, reactor.Handler{})
 	var g reactor.Group
 	readers, _ := s.fill(&g, 64)
 	for _, p := range readers {
 		go io.Copy(io.Discard, p)
 	}
-	p, c := s.connect()
+	p, c := serveOn(t, s.r, "unix", reactor.Handler{}).connect() // TCP would go on taking a little.
 	filler := stall(t, c)
 	var want []byte
 	for page := range slices.Chunk(noise(4*MiB), 64*KiB) {
-		g.Add(c)
-		g.Write(page[:KiB])
+		onLoop(t, c.Loop(), func() { // Within a burst, the group's pages grow to their full size.
+			for message := range slices.Chunk(page[KiB:], KiB) {
+				g.Write(message)
+			}
+			g.Add(c)
+			g.Write(page[:KiB])
+			g.Remove(c)
+		})
 		want = append(want, page[:KiB]...)
-		g.Remove(c)
-		for message := range slices.Chunk(page[KiB:], KiB) {
-			g.Write(message)
-		}
 		ok(t, g.Wait(t.Context()))
 	}
 	eventually(t, "only the stalled member holds anything", func() bool { return s.r.Stats().Queued == int64(c.Buffered()) })

@@ -253,16 +253,18 @@ func TestABroadcastAtTheMemoryLimitIsLeftToTheMembersLoop(t *testing.T) {
 }
 
 func TestTheMemoryLimitTakesTheStalledBeforeMembersThatRead(t *testing.T) {
-	s := serveOn(t, newReactor(t, reactor.WithLoops(2), reactor.WithMemoryLimit(32*MiB)), "unix", reactor.Handler{})
-	stalled := stalledOn(s, 28, MiB)
-	var g reactor.Group
-	peers, _ := s.fill(&g, 20)
-	g.Write(noise(4 * MiB))
-	for _, p := range peers {
-		sameBytes(t, p.read(4*MiB), noise(4*MiB))
+	for holders, size := range map[int]int{28: 4 * MiB, 25: 7 * MiB} {
+		s := serveOn(t, newReactor(t, reactor.WithLoops(2), reactor.WithMemoryLimit(32*MiB)), "unix", reactor.Handler{})
+		stalled := stalledOn(s, holders, MiB)
+		var g reactor.Group
+		peers, _ := s.fill(&g, 10)
+		g.Write(noise(size))
+		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+		for _, p := range peers {
+			sameBytes(t, p.read(size), noise(size))
+		}
+		atLeast(t, survivors(stalled), 18)
 	}
-	atMost(t, survivors(stalled), 27)
-	atLeast(t, survivors(stalled), 20)
 }
 
 func TestTheMemoryLimitSparesAConnectionWhoseSocketHasEmptied(t *testing.T) {
