@@ -86,7 +86,7 @@ func (s scenario) flood(b *bench, t *table) error {
 		}
 		defer members.Close()
 		var result load.Result
-		used, err := p.cpuDuring(func() error { return members.Flood(&result, 5*time.Second) })
+		used, err := p.cpuDuring(func() error { return members.Flood(&result, 3*time.Second) })
 		r.add(strangerP99, micros(quantile(result.Latencies, 0.99)))
 		r.add(answers, float64(len(result.Latencies)))
 		r.add(busy, 100*used.Seconds()/result.Elapsed.Seconds())

@@ -17,6 +17,7 @@ type program struct {
 	rivals   []string // the sides beside reactor
 	env      []string
 	unpinned bool
+	newOnly  bool // Earlier commits would take too long.
 }
 
 // microAgainst gives the program one P, so that its times include the
@@ -47,7 +48,9 @@ func (m program) run(b *bench, t *table) error {
 
 func (m program) build(b *bench, t *table) (err error) {
 	side := server{name: "reactor", role: subject, pkg: "./micro/" + t.name, args: []string{"reactor"}}
-	t.entrants = b.earlierBuilds(side)
+	if !m.newOnly {
+		t.entrants = b.earlierBuilds(side)
+	}
 	if side.path, err = b.build(t.name, ".", side.pkg, ""); err != nil {
 		return err
 	}

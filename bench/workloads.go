@@ -41,7 +41,7 @@ var (
 	grown       = metric{name: "memory", unit: "MiB"}
 	descriptors = metric{name: "descriptors", unit: "each"}
 	opened      = metric{name: "connections", unit: "in all", aside: true}
-	answers     = metric{name: "answers", unit: "in 5 s", aside: true}
+	answers     = metric{name: "answers", unit: "in 3 s", aside: true}
 	strangerP99 = metric{name: "a stranger's p99", unit: "µs"}
 	staleness   = metric{name: "staleness", unit: "s"}
 	allocations = metric{name: "allocations", unit: "in all", aside: true}

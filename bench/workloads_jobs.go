@@ -66,7 +66,7 @@ var broadcastWorkloads = []workload{{
 	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
 }, {
 	name: "publish", about: "One Write of 256 B to a Group of 10,000 members against one of 10, alone and with a member that joins for it",
-	run:     microAgainst("10"),
+	run:     program{rivals: []string{"10"}, env: onOneP, newOnly: true}.run,
 	metrics: []metric{nanos("Write"), nanos("Add, Write and Remove")},
 	compare: []comparison{{metric: nanos("Write")}, {metric: nanos("Add, Write and Remove")}},
 }, {

@@ -25,7 +25,8 @@ const (
 
 func measure(members int) micro.Values {
 	// The loop never runs, so that nothing is sent.
-	ours, _ := micro.Pair()
+	ours, theirs := micro.Pair()
+	defer theirs.Close() // Or the collector would close it, and the members would fail.
 	conns := micro.Clones(serve.Must(reactor.NewLoop()), ours, 10_000+messages)
 	rand.New(rand.NewPCG(1, 1)).Shuffle(len(conns), func(i, j int) { conns[i], conns[j] = conns[j], conns[i] })
 	visitors, conns := conns[:messages], conns[messages:][:members]
