@@ -43,10 +43,16 @@ import (
 // before they close the connection. Timers and the other callbacks do not wait, not even
 // OnClose, so guard any state that they share with serve.
 //
+// Input that came before a reset is still served, so OnClose does wait for serve in that case.
+// ctx is then cancelled already.
+//
 // # Changing the protocol
 //
-// [Conn.SetHandler] and [Conn.Detach] take effect when serve returns, with all the input that
-// it has not consumed. If serve calls [Conn.StartTLS], that input goes to the handshake, and r
+// After [Conn.SetHandler] or [Conn.Detach], the next owner gets all the input that serve has not
+// consumed when it returns. Detach must be the last thing that serve does, since reading and
+// writing fail from then on.
+//
+// If serve calls [Conn.StartTLS], that input goes to the handshake, and r
 // gives only decrypted input from then on. Any other caller of StartTLS gets an error while
 // serve runs.
 func Blocking(serve func(ctx context.Context, c *Conn, r *bufio.Reader) error) func(*Conn, *Buffer) error {
@@ -121,6 +127,12 @@ func (c *Conn) serveJob() *serveJob {
 }
 
 func (c *Conn) serving() bool { return c.serveJob() != nil }
+
+// servesLastInput reports whether a broken connection is waiting for serve. Any other pause
+// would discard the input that came before the failure, but this pause is not the user's choice.
+func (c *Conn) servesLastInput() bool {
+	return c.stage == broken && c.pauses == pausedForServe && !c.closing()
+}
 
 // feedReader moves a chunk of input to the connection's job. If there was no job, feedReader
 // returns a new one for the caller to start. It takes mu.
@@ -198,6 +210,8 @@ func (j *serveJob) finish(err error) {
 	isEffect := c.stage >= failing || c.output >= outputClosing && errors.Is(err, net.ErrClosed)
 	if isPanic(err) || err != nil && !isEffect {
 		c.close(err)
+	} else if err != nil && c.stage == broken {
+		c.close(nil) // Otherwise serve would be offered the same input again.
 	}
 }
 

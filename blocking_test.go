@@ -16,6 +16,7 @@ import (
 	"runtime"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -497,4 +498,25 @@ func TestStartTLSInServe(t *testing.T) {
 		p.send("ng\n")
 		p.expect("ping\n")
 	})
+}
+
+func TestBlockingServesWhatCameBeforeAReset(t *testing.T) {
+	lines, gate := make(chan string, 3), make(chan struct{})
+	s := serve(t, reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, _ *reactor.Conn, r *bufio.Reader) error {
+		line, err := r.ReadString('\n')
+		lines <- line
+		<-gate
+		return err
+	})})
+	p, c := s.connect()
+	p.send("one\n")
+	equal(t, await(t, lines), "one\n")
+	p.send("two\nthree\n")
+	p.reset()
+	eventually(t, "the reset has come", func() bool { return errOf(c.Write(nil)) != nil })
+	fallsAsleep(t, c.Loop())
+	close(gate)
+	wantErr(t, s.closeErr(), syscall.ECONNRESET)
+	equal(t, len(lines), 2)
+	equal(t, <-lines+<-lines, "two\nthree\n")
 }

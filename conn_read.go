@@ -46,6 +46,7 @@ func (c *Conn) receive() (n int, err error) {
 		}
 		c.noteReadSize(n)
 		c.recountWire()
+	case c.servesLastInput():
 	case c.discarding(), c.stage == broken: // A broken connection does not wait for a pause to end.
 		c.discard()
 	}

@@ -73,7 +73,7 @@ func (c *Conn) visit(ready Events) {
 // OnDrain and a turn at a sink have none: a sinkQueue schedules those visits itself.
 func (c *Conn) needsVisit() bool {
 	if c.stage >= broken {
-		return c.stage != closed
+		return c.stage != closed && !c.servesLastInput()
 	}
 	return c.canAdvanceOpening() ||
 		c.owesThen() ||
