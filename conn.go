@@ -122,7 +122,7 @@ func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Co
 func (c *Conn) listed() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.stage != awaitingHeader && c.stage != closed
+	return c.stage != awaitingHeader && c.stage != closed && c.cfg.origin != byListener
 }
 
 // peer names the connection in logs. It takes mu.

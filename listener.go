@@ -1,8 +1,10 @@
 package reactor
 
 import (
+	"errors"
 	"net"
 	"sync"
+	"syscall"
 )
 
 // Listener is like [Adoptable], but adds what a public port needs: a connection limit and the
@@ -22,7 +24,9 @@ import (
 //
 // A connection keeps the addresses of its PROXY header, and counts towards WithMaxConns, until
 // it is closed, however often it is adopted or detached. While 128 connections wait for Accept,
-// newcomers wait in the backlog.
+// newcomers wait in the backlog. Handing a connection to Accept takes two more descriptors for a
+// moment. If the process has none, the connection is reset and an error is logged, so set
+// WithMaxConns below the limit on descriptors. [Reactor.Conns] does not include these connections.
 //
 // Accept returns net.ErrClosed after the listener's Close, and after the Reactor's Drain,
 // Shutdown or Close. Each of those also closes the connections that Accept has not returned.
@@ -66,8 +70,10 @@ func (ln *listener) setup(*Conn) Handler {
 	return Handler{
 		OnOpen: func(c *Conn) error { return c.detach(ln.enqueue) },
 		OnClose: func(c *Conn, err error) {
-			if err != nil {
-				c.Loop().cfg.log().Debug("reactor: a connection failed to open", "addr", c.RemoteAddr().String(), "err", err)
+			if l := c.Loop(); errors.Is(err, syscall.EMFILE) {
+				l.lostClients.error(l.cfg, "reactor: no descriptor to hand a connection to Accept", c.RemoteAddr(), err)
+			} else if err != nil {
+				l.cfg.log().Debug("reactor: a connection failed to open", "addr", c.RemoteAddr().String(), "err", err)
 			}
 		},
 	}

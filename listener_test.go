@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -360,4 +361,12 @@ func TestAWebSocketFromAListenerKeepsItsAddressesAndItsPlace(t *testing.T) {
 			refused.Close() // Its place is freed by net/http's Close.
 		}
 	})
+}
+
+func TestConnsLeavesOutAListenersConnections(t *testing.T) {
+	r := newReactor(t)
+	ln := must(r.Listener(listen(t, "tcp"), reactor.WithTLS(serverTLS())))
+	dial(t, ln.Addr()) // It stays in its handshake.
+	eventually(t, "it is on a loop", func() bool { return r.Stats().Conns == 1 })
+	equal(t, len(slices.Collect(r.Conns())), 0)
 }

@@ -61,14 +61,15 @@ type Loop struct {
 	draining    bool
 
 	// Loop only.
-	now        int64 // when the last piece of work ended
-	slept      bool  // before this turn
-	yielder    yielder
-	spinner    spinner
-	area       readArea
-	pipe       pipe
-	stalls     *stallWatch // or nil
-	badHeaders quietLog
+	now         int64 // when the last piece of work ended
+	slept       bool  // before this turn
+	yielder     yielder
+	spinner     spinner
+	area        readArea
+	pipe        pipe
+	stalls      *stallWatch // or nil
+	badHeaders  quietLog
+	lostClients quietLog
 
 	// Loop only, for finding a connection that spins.
 	callbacks, checkedWork, emptyVisits int64
