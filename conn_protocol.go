@@ -60,6 +60,7 @@ type traffic struct {
 
 	throttled bool // Input waits only because the peer has not read its own output.
 	paused    bool // Input waits for any other reason, which is no fault of the peer.
+	working   bool // New output would wait for the reply of a Go.
 }
 
 // traffic is for a connection that has not closed, on its loop. It takes mu.
@@ -70,7 +71,7 @@ func (c *Conn) traffic() traffic {
 	throttled := c.pauses == pausedForSink && c.Congested()
 	return traffic{
 		received: c.bytesIn, sent: c.bytesOut, taken: c.bytesOut - int64(unacked),
-		throttled: throttled, paused: c.pauses != 0 && !throttled,
+		throttled: throttled, paused: c.pauses != 0 && !throttled, working: c.inFlight() > 0,
 	}
 }
 

@@ -136,6 +136,9 @@ func (j *goJob) finish(reply *Buffer, err error) {
 		}
 		if j.place.reserved() && c.out.truncate(j.place) { // Closing may have found a failure, and dropped all the output.
 			c.loss = lostUnseen
+			if farewell == nil && c.cfg.farewell != nil { // An earlier close's farewell was among the output.
+				farewell, _ = c.cfg.farewell.lastOutput(err, c.stopping)
+			}
 		}
 		c.queueFarewell(farewell)
 	} else {

@@ -67,9 +67,9 @@ type WebSocketHandler struct {
 	// finds a [*CloseError] in it. If a callback's error was the reason, errors.Is finds
 	// that too.
 	//
-	// If there was no close frame, or output ahead of the server's close frame was lost, err
-	// says why: it is [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would
-	// get.
+	// If there was no close frame, or we closed first and output was lost, err says why: it is
+	// [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get. A client that
+	// closes first need not read what was still queued for it, and err does not report that.
 	OnClose func(ws *WebSocket, err error)
 }
 

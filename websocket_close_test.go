@@ -150,3 +150,20 @@ func TestNoMessageFollowsACloseFrame(t *testing.T) {
 		writers.Wait()
 	}
 }
+
+func TestACloseFrameIsSentThoughTwoCallsOfGoFail(t *testing.T) {
+	release := make(chan struct{})
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		return ws.Conn().Go(m.Data, func(_ context.Context, request []byte, _ *reactor.Buffer) error {
+			if string(request) == "first" {
+				<-release
+			}
+			return errBoom
+		})
+	}}, reactor.WithMaxInFlight(2))
+	c, ws := s.open()
+	c.send(masked(wsFin|wsText, "first") + masked(wsFin|wsText, "second"))
+	eventually(t, "the second has failed", func() bool { return errOf(ws.Conn().Write(nil)) != nil })
+	close(release)
+	equal(t, string(must(io.ReadAll(io.LimitReader(c.in, 4)))), "\x88\x02"+closePayload(1011, ""))
+}

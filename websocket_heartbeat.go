@@ -59,6 +59,8 @@ func (ws *WebSocket) beat() {
 	switch {
 	case hb.probe == nil && left() > 0:
 		hb.timer.Reset(left())
+	case hb.probe == nil && ws.c.traffic().working: // A ping would wait behind the reply.
+		hb.timer.Reset(period / looksPerPeriod)
 	case hb.probe == nil:
 		ws.ping(now)
 		hb.timer.Reset(period / looksPerPeriod)

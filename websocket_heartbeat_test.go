@@ -241,3 +241,18 @@ func TestALoopThatFallsBehindDropsNoClientThatAnswered(t *testing.T) {
 		equal(t, len(s.closed), 0)
 	})
 }
+
+func TestTheHeartbeatSparesAClientThatWaitsForGo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		slow := func(_ context.Context, _ []byte, reply *reactor.Buffer) error {
+			time.Sleep(50 * time.Second)
+			return errOf(reply.Write(textMessage("done").AppendFrame(nil)))
+		}
+		s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+			return ws.Conn().Go(nil, slow)
+		}}, reactor.WithMaxInFlight(8))
+		c, _ := s.open()
+		c.sendText("work")
+		c.expectFrame(wsText, "done")
+	})
+}

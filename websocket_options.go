@@ -99,6 +99,8 @@ func WithCompression() SocketOption {
 // The client's kernel acknowledges output before the client reads it, so d must be long enough
 // for the client to read its whole receive buffer. Only Upgrade accepts this option. The
 // default is 20s, and 0 turns the heartbeat off.
+//
+// No ping is sent while [Conn.Go] work is unfinished, since it would wait behind the reply.
 func WithHeartbeat(d time.Duration) SocketOption {
 	return SocketOption{"WithHeartbeat", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.webSocket.heartbeat, d, 0) }}
 }

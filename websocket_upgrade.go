@@ -26,7 +26,8 @@ import (
 // setup runs on the loop, perhaps after Upgrade has returned. The 101 response is sent after
 // setup has returned, and before anything that was written to the WebSocket. So by the time a
 // client sees the response, it is in the groups that setup added it to. The response includes
-// the headers that were set on w, such as cookies.
+// the headers that were set on w, such as cookies. Since nothing is sent during setup, all that
+// setup writes must fit [WithOutputLimit].
 //
 // By default a request is accepted only if it has no Origin, or its Origin matches its Host;
 // see [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat] and
