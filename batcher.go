@@ -2,8 +2,8 @@ package reactor
 
 // A batcher decides whether a small Write from a goroutine goes straight to the kernel, or is
 // queued for the loop. Sending at once is best for a lone writer. When many goroutines write to
-// one connection, queuing lets the loop send all their Writes in one system call.
-// That takes a seventh of the CPU (benchmark: writers).
+// one connection, queuing lets the loop send all their Writes in one system call. Batching then
+// takes a seventh of the CPU that separate sends do (benchmark: writers).
 type batcher struct {
 	lastSend uint16 // in microseconds, which wrap around
 	score    uint8  // Writes wait for the loop while this is batchFrom or more.

@@ -52,9 +52,8 @@ import (
 // consumed when it returns. Detach must be the last thing that serve does, since reading and
 // writing fail from then on.
 //
-// If serve calls [Conn.StartTLS], that input goes to the handshake, and r
-// gives only decrypted input from then on. Any other caller of StartTLS gets an error while
-// serve runs.
+// If serve calls [Conn.StartTLS], the unconsumed input goes to the handshake, and r gives only
+// decrypted input from then on. Any other caller of StartTLS gets an error while serve runs.
 func Blocking(serve func(ctx context.Context, c *Conn, r *bufio.Reader) error) func(*Conn, *Buffer) error {
 	return func(c *Conn, in *Buffer) error {
 		if serve == nil {

@@ -61,9 +61,9 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 	})
 }
 
-// literalAddress returns an address that the loop can connect to by itself, with no
-// goroutine. Any that needs looking up or interpreting is left to package net,
-// which takes 25% more CPU (benchmark: relay-churn).
+// literalAddress returns an address that the loop can connect to by itself, with no goroutine.
+// An address that needs looking up or interpreting is left to package net, which takes 25% more
+// CPU (benchmark: relay-churn).
 func literalAddress(network, address string) (netip.AddrPort, bool) {
 	to, err := netip.ParseAddrPort(address)
 	ip := to.Addr()

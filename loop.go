@@ -16,9 +16,9 @@ import (
 // A panic in a task, a loop's timer or a Watch callback crashes the program, as
 // it would on any goroutine; so does runtime.Goexit in any callback.
 //
-// For pprof, its goroutine and those that work for it have the label reactor.loop,
-// which is "base", an index in [Reactor.Loops] or "alone", and the label
-// reactor.role, which is "loop" or "worker".
+// For pprof, the loop's goroutine and its workers have two labels. The label reactor.loop is
+// "base", an index in [Reactor.Loops], or "alone" for a loop from NewLoop. The label
+// reactor.role is "loop" or "worker".
 type Loop struct {
 	// Fixed.
 	timeSource
@@ -31,7 +31,7 @@ type Loop struct {
 	refuseDials  func()
 	plainTimers  timerTraits
 
-	// These look after their own locking.
+	// These fields do their own locking.
 	inCallback atomic.Bool  // a user's function is running: Writes can wait for a visit
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
 	thread     atomic.Int64 // the thread to which the running loop is locked, or 0
@@ -46,23 +46,23 @@ type Loop struct {
 	mu          sync.Mutex
 	state       loopState
 	busy        int64 // the time spent on turns that had work
-	busyFrom    int64 // when the present such turn began, or 0
+	busyFrom    int64 // when the current turn began if it has work, or 0
 	claimed     bool  // someone has the right to run the loop
-	wakeBy      int64 // while asleep, when the loop wakes unaided; else 0
+	wakeBy      int64 // while asleep, when the loop will wake by itself; else 0
 	pollTime    time.Time
 	tasks       fifo[func()]
-	visits      fifo[*Channel] // those that have asked for one
+	visits      fifo[*Channel] // the channels that have asked for a visit
 	wheel       *wheel[timerJob]
 	channels    slotTable[Channel]
 	sockets     int           // channels that Shutdown waits for
 	whenEmpty   func()        // set when Shutdown begins; queued as a task when sockets is 0
 	inbound     int           // connections that Drain waits for
-	inboundGone chan struct{} // if not nil, closed when that is 0
+	inboundGone chan struct{} // if not nil, closed when inbound reaches 0
 	draining    bool
 
 	// Loop only.
 	now         int64 // when the last piece of work ended
-	slept       bool  // before this turn
+	slept       bool  // The loop slept before this turn.
 	yielder     yielder
 	spinner     spinner
 	area        readArea
@@ -86,11 +86,11 @@ const (
 // turnBudget is the most tasks, and the most timers, that one turn runs.
 const turnBudget = 1024
 
-// NewLoop returns a loop on its own, for timers, tasks, Watch, Dial and Adopt.
-// It does nothing until Run, and holds descriptors until Quit. Only Run closes
-// connections, so after Dial or Adopt it must be called, even after Quit.
+// NewLoop returns a loop that belongs to no Reactor, for timers, tasks, Watch, Dial and Adopt.
+// It does nothing until Run, and holds descriptors until Quit. Connections are closed only
+// inside Run. So after Dial or Adopt you must call Run, even if you have already called Quit.
 //
-// Quit aborts connections. To let one finish, call Quit from its OnClose.
+// Quit aborts connections. To let a connection finish, call Quit from its OnClose.
 func NewLoop(opts ...Option) (*Loop, error) {
 	cfg, err := newLoopConfig(true, opts)
 	if err != nil {
@@ -120,9 +120,9 @@ func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err er
 	return l, nil
 }
 
-// Run runs the loop on the caller's goroutine. It returns nil after Quit, or
-// the error if the poller fails. A loop runs once: a second Run, or Run on a
-// Reactor's loop, is an error. So is Run from a callback of another loop.
+// Run runs the loop on the caller's goroutine. It returns nil after Quit, or the error if the
+// poller fails. A loop runs only once. Run returns an error if it is called a second time, on a
+// Reactor's loop, or from a callback of another loop.
 func (l *Loop) Run() error {
 	if currentLoop() != nil {
 		return errOnLoop
@@ -178,7 +178,8 @@ func (l *Loop) serve() (err error) {
 	return err
 }
 
-// turn is the reactor pattern.
+// turn is one pass of the event loop: it waits for events, and then runs all the work that is
+// ready.
 func (l *Loop) turn() (live bool, err error) {
 	events, err := l.poller.wait()
 	if err != nil {
@@ -243,7 +244,7 @@ func (l *Loop) endTurn() {
 	l.busy, l.busyFrom = l.busy+l.now-l.busyFrom, 0
 }
 
-// wake needs l.mu, which is what keeps it from using a poller that is closed.
+// wake ends the loop's sleep. It needs l.mu, which keeps it from using a closed poller.
 func (l *Loop) wake() {
 	if l.wakeBy != 0 {
 		l.wakeBy = 0
@@ -302,24 +303,24 @@ func (l *Loop) closePoller() {
 	}
 }
 
-// InLoop reports whether the caller is this loop's goroutine. One that a
-// callback started is not.
+// InLoop reports whether the caller is this loop's goroutine. It returns false in a goroutine
+// that a callback started.
 //
-// On Linux with [WithLockOSThread] it takes one quick system call. Otherwise it walks
-// the caller's stack, which takes a microsecond or two on most goroutines and twenty
-// or more on a loop's. [Loop.QueueInLoop] has no such cost.
+// On Linux with [WithLockOSThread], InLoop takes one quick system call. Otherwise it walks the
+// caller's stack, which takes a microsecond or two on most goroutines and twenty or more on a
+// loop's goroutine. [Loop.QueueInLoop] has no such cost.
 func (l *Loop) InLoop() bool {
 	if thread := l.thread.Load(); thread != 0 {
 		return thread == int64(threadID()) && thread == l.thread.Load() // A loop that ends frees its thread.
 	}
 	l.mu.Lock()
-	asleep := l.wakeBy != 0 // This spares the walk (benchmark: inloop).
+	asleep := l.wakeBy != 0 // A sleeping loop cannot be the caller, so no stack walk is needed (benchmark: inloop).
 	l.mu.Unlock()
 	return !asleep && currentLoop() == l
 }
 
-// PollTime returns when the loop's poll last returned: in a callback, about
-// when its event arrived. It is zero until the loop has run.
+// PollTime returns when the loop's poll last returned. In a callback, that is about when the
+// callback's event arrived. It is zero until the loop has run.
 func (l *Loop) PollTime() time.Time {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -2,23 +2,23 @@ package reactor
 
 // This file is a loop's part in Drain and Shutdown.
 
-// A role is what a Channel is to them.
+// A role says how Drain and Shutdown treat a Channel.
 type role uint8
 
 const (
-	roleWatch    role = iota // Neither waits for it.
+	roleWatch    role = iota // Neither Drain nor Shutdown waits for it.
 	roleListener             // Drain closes it.
 	roleInbound              // It is an accepted or adopted connection, for which Drain waits.
 	roleOther                // It is a dialled connection or a packet socket, which go on until Shutdown.
 )
 
-// refuses needs l.mu.
+// refuses reports whether the loop rejects new channels of a role. It needs l.mu.
 func (l *Loop) refuses(r role) bool {
 	return l.state != loopLive || l.whenEmpty != nil && r != roleWatch || l.draining && r == roleListener
 }
 
-// count adds delta to the channels of a role, and tells those who wait for the
-// last. It needs l.mu.
+// count adds delta to the number of channels of a role, and notifies Drain or Shutdown when the
+// last has gone. It needs l.mu.
 func (l *Loop) count(r role, delta int) {
 	if r == roleInbound {
 		l.inbound += delta
@@ -53,7 +53,8 @@ func (l *Loop) isDraining() bool {
 	return l.draining
 }
 
-// whenInboundAreGone returns nil if they are already.
+// whenInboundAreGone returns a channel that is closed when the loop has no inbound connections,
+// or nil if it has none now.
 func (l *Loop) whenInboundAreGone() <-chan struct{} {
 	l.mu.Lock()
 	defer l.mu.Unlock()

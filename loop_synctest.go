@@ -10,10 +10,10 @@ import (
 // hour of timers and timeouts pass in milliseconds, and synctest.Wait returns when the
 // loops have finished their work.
 //
-// Such loops serve only the ends of a [Pipe] that was made in the bubble, through the same
-// code as any other connection. Listen, Serve, Listener, ListenPacket, Dial, Connect,
-// Watch, and Adopt of any other connection, are errors. So is this option outside a
-// bubble.
+// Such loops serve only the ends of a [Pipe] that was made in the bubble, through the same code
+// as any other connection. Listen, Serve, Listener, ListenPacket, Dial, Connect and Watch
+// return errors, and so does Adopt for any other connection. Using this option outside a bubble
+// is also an error.
 //
 // Use the loops and their connections only from inside the bubble, and end them before it
 // ends. A loop without this option keeps real time, and stops a bubble's clock from moving.

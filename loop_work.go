@@ -9,8 +9,8 @@ import (
 // This file is the work that a loop is handed between polls: tasks and scheduled visits,
 // and how it runs a user's callback.
 
-// RunInLoop calls f now if the caller is the loop, and is QueueInLoop otherwise.
-// After Quit it refuses f either way.
+// RunInLoop calls f at once if the caller is the loop, and otherwise acts like QueueInLoop.
+// After Quit it refuses f in both cases.
 func (l *Loop) RunInLoop(f func()) error {
 	if f == nil || !l.InLoop() || !l.live() {
 		return l.QueueInLoop(f)
@@ -19,9 +19,9 @@ func (l *Loop) RunInLoop(f func()) error {
 	return nil
 }
 
-// QueueInLoop has the loop call f, after the tasks queued before it. Either f
-// runs exactly once or, after Quit, the result is net.ErrClosed. The queue has
-// no bound. The loop serves its sockets at least once in 1,024 tasks.
+// QueueInLoop makes the loop call f, after the tasks that were queued before it. If QueueInLoop
+// returns nil, f runs exactly once. After Quit it returns net.ErrClosed, and f does not run.
+// The queue has no bound. The loop serves its sockets after at most 1,024 tasks.
 func (l *Loop) QueueInLoop(f func()) error {
 	if f == nil {
 		return errNoFunc
@@ -59,8 +59,8 @@ func (l *Loop) runTasks() int {
 // before it looks at its other jobs.
 const workBudget = int64(2 * time.Millisecond)
 
-// dispatch looks each event up as its time comes, since an earlier callback may
-// have closed its channel or changed the interest.
+// dispatch passes each event to its channel's owner. It looks up the channel just before that,
+// since an earlier callback may have closed its channel or changed the interest.
 func (l *Loop) dispatch(events []event) {
 	for _, ev := range events {
 		var ready Events
@@ -77,8 +77,8 @@ func (l *Loop) dispatch(events []event) {
 	}
 }
 
-// schedule has the loop visit the owner soon, though no event has come. Its
-// caller may hold any lock but the loop's.
+// schedule makes the loop visit the channel's owner soon, even without an event. Its caller may
+// hold any lock but the loop's.
 func (ch *Channel) schedule() {
 	l := ch.loop
 	l.mu.Lock()

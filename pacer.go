@@ -5,14 +5,14 @@ import (
 	"time"
 )
 
-// A yielder decides when a loop that always has something to do should let other
-// goroutines run. Its system calls are raw, so the scheduler would otherwise
-// leave it running for a whole time slice.
+// A yielder decides when a loop that always has something to do should let other goroutines
+// run. The loop's system calls are raw, so the scheduler would otherwise leave the loop running
+// for a whole time slice.
 type yielder struct {
 	ranSince    int64 // when the loop last slept or yielded
 	parkedSince int64 // when it last slept or yielded to the network
 	away        int64 // how long the last yield took
-	unclocked   int   // pieces of work to go before the next look at the clock
+	unclocked   int   // how many more pieces of work may pass before the clock is read
 }
 
 const (
@@ -23,9 +23,9 @@ const (
 	networkRun = int64(3 * time.Millisecond)
 )
 
-// due lets the loop run for half as long as others last kept it waiting. Any
-// less, and goroutines that use their whole slices would starve it; any more,
-// and two loops on one P would keep each other's runs long for ever.
+// due reports whether the loop should yield. The loop may run for half as long as its last
+// yield took. With a shorter run, goroutines that use their whole time slices would starve the
+// loop. With a longer run, two loops on one P would keep lengthening each other's runs.
 func (y *yielder) due(now int64) bool {
 	return now-y.ranSince >= min(max(y.away/2, shortestRun), longestRun)
 }
@@ -33,14 +33,15 @@ func (y *yielder) due(now int64) bool {
 func (y *yielder) noteSleep(woke int64)       { y.ranSince, y.parkedSince = woke, woke }
 func (y *yielder) noteYield(left, back int64) { y.ranSince, y.away = back, back-left }
 
-// While pieces of work are quick, the clock is read after only one in a few. Reading it
+// While pieces of work are quick, the clock is read only once for several pieces. Reading it
 // every time makes a stream of tasks 20% slower (benchmark: task).
 const (
 	piecesAtOnce = 4
-	quickPieces  = int64(100 * time.Microsecond) // for that many
+	quickPieces  = int64(100 * time.Microsecond) // the time within which piecesAtOnce pieces count as quick
 )
 
-// pace comes after each piece of a loop's work. It keeps l.now nearly up to date.
+// pace is called after each piece of a loop's work. It keeps l.now nearly up to date, and
+// yields when that is due.
 func (l *Loop) pace() {
 	y := &l.yielder
 	if y.unclocked > 0 {
@@ -66,21 +67,21 @@ func (l *Loop) pace() {
 
 // A spinner decides when a loop with nothing to do should poll instead of sleep.
 //
-// Sleeping and waking take longer than a quick peer does to answer. Polling
-// through that gap pays if the peer is waiting on us alone. With many peers it
-// would only burn the time in which their messages could gather into a batch.
+// A quick peer can answer in less time than the loop needs to sleep and wake. Polling through
+// that gap pays off if the loop has only that one peer to serve. With many peers, polling only
+// wastes CPU, since during a sleep their messages would gather into a batch.
 type spinner struct {
-	window int64 // how long to poll; 0: never
+	window int64 // how long to poll; 0 turns polling off
 
 	last      token // the channel last served
 	lastEnd   int64
 	pollUntil int64 // 0 unless polling
-	streak    int   // quick answers from last, in a row
-	needed    int   // the streak that starts polling, which each failure raises
+	streak    int   // how many quick answers in a row that channel has given
+	needed    int   // the streak that starts polling; it rises whenever polling finds nothing
 }
 
 const (
-	// What a sleep may add to the time that an answer seems to take.
+	// wakeLatency is how much a sleep can add to the measured time of an answer.
 	wakeLatency = int64(100 * time.Microsecond)
 
 	maxNeeded = 1024
@@ -88,7 +89,7 @@ const (
 
 func (s *spinner) polling() bool { return s.pollUntil != 0 }
 
-// observe learns from a turn that ran from start to end.
+// observe decides, after a turn that ran from start to end, whether the loop should poll next.
 func (s *spinner) observe(events []event, start, end int64) {
 	if len(events) == 0 {
 		if s.polling() && end > s.pollUntil {

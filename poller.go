@@ -29,8 +29,7 @@ func (e Events) String() string {
 	return strings.Join(names, "|")
 }
 
-// A poller, of which a build has one kind, is level-triggered and has these
-// methods:
+// Each build has one kind of poller. It is level-triggered, and has these methods:
 //
 //	update(fd, token, from, to) changes an interest; with none, fd is not in the set
 //	wait() returns what is ready, sleeping if its sleepFunc allows
@@ -40,7 +39,8 @@ func (e Events) String() string {
 //
 // Only the loop calls wait and yield.
 
-// A sleepFunc is asked when nothing is ready: may the loop sleep, and until when?
+// The poller calls its sleepFunc when nothing is ready. The result says whether the loop may
+// sleep, and until when.
 type sleepFunc func() (until int64, ok bool)
 
 type event struct {

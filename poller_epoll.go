@@ -12,9 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The poller never blocks in epoll_wait, where it would sit on a thread and its
-// P while goroutines wait for them. It polls with no timeout and, to sleep,
-// parks on the epoll descriptor in Go's own poller.
+// The poller never blocks in epoll_wait, where it would occupy a thread and its P that other
+// goroutines may need. It polls with no timeout and, to sleep, parks on the epoll descriptor in
+// Go's own poller.
 type poller struct {
 	// Fixed.
 	epfd, timerfd int
@@ -33,7 +33,7 @@ type poller struct {
 	events [maxEvents]event
 }
 
-// maxEvents bounds the I/O of one turn. The rest come first in the next.
+// maxEvents bounds the I/O of one turn. Any further events come first in the next turn.
 const maxEvents = 128
 
 // timerSlot stands for the timerfd in an event.
@@ -127,8 +127,8 @@ func (p *poller) wait() ([]event, error) {
 	case nil:
 	case os.ErrDeadlineExceeded:
 		// The scheduler runs a woken goroutine ahead of all others. The loop goes to the back
-		// of the queue, so that they can add to its work first (benchmark: writers). On a
-		// thread of its own it is late enough already.
+		// of the queue, so that other goroutines can add to its work first (benchmark:
+		// writers). A loop that is locked to its thread wakes slowly enough without this.
 		if !p.ownThread {
 			runtime.Gosched()
 		}
@@ -164,12 +164,13 @@ func (p *poller) attempt(uintptr) (done bool) {
 	return !ok || p.err != nil
 }
 
-// yield is a sleep that is over at once. The scheduler looks at the network only
-// when it has nothing to run, which after runtime.Gosched is never.
+// yield parks the loop and wakes it at once, so that goroutines waiting on the network can run.
+// runtime.Gosched is not enough: the scheduler polls the network only when it has nothing to
+// run, and after Gosched it still has the loop.
 func (p *poller) yield() { p.bell.parking.Read(p.bell.ring) }
 
-// A bell is an eventfd that the loop signals and then waits for. It is apart
-// from the epoll descriptor, which under gVisor makes no new edge while it is busy.
+// A bell is an eventfd that the loop signals and then waits for. It is separate from the epoll
+// descriptor because, under gVisor, a busy epoll descriptor raises no new edge-triggered event.
 type bell struct {
 	file    *os.File
 	parking syscall.RawConn

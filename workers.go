@@ -7,20 +7,21 @@ import (
 	"time"
 )
 
-// workers are the goroutines that do a loop's slow work. An idle one is used again, which
-// keeps its stack, and spares it reading its own number for each job (benchmark: go).
+// workers are the goroutines that do a loop's slow work. An idle worker is reused, which keeps
+// its grown stack and saves a call of goroutineID for each job.
 //
-// Jobs wait in a queue. While it holds any, one worker has been called to it, and that worker
-// calls the next before it begins a job. So a job that blocks holds up no other, while quick
-// jobs follow each other on one goroutine (benchmark: decoder).
+// Jobs wait in a queue. While the queue is not empty, one worker has been woken or started to
+// take from it. If more jobs remain, that worker wakes another before it begins its own job. So
+// a job that blocks delays no other job, while quick jobs run one after another on one
+// goroutine (benchmark: decoder).
 type workers struct {
 	loop *Loop
 
 	mu      sync.Mutex
 	queue   fifo[job]
-	called  bool        // A worker is on its way to the queue.
+	called  bool        // A worker has been woken or started, and has yet to take from the queue.
 	idle    []*worker   // the longest idle first
-	unused  int         // how many of them have been idle since the last sweep
+	unused  int         // how many idle workers have been idle since the last sweep
 	sweeper *time.Timer // nil unless it is pending
 	stopped bool
 }
@@ -28,14 +29,14 @@ type workers struct {
 // A job runs on a worker's goroutine.
 type job interface{ run(*worker) }
 
-// A worker's fields, but for call, are used by its own goroutine alone.
+// A worker is one such goroutine. Only that goroutine uses its fields, except for call.
 type worker struct {
-	call    chan struct{} // closed to end it
+	call    chan struct{} // A send wakes the worker, and closing the channel ends it.
 	job     job
 	scratch Buffer // for its jobs to use
 }
 
-// sweepPeriod is how long a worker may stay idle, or up to twice that.
+// A worker exits after it has been idle for one to two sweepPeriods.
 const sweepPeriod = 100 * time.Millisecond
 
 func (ws *workers) start(j job) {
@@ -45,7 +46,8 @@ func (ws *workers) start(j job) {
 	ws.callWorker()
 }
 
-// callWorker sees to it that a worker is on its way, if a job is waiting. It needs mu.
+// callWorker wakes or starts a worker, if a job is waiting and no worker has been called yet.
+// It needs mu.
 func (ws *workers) callWorker() {
 	if ws.called || ws.queue.len() == 0 {
 		return
@@ -123,10 +125,11 @@ func (ws *workers) dismiss(n int) {
 	ws.unused = len(ws.idle)
 }
 
-// workerGoroutines maps the number of each worker's goroutine to the *worker.
+// workerGoroutines maps the ID of each worker's goroutine to the *worker.
 var workerGoroutines sync.Map
 
-// jobOf returns the job that the caller, whose number it needs, is doing, or nil.
+// jobOf returns the job that the calling goroutine is running, or nil. The argument must be the
+// caller's own ID.
 func jobOf(goroutine uint64) job {
 	if w, ok := workerGoroutines.Load(goroutine); ok {
 		return w.(*worker).job
