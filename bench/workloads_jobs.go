@@ -25,7 +25,7 @@ func pushWorkloads() (all []workload) {
 			name: scheme + "-idle", label: "Idle subscribers, " + scheme,
 			about: "8,000 idle subscribers over " + scheme + ": growth of resident memory, with no forced collection",
 			run:   hub(8000, 1).subscribers, maxStarts: 3, metrics: []metric{resident},
-			compare: []comparison{{metric: resident, headline: true}, {metric: resident, against: "nbio"}, {metric: resident, against: "bun"}},
+			compare: []comparison{{metric: resident, headline: true}, {metric: resident, against: "gorilla"}, {metric: resident, against: "bun"}},
 		})
 	}
 	return all
