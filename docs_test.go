@@ -56,7 +56,7 @@ func TestTheRecipesInTheDocsAreThoseThatTheExamplesRun(t *testing.T) {
 }
 
 func TestTheTestsInTheDocsPass(t *testing.T) {
-	dir, args := t.TempDir(), []string{"test", "-v"}
+	dir, args := t.TempDir(), []string{"test", "-v", "-exec=" + os.Getenv(emulator)}
 	for i, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(readAll("docs/testing.md"), -1) {
 		name := filepath.Join(dir, strconv.Itoa(i)+"_test.go")
 		ok(t, os.WriteFile(name, []byte(block[1]), 0o600))
