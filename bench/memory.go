@@ -33,11 +33,23 @@ func (s scenario) memory(b *bench, t *table) error { return s.alone(b, t, s.grow
 
 // subscribers measures how much a hub grows for each, and then that all are served.
 func (s scenario) subscribers(b *bench, t *table) error {
+	return s.joiners(b, t, 50, func(p *process, first load.Config) (joinable, error) { return load.Fanout(p.addr, s.mode, first) })
+}
+
+// A joinable is a load that can take more clients.
+type joinable interface {
+	load.Load
+	Join(n int) error
+}
+
+// joiners is subscribers for any such load. The clients that it opens with pay the costs that
+// come once.
+func (s scenario) joiners(b *bench, t *table, opening int, open func(*process, load.Config) (joinable, error)) error {
 	return s.alone(b, t, func(p *process, r *row) error {
 		defer p.stop()
 		first := s.Config
-		first.Conns = 50 // These pay the costs that come once.
-		all, err := load.Fanout(p.addr, s.mode, first)
+		first.Conns = opening
+		all, err := open(p, first)
 		if err != nil {
 			return err
 		}

@@ -1,9 +1,6 @@
 package main
 
 import (
-	"cmp"
-	"time"
-
 	"github.com/reactor/reactor/bench/internal/load"
 	"github.com/reactor/reactor/bench/internal/serve"
 )
@@ -44,22 +41,5 @@ func centrifugeWorkloads() (all []workload) {
 
 // centrifugeClients measures how much a server grows for each, and then that all are served.
 func (s scenario) centrifugeClients(b *bench, t *table) error {
-	return s.alone(b, t, func(p *process, r *row) error {
-		defer p.stop()
-		first := s.Config
-		first.Conns = 200 // These pay the costs that come once.
-		all, err := load.Centrifuge(p.addr, first)
-		if err != nil {
-			return err
-		}
-		defer all.Close()
-		before, err1 := p.resident()
-		err2 := all.Join(s.Conns)
-		after, err3 := p.resident()
-		r.add(resident, (after-before)/float64(s.Conns))
-		if err := cmp.Or(err1, err2, err3); err != nil {
-			return err
-		}
-		return all.Run(new(load.Result), func(time.Duration) bool { return false })
-	})
+	return s.joiners(b, t, 200, func(p *process, first load.Config) (joinable, error) { return load.Centrifuge(p.addr, first) })
 }
