@@ -183,11 +183,11 @@ func (a appended) assistLoop() {
 func (f *feed) whenServed() <-chan struct{} {
 	f.loop.feeds.mu.Lock()
 	defer f.loop.feeds.mu.Unlock()
-	if f.head != f.tail && f.tail.reached == nil {
-		f.tail.reached = make(chan struct{})
-	}
 	if f.head == f.tail {
 		return nil
+	}
+	if f.tail.reached == nil {
+		f.tail.reached = make(chan struct{})
 	}
 	return f.tail.reached
 }
