@@ -60,6 +60,9 @@ func (c *Conn) sinks() []sink {
 
 // Buffered returns how many bytes of output wait for the kernel to take them, including files
 // from SendFile and messages from c's groups.
+//
+// Buffered first moves those messages to c's own queue, as a Write would. So it may send
+// some of them, or find that c has passed its output limit.
 func (c *Conn) Buffered() int {
 	c.mu.Lock()
 	defer c.unlock()
@@ -129,7 +132,7 @@ func (c *Conn) recount() {
 		c.out.copySparse(c.toleratedWaste())
 	}
 	c.noteIfStuck()
-	weight, congested := c.out.weight()+wire.weight(), c.Congested()
+	weight, congested := c.weight(), c.Congested()
 	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
 		return
 	}

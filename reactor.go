@@ -106,6 +106,8 @@ func (r *Reactor) Stats() (s Stats) {
 // Conns returns the connections of all the loops: open, opening or closing, but not those whose
 // PROXY header has yet to come. Each range takes a snapshot and then holds no lock, so its body
 // may call anything, and may get a connection that has closed since the snapshot.
+//
+// Connections that are on their way to the Accept of a [Reactor.Listener] are left out too.
 func (r *Reactor) Conns() iter.Seq[*Conn] {
 	return func(yield func(*Conn) bool) {
 		var conns []*Conn

@@ -11,12 +11,14 @@ import (
 // loop has its own. Fields are read one by one, not as one snapshot.
 type Stats struct {
 	Conns  int64 // connections now open, opening or closing
-	Queued int64 // bytes of output that now wait for the kernel
+	Queued int64 // bytes of output that now wait for the kernel, apart from those still in a Group's log
 	Tasks  int64 // tasks now waiting to run
 	Timers int64 // timers now pending, including the library's own for timeouts
 
 	// Memory is the capacity of the input and output that connections now hold, with about 100
-	// bytes for each piece of output. Shared output counts once, on one of the loops that use
+	// bytes for each piece of output. It includes the logs of groups.
+	//
+	// Shared output counts once, on one of the loops that use
 	// it. Memory leaves out the buffers of the kernel and of crypto/tls, the Conn and Loop
 	// structures, requests and replies that Go work still has, the rest of an array from which
 	// WriteShared got a slice, and garbage.
