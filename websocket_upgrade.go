@@ -23,7 +23,8 @@ import (
 // then return without using w. Under TLS the server's listener must come from
 // [Adoptable] or [Reactor.Listener].
 //
-// setup runs on the loop, perhaps after Upgrade has returned. The 101 response is sent after
+// setup runs on the loop, and Upgrade waits for it, so setup may use r and a framework's pooled
+// context. On a loop, Upgrade is therefore an error. The 101 response is sent after
 // setup has returned, and before anything that was written to the WebSocket. So by the time a
 // client sees the response, it is in the groups that setup added it to. The response includes
 // the headers that were set on w, such as cookies. Since nothing is sent during setup, all that
@@ -49,6 +50,8 @@ func (l *Loop) upgrade(w http.ResponseWriter, r *http.Request, setup func(*WebSo
 	cfg, forAdopt, err := newWebSocketConfig(opts)
 	if setup == nil {
 		err = errors.New("nil setup function")
+	} else if currentLoop() != nil {
+		err = errOnLoop
 	}
 	if err != nil {
 		http.Error(w, cannotUpgrade, http.StatusInternalServerError)
@@ -86,7 +89,9 @@ func (ws *WebSocket) adopt(l *Loop, nc net.Conn, response []byte, setup func(*We
 			}
 		})
 	}
+	returned := make(chan struct{})
 	c, err := l.adopt(nc, func(c *Conn) Handler {
+		defer close(returned)
 		bind(c)
 		h := setup(ws)
 		respond(response)
@@ -94,6 +99,7 @@ func (ws *WebSocket) adopt(l *Loop, nc net.Conn, response []byte, setup func(*We
 	}, opts)
 	if err == nil {
 		bind(c)
+		<-returned
 	}
 	return err
 }

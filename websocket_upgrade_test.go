@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"crypto/tls"
 	"encoding/base64"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -208,17 +209,41 @@ func TestTheResponseLeavesAfterSetupAndAheadOfAllThatWasWritten(t *testing.T) {
 			return wsEcho
 		}
 		s.listen(secure)
-		release, p := hold(t, s.r.Loops()[0]), s.connect()
+		p := s.connect()
 		p.send(wsRequest() + masked(wsFin|wsText, "with the request"))
-		ok(t, await(t, s.opened).Write(textMessage("before setup")))
-		release()
 
 		c := &wsClient{peer: p, in: bufio.NewReader(p)}
 		equal(t, must(http.ReadResponse(c.in, nil)).StatusCode, 101)
-		for _, want := range []string{"before setup", prose(MiB), "with the request"} {
+		for _, want := range []string{prose(MiB), "with the request"} {
 			c.expectFrame(wsText, want)
 		}
 	})
+}
+
+// A framework reuses its context for another request as soon as the handler has returned.
+func TestSetupHasReturnedWhenUpgradeReturns(t *testing.T) {
+	r, ln := newReactor(t), listen(t, "tcp")
+	srv := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		user := req.Header.Get("User")
+		r.NextLoop().Upgrade(w, req, func(ws *reactor.WebSocket) reactor.WebSocketHandler {
+			ws.Write(textMessage(user))
+			return wsEcho
+		})
+		user = "the next user"
+	})}
+	go srv.Serve(ln)
+	defer srv.Close()
+	s := &wsServer{t: t, connect: func() peer { return dial(t, ln.Addr()) }}
+	for i := range 100 {
+		s.ask(wsRequest(fmt.Sprint("User: ", i))).expectFrame(wsText, fmt.Sprint(i))
+	}
+
+	request := must(http.ReadRequest(bufio.NewReader(strings.NewReader(wsRequest()))))
+	var err error
+	onLoop(t, r.BaseLoop(), func() {
+		_, err = r.BaseLoop().Upgrade(httptest.NewRecorder(), request, func(*reactor.WebSocket) reactor.WebSocketHandler { return wsEcho })
+	})
+	wantErrText(t, err, "on a loop")
 }
 
 func TestSetupMayCloseOrPanic(t *testing.T) {
