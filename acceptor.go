@@ -37,7 +37,6 @@ type Acceptor struct {
 	// Loop only.
 	loops    []*Loop // a copy, so that a picker cannot change the pool's slice
 	dealt    int     // the index of the next loop; sharing the counter of NextLoop would skip loops
-	log      quietLog
 	heritage heritage
 }
 
@@ -153,7 +152,7 @@ func (a *Acceptor) handle(Events) {
 			return
 		}
 		if err != nil {
-			a.log.error(a.ch.loop.cfg, "reactor: accept failed; will retry", a.addr, err)
+			a.ch.loop.log.limited("reactor: accept failed; will retry", a.addr.String(), err)
 			return
 		}
 		if a.deal(s, remote) != nil {
@@ -226,7 +225,7 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 		var err error
 		base := a.ch.loop
 		base.callback(remote, func() {
-			err = base.cfg.contain(func() any { return remote }, func() { l = a.cfg.pick(a.loops, remote) })
+			err = base.log.contain(func() any { return remote }, func() { l = a.cfg.pick(a.loops, remote) })
 		})
 		if err != nil {
 			return err
@@ -236,7 +235,7 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 		l, a.dealt = a.loops[a.dealt], (a.dealt+1)%len(a.loops)
 	}
 	shared := a.tune(s)
-	local := a.addr
+	local := &a.addr
 	if a.wildcard {
 		if own := s.localAddr(); own != nil {
 			local = l.localAddrs.share(own)

@@ -58,7 +58,7 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 	if nc == nil {
 		return nil, errors.New("nil net.Conn")
 	}
-	plain, session, err := unwrap(nc)
+	plain, _, err := unwrap(nc)
 	if err != nil {
 		return nil, err
 	}
@@ -66,6 +66,21 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 	if err != nil {
 		return nil, err
 	}
+	return l.takeIn(nc, cfg)
+}
+
+// An immovableError says why a connection that works cannot move to a loop.
+type immovableError struct{ error }
+
+func (e immovableError) Unwrap() error { return e.error }
+
+// takeIn moves nc to the loop. If it fails, nothing has happened to nc.
+func (l *Loop) takeIn(nc net.Conn, cfg *socketConfig) (*Conn, error) {
+	plain, session, err := unwrap(nc)
+	if err != nil {
+		return nil, err
+	}
+	cfg.unix = networkOf(plain) == "unix"
 	if session != nil && (cfg.tls != nil || cfg.proxies != nil) {
 		return nil, errors.New("WithTLS and WithProxyProtocol do not fit a *tls.Conn")
 	}
@@ -78,7 +93,7 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 	}
 	s, err := cfg.takeOver(plain)
 	if err != nil {
-		return nil, err
+		return nil, immovableError{err} // There may be no descriptor to spare.
 	}
 	remote := nc.RemoteAddr()
 	if tcp, ok := remote.(*net.TCPAddr); ok {
@@ -91,7 +106,7 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 			plain.Close()
 		}
 		if session != nil {
-			c.transport = adoptTLS(&c.ch, session, c.local, c.remote)
+			c.transport = adoptTLS(&c.ch, session, *c.local, c.remote)
 		}
 		input := cfg.input
 		if k := carrierOf(nc); k != nil {
@@ -100,14 +115,9 @@ func (l *Loop) adopt(nc net.Conn, setup func(*Conn) Handler, opts []SocketOption
 			}
 			if source := k.swapSource(nil); source != nil {
 				cfg.source, cfg.followed = source, true
-				c.cfg = l.configs.share(&cfg.connConfig)
 			}
 		}
-		if len(input) > 0 {
-			c.in = new(Buffer)
-			c.in.Write(input)
-			c.offerAgain()
-		}
+		c.receiveFirst(input)
 		c.exposed = true
 		c.useSocket(s, cfg.trusts(c.remote))
 	})
@@ -127,10 +137,10 @@ func unwrap(nc net.Conn) (plain net.Conn, session *tls.Conn, err error) {
 	k, movable := plain.(*carrier)
 	switch {
 	case !movable && !isBareSocket(plain):
-		return nil, nil, fmt.Errorf("%T is not a TCP or Unix socket of package net, and a wrapper cannot move to a loop: "+
-			"for a connection limit or the PROXY protocol, use Reactor.Listener in its place", plain)
+		return nil, nil, immovableError{fmt.Errorf("%T is not a TCP or Unix socket of package net, and a wrapper cannot move to a loop: "+
+			"for a connection limit or the PROXY protocol, use Reactor.Listener in its place", plain)}
 	case !movable && session != nil:
-		return nil, nil, errors.New("a *tls.Conn can move only if it came from Reactor.Listener, a listener wrapped in Adoptable, or Detach")
+		return nil, nil, immovableError{errors.New("a *tls.Conn can move only if it came from Reactor.Listener, a listener wrapped in Adoptable, or Detach")}
 	case !movable:
 		return plain, nil, nil
 	}

@@ -165,7 +165,7 @@ func (j *serveJob) run(*worker) {
 	c.reader.Reader = *j.spare
 	c.reader.Reset(j)
 	defer func() { j.finish(err) }()
-	if panicked := c.ch.loop.cfg.contain(c.peer, func() { err = j.serveAll() }); panicked != nil {
+	if panicked := c.ch.loop.log.contain(c.peer, func() { err = j.serveAll() }); panicked != nil {
 		err = panicked
 	}
 }

@@ -37,7 +37,6 @@ const (
 // A socketConfig holds the arguments and options of one call that makes sockets.
 type socketConfig struct {
 	connConfig
-	setup                  func(*Conn) Handler
 	maxConns, backlog      int
 	keepAlive              time.Duration // negative: as package net set it
 	minBackoff, maxBackoff time.Duration
@@ -47,24 +46,28 @@ type socketConfig struct {
 	input                  []byte
 	proxies                []netip.Prefix // the trusted prefixes; not nil after WithProxyProtocol
 	pick                   func([]*Loop, net.Addr) *Loop
-	webSocket              *webSocketConfig // only for Upgrade
-	afterClose             func()           // for the Acceptor to call, with no lock held; or nil
+	afterClose             func() // for the Acceptor to call, with no lock held; or nil
+
+	// These are for a connection with a protocol.
+	protocol protocol
+	session  *tls.ConnectionState // what net/http knows of its TLS, or nil
+	webSocketConfig
 }
 
 // A connConfig is the part of a socketConfig that a connection keeps.
 type connConfig struct {
 	origin      origin
 	unix        bool
-	secure      bool       // It speaks TLS from the first byte.
-	unthrottled bool       // Until a connection has a flowControl, this says that it is not its own sink.
-	form        form       // which form of a message its groups give it
-	followed    bool       // It came from a Listener, so its source counts it even while it is off a loop.
-	host        string     // as dialled
-	source      connSource // or nil
-	pipe        *pipeSide  // nil unless the socket is an end of a Pipe
-	farewell    farewell   // or nil
+	secure      bool                 // It speaks TLS from the first byte.
+	unthrottled bool                 // Until a connection has a flowControl, this says that it is not its own sink.
+	followed    bool                 // It came from a Listener, so its source counts it even while it is off a loop.
+	host        string               // as dialled
+	source      connSource           // or nil
+	pipe        *pipeSide            // nil unless the socket is an end of a Pipe
+	setup       *func(*Conn) Handler // nil once it has been called; a pointer, so that configs can be compared
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
+	heartbeat                                           time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int
 	maxInFlight, unsentLimit                            int
 }
@@ -86,22 +89,28 @@ func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts 
 	case network != "tcp" && network != "tcp4" && network != "tcp6" && network != "unix":
 		return nil, net.UnknownNetworkError(network)
 	case setup == nil:
-		return nil, errors.New("nil setup function")
+		return nil, errNoSetup
 	}
+	cfg := defaultSocketConfig(by)
+	cfg.unix, cfg.setup = network == "unix", &setup
+	return cfg, cfg.applyAll(by, opts)
+}
+
+const defaultInputLimit = 16 << 20
+
+func defaultSocketConfig(by origin) *socketConfig {
 	cfg := &socketConfig{
 		connConfig: connConfig{
 			origin:       by,
 			unthrottled:  by&dialled != 0,
-			unix:         network == "unix",
 			openTimeout:  10 * time.Second,
 			closeTimeout: 30 * time.Second,
 			lowMark:      64 << 10,
 			highMark:     256 << 10,
-			inputLimit:   16 << 20,
+			inputLimit:   defaultInputLimit,
 			outputLimit:  64 << 20,
 			maxInFlight:  1,
 		},
-		setup:      setup,
 		maxConns:   math.MaxInt,
 		keepAlive:  -1,
 		minBackoff: 100 * time.Millisecond,
@@ -110,7 +119,7 @@ func newSocketConfig(by origin, network string, setup func(*Conn) Handler, opts 
 	if by&accepted != 0 {
 		cfg.keepAlive = defaultKeepAlive
 	}
-	return cfg, cfg.applyAll(by, opts)
+	return cfg
 }
 
 func (cfg *socketConfig) applyAll(by origin, opts []SocketOption) error {
@@ -197,16 +206,17 @@ func (cache *configCache) share(cfg *connConfig) *connConfig {
 
 // An addrCache lets the connections that came to one address share it.
 // On a wildcard listener that saves 13% of their memory (benchmark: idle, run as if on one).
-type addrCache struct{ last atomic.Pointer[net.TCPAddr] }
+type addrCache struct{ last atomic.Pointer[net.Addr] }
 
-func (cache *addrCache) share(addr net.Addr) net.Addr {
+func (cache *addrCache) share(addr net.Addr) *net.Addr {
 	tcp, ok := addr.(*net.TCPAddr)
 	if !ok {
-		return addr
+		return new(addr)
 	}
-	if last := cache.last.Load(); last != nil && last.AddrPort() == tcp.AddrPort() {
-		return last
+	last := cache.last.Load()
+	if last == nil || (*last).(*net.TCPAddr).AddrPort() != tcp.AddrPort() {
+		last = new(addr)
+		cache.last.Store(last)
 	}
-	cache.last.Store(tcp)
-	return tcp
+	return last
 }

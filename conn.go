@@ -35,18 +35,18 @@ type Conn struct {
 	// The fields that every message needs come first, so that they take few cache lines.
 	cfg               *connConfig // shared with others, so it is replaced and never changed
 	transport         transport
-	in                *Buffer // what OnData left, or nil; during a callback, its argument
-	out               *outbox // nil while nothing is queued
+	protocol          protocol // nil if there is none; it never changes, so it needs no lock
+	in                *Buffer  // what OnData left, or nil; during a callback, its argument
+	out               *outbox  // nil while nothing is queued
 	extras            *connExtras
 	watchdog          *watchdog // nil while there is no timeout to enforce
 	bytesIn, bytesOut int64
 	remote            net.Addr
 	handler           Handler
 
-	local   net.Addr
-	reader  *connReader         // nil until Blocking has had input
-	setup   func(*Conn) Handler // nil once it has been called
-	groups  *memberships        // or nil
+	local   *net.Addr   // a pointer, which takes half the room
+	reader  *connReader // nil until Blocking has had input
+	member  *member     // its place in one of its groups, or nil
 	created int64
 }
 
@@ -56,6 +56,14 @@ func (c *Conn) sock() socket { return socket(c.ch.fd) }
 
 // clock returns the time of the connection's loop. It needs no lock.
 func (c *Conn) clock() int64 { return c.ch.loop.clock() }
+
+// form returns how the connection takes a Message. It needs no lock.
+func (c *Conn) form() form {
+	if c.protocol == nil {
+		return rawForm
+	}
+	return c.protocol.form()
+}
 
 // connExtras is what most connections never need, kept apart so that they do not
 // pay for it. Only the file that declares a part's type touches that type's fields.
@@ -67,7 +75,7 @@ type connExtras struct {
 	work     *connWork
 	pace     *readPace
 	splicer  *splicer
-	decoded  int                    // the argument of setDecodedInput
+	groups   *otherGroups           // for a connection that is in several
 	mark     *sentMark              // the latest mark that WaitSent has queued
 	detached func(net.Conn, []byte) // for a Detach that is under way
 	value    any                    // the argument of SetValue
@@ -91,11 +99,11 @@ type openWatcher interface {
 
 // newConn puts a connection on the loop and calls begin with the connection's mu held, before
 // the loop's first visit. If it fails, nothing has happened.
-func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Conn)) (*Conn, error) {
+func (l *Loop) newConn(cfg *socketConfig, local *net.Addr, remote net.Addr, begin func(*Conn)) (*Conn, error) {
 	c := &Conn{
 		connState: connState{stage: connecting, input: inputOpen, output: outputOpen, pending: pendingSetup | pendingOpen},
-		cfg:       l.configs.share(&cfg.connConfig), local: local, remote: remote,
-		setup: cfg.setup, created: l.clock(), transport: plainTransport{},
+		cfg:       &cfg.connConfig, local: local, remote: remote,
+		created: l.clock(), transport: plainTransport{}, protocol: cfg.protocol,
 	}
 	role := roleInbound
 	if cfg.origin&dialled != 0 {
@@ -110,6 +118,9 @@ func (l *Loop) newConn(cfg *socketConfig, local, remote net.Addr, begin func(*Co
 	l.counters.conns.Add(1)
 	if cfg.tls != nil {
 		c.transport = newTLSTransport(&c.ch, cfg.tls, cfg.tlsRole(), cfg.host)
+	}
+	if c.protocol != nil {
+		c.outbox().reserve() // for its greeting
 	}
 	begin(c)
 	if role == roleInbound && l.isDraining() {
@@ -136,7 +147,7 @@ func (c *Conn) Loop() *Loop { return c.ch.loop }
 func (c *Conn) LocalAddr() net.Addr {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.local
+	return *c.local
 }
 
 // RemoteAddr returns the peer's address, also after the connection has closed.
@@ -197,7 +208,7 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 	}
 	c.ensureExtras().controls++
 	c.exposed = true
-	fd := c.sock()
+	t, s := c.transport, c.sock()
 	c.mu.Unlock()
 	defer func() {
 		c.mu.Lock()
@@ -206,7 +217,9 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 			c.closeSocket()
 		}
 	}()
-	f(uintptr(fd))
+	if !t.control(s, func(s socket) { f(uintptr(s)) }) {
+		return errors.New("reactor: Control: the connection's wrapper hides its socket")
+	}
 	return nil
 }
 
@@ -224,6 +237,10 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.afterFunc(d, every, f)
+}
+
+func (c *Conn) afterFunc(d time.Duration, every bool, f func()) *Timer {
 	traits := &timerTraits{loop: c.ch.loop, group: &c.ensureExtras().timers, every: every}
 	// The timer calls f directly, and not in a later visit, so that f cannot run after a Stop on
 	// the loop.
@@ -249,6 +266,8 @@ func (c *Conn) startTimer(d time.Duration, every bool, f func()) *Timer {
 // connection is established, which after StartTLS means when the handshake is done. Next it
 // gets the unconsumed input. Then it gets OnEOF and OnShutdown, if those events have happened.
 // Only the last handler gets OnClose. Pauses, sinks, timers and groups stay as they are.
+//
+// A WebSocket keeps its handler, and is closed with code 1011.
 func (c *Conn) SetHandler(h Handler) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -257,6 +276,10 @@ func (c *Conn) SetHandler(h Handler) {
 
 func (c *Conn) setHandler(h Handler) {
 	if c.stage == closed {
+		return
+	}
+	if c.protocol != nil {
+		c.close(opError("SetHandler", errHasProtocol))
 		return
 	}
 	if j := c.serveJob(); j != nil {
@@ -296,14 +319,13 @@ func (c *Conn) SetOptions(opts ...SocketOption) error {
 	c.cfg = c.ch.loop.configs.share(&cfg.connConfig)
 	c.limitUnsent(before)
 	c.applyInFlightLimit()
-	c.recount()
 	c.restartWatchdog()
 	return nil
 }
 
 // limitUnsent gives the socket the value of WithUnsentLimit, unless it has that already.
 func (c *Conn) limitUnsent(present int) {
-	if c.cfg.unsentLimit != present && !c.cfg.unix && c.sock() != noSocket {
-		c.sock().setUnsentLimit(c.cfg.unsentLimit)
+	if limit := c.cfg.unsentLimit; limit != present && !c.cfg.unix {
+		c.transport.control(c.sock(), func(s socket) { s.setUnsentLimit(limit) })
 	}
 }

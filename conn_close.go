@@ -23,7 +23,7 @@ func (c *Conn) CloseWithError(cause error) error {
 	cause = vetted(cause)
 	c.mu.Lock()
 	defer c.unlock()
-	if c.closing() {
+	if c.closeBegun() {
 		return net.ErrClosed
 	}
 	c.close(cause)
@@ -32,36 +32,45 @@ func (c *Conn) CloseWithError(cause error) error {
 
 // CloseWrite sends the queued output and then a FIN. Under TLS, a close_notify comes before the
 // FIN. Reading continues. When the peer's EOF has come too, the connection closes itself. If
-// writing has already ended, CloseWrite returns net.ErrClosed.
+// writing has already ended, CloseWrite returns net.ErrClosed. On a WebSocket, CloseWrite is Close.
 func (c *Conn) CloseWrite() error {
+	if c.protocol != nil {
+		return c.Close()
+	}
 	c.mu.Lock()
 	defer c.unlock()
-	c.catchUp()
-	if !c.writable() {
-		return net.ErrClosed
+	if err := c.admit(); err != nil {
+		return err
 	}
 	c.apply(closeWriteCalled)
 	return nil
 }
 
 // close begins a graceful close. If a Detach is under way, close replaces it only when cause
-// is not nil.
-func (c *Conn) close(cause error) { c.queueFarewell(c.beginClose(cause)) }
-
-// beginClose is close, but leaves it to the caller to queue the farewell, if there is one.
-func (c *Conn) beginClose(cause error) (farewell []byte) {
+// is not nil. It queues the protocol's farewell and ends the output under one hold of mu, so
+// nothing can follow the farewell.
+func (c *Conn) close(cause error) {
 	if c.stage == closed {
-		return nil
+		return
 	}
-	if c.cfg.farewell != nil && c.writable() {
-		farewell, cause = c.cfg.farewell.lastOutput(cause, c.stopping)
+	next := closeCalled
+	if c.admit() == nil && c.protocol != nil {
+		var farewell []byte
+		farewell, next, cause = c.protocol.farewell(cause, c.stopping)
+		c.queueFarewell(farewell)
+	} else if c.output == outputParting {
+		next = answerAwaited
 	}
 	c.addCause(cause)
-	c.catchUp()
 	if c.closing() && (c.output != outputDetaching || cause == nil) {
-		return nil
+		return
 	}
-	c.apply(closeCalled)
+	if next == answerAwaited {
+		c.offerAgain() // The answer may have been read already.
+	} else if next == partingBegun && c.input != inputOpen && !c.has(pendingEOF) {
+		next = closeCalled
+	}
+	c.apply(next)
 	switch {
 	case c.stage >= established || !c.out.empty():
 	case c.stage == handshaking && !c.cfg.secure: // Output from before StartTLS must still be sent.
@@ -69,14 +78,20 @@ func (c *Conn) beginClose(cause error) (farewell []byte) {
 	default:
 		c.abortWith(nil)
 	}
-	return farewell
+}
+
+// awaitsAnswer reports whether the FIN is held back for the peer's answer to a farewell. Some
+// peers lose the farewell if the FIN comes first.
+func (c *Conn) awaitsAnswer() bool {
+	return (c.output == outputParting || c.output == outputClosing && c.input == inputSkimmed) && !c.watchdog.foundOverdue()
 }
 
 // canSendFIN reports whether the FIN is due now. It is never due after a loss of output that a
 // FIN would hide. The watchdog then sends a reset instead, once the peer has the output from
 // before the loss.
 func (c *Conn) canSendFIN() bool {
-	return (c.output == outputEnding || c.output == outputClosing) && c.flushed() && c.loss != lostUnseen
+	return (c.output == outputEnding || c.output == outputParting || c.output == outputClosing) &&
+		c.flushed() && c.loss != lostUnseen && !c.awaitsAnswer()
 }
 
 func (c *Conn) canAdvanceClosing() bool { return c.bothEnded() || c.canSendFIN() }
@@ -94,8 +109,8 @@ func (c *Conn) advanceClosing() {
 	}
 	// If the peer's FIN has come, the socket is about to be closed, which sends our FIN without a
 	// call of shutdown.
-	if c.output == outputEnding || c.input != inputFinished {
-		if err := c.sock().closeWrite(); err != nil {
+	if c.output != outputClosing || c.input != inputFinished {
+		if err := c.transport.closeWrite(c.sock()); err != nil {
 			c.failSocket(err)
 		}
 	}
@@ -110,7 +125,8 @@ func (c *Conn) finished() bool {
 	case c.stage >= broken:
 		return c.stage == aborted
 	case c.output == outputLingering:
-		return c.input == inputFinished || c.watchdog.foundQuiet()
+		working := c.inFlight() > 0 && c.loss == lostNothing // Go was called while it was parting.
+		return (c.input == inputFinished || c.watchdog.foundQuiet()) && !working
 	}
 	return c.output == outputDetaching && c.flushed() && !c.serving()
 }
@@ -126,22 +142,29 @@ func (c *Conn) finish() {
 		c.ch.SetInterest(0) // Otherwise a duplicate of the descriptor would keep it in the poller's set.
 		c.closeSocket()
 	}
+	c.transport.close(c.loss == lostUnseen)
 	if c.cfg.pipe != nil {
 		c.cfg.pipe.release(handOver != nil)
 	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
+	if c.protocol != nil {
+		err = c.protocol.end(err)
+	}
+	if handOver == nil || c.cfg.origin != byListener {
+		l.counters.countClose(err)
+	}
 	if handOver != nil && c.cfg.followed {
 		source = nil // The connection lives on, and its carrier tells the source when it closes.
 	}
 	c.release()
 	c.unlock()
 
-	l.counters.countClose(err)
+	l.counters.conns.Add(-1)
 	if source != nil {
 		source.connClosed()
 	}
 	if onClose != nil {
-		l.callback(c.RemoteAddr(), func() { l.cfg.contain(c.peer, func() { onClose(c, err) }) })
+		l.callback(c.RemoteAddr(), func() { l.log.contain(c.peer, func() { onClose(c, err) }) })
 	}
 	if handOver != nil {
 		handOver()
@@ -151,7 +174,7 @@ func (c *Conn) finish() {
 
 // closeSocket closes the socket, unless Control is using it. Control then calls this again.
 func (c *Conn) closeSocket() {
-	if c.extras != nil && c.extras.controls > 0 {
+	if c.sock() == noSocket || c.extras != nil && c.extras.controls > 0 {
 		return
 	}
 	if reset := c.loss == lostUnseen; reset || c.exposed {
@@ -163,13 +186,15 @@ func (c *Conn) closeSocket() {
 // release frees a closed connection's buffers, and takes it out of its timers, queues and
 // groups.
 func (c *Conn) release() {
-	c.in, c.setup, c.handler = nil, nil, Handler{}
-	c.leaveGroups()
+	c.in, c.handler = nil, Handler{}
+	for c.member != nil {
+		c.dropMembership(c.member)
+	}
 	c.stopWatchdog()
 	c.transport.stop()
 	c.transport.wire().clear()
-	c.recount()
 	c.chargeInput()
+	c.account()
 	if x := c.extras; x != nil {
 		x.detached = nil
 		x.timers.stop(c.ch.loop)
@@ -199,7 +224,9 @@ func (c *Conn) abortWith(cause error) {
 	if c.apply(abortCalled) || c.stage == aborted && isPanic(cause) {
 		c.dropOutput(lostUnseen, cause)
 		c.transport.wire().clear()
-		c.recount()
+		if c.protocol != nil {
+			c.protocol.end(nil)
+		}
 		c.chargeInput()
 	}
 }
@@ -221,7 +248,6 @@ func (c *Conn) failSocket(err error) {
 	default:
 		c.abortWith(err)
 	}
-	c.recount()
 }
 
 // failTransport ends a connection whose stream cannot go on. An alert that tells
@@ -239,7 +265,6 @@ func (c *Conn) giveUpTLS(how loss, cause error) {
 	c.apply(tlsGivenUp)
 	c.apply(closeCalled)
 	c.dropOutput(how, cause)
-	c.recount()
 }
 
 // dropOutput discards the output that the transport has not taken, and cancels the work that
@@ -267,7 +292,7 @@ func (c *Conn) dropOutput(how loss, cause error) {
 // the listener's Accept returns.
 //
 // Under TLS, nc is a *tls.Conn that continues the session, and unread is decrypted text. With
-// or without TLS, nc can be adopted again.
+// or without TLS, nc can be adopted again. On a WebSocket, Detach is an error.
 func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 	if f == nil {
 		return errNoFunc
@@ -277,11 +302,13 @@ func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
 
 // detach is Detach for a function that is to run on the loop. It takes mu.
 func (c *Conn) detach(f func(nc net.Conn, unread []byte)) error {
+	if c.protocol != nil {
+		return opError("Detach", errHasProtocol)
+	}
 	c.mu.Lock()
 	defer c.unlock()
-	c.catchUp()
-	if !c.writable() {
-		return net.ErrClosed
+	if err := c.admit(); err != nil {
+		return err
 	}
 	c.apply(detachCalled)
 	c.ensureExtras().detached = f
@@ -302,7 +329,7 @@ func (c *Conn) takeForDetach() func() {
 	f, nc, unread := c.extras.detached, c.transport.detach(nc), []byte(nil)
 	if c.cfg.followed {
 		if c.transport.direct() {
-			nc = &carrier{local: c.local, remote: c.remote, socket: nc.(streamConn)}
+			nc = &carrier{local: *c.local, remote: c.remote, socket: nc.(streamConn)}
 		}
 		carrierOf(nc).swapSource(c.cfg.source)
 	}
@@ -329,7 +356,7 @@ func (c *Conn) askToFinish() {
 // owesShutdown reports whether it is time to call OnShutdown or, if that is nil, to close.
 func (c *Conn) owesShutdown() bool {
 	hasHandler := c.stage != awaitingHeader && !c.has(pendingSetup)
-	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closing() &&
+	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closeBegun() &&
 		(c.handler.OnShutdown != nil || !c.awaiting() && !c.serving())
 }
 

@@ -60,14 +60,10 @@ func (c *Conn) sinks() []sink {
 
 // Buffered returns how many bytes of output wait for the kernel to take them, including files
 // from SendFile and messages from c's groups.
-//
-// Buffered first moves those messages to c's own queue, as a Write would. So it may send
-// some of them, or find that c has passed its output limit.
 func (c *Conn) Buffered() int {
 	c.mu.Lock()
-	defer c.unlock()
-	c.catchUp()
-	return int(min(c.out.size()+c.transport.wire().size(), math.MaxInt))
+	defer c.mu.Unlock()
+	return int(min(c.out.size()+c.transport.wire().size()+c.unreadSize(), math.MaxInt))
 }
 
 // Congested reports whether queued output has passed the high watermark and not yet fallen to
@@ -119,9 +115,17 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	c.timeSinksWereFull(c.clock())
 }
 
-// recount must be called after the queued output changes. It updates the memory counts, and
-// applies the watermarks.
-func (c *Conn) recount() {
+// account is the one place that accounts for the queued output. It runs before mu is released,
+// updates the memory counts, and applies the watermarks.
+func (c *Conn) account() {
+	if c.stage >= broken {
+		c.transport.wire().clear() // TLS may have queued an answer to the last input.
+	}
+	c.out.pinShared()
+	weight, congested := c.weight(), c.Congested()
+	if c.scheduled && c.stage == established && !c.blocked && !congested && weight <= int64(c.cfg.highMark) {
+		return // A visit is about to send the output.
+	}
 	wire := c.transport.wire()
 	c.out.report()
 	wire.report()
@@ -132,7 +136,6 @@ func (c *Conn) recount() {
 		c.out.copySparse(c.toleratedWaste())
 	}
 	c.noteIfStuck()
-	weight, congested := c.weight(), c.Congested()
 	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
 		return
 	}

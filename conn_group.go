@@ -11,13 +11,9 @@ import (
 // catch up soon. Any call that adds to the output or ends it also catches up first, which keeps
 // group messages in order with the connection's own output.
 
-// memberships are a connection's places in groups. Most connections have one at the most.
-type memberships struct {
-	first  *member
-	others *otherMemberships // or nil
-}
-
-type otherMemberships struct {
+// otherGroups are a connection's places in groups, apart from Conn.member. Most connections are in
+// one group at the most.
+type otherGroups struct {
 	members []*member
 	feedIDs []int32 // the IDs of those members' feeds, in one slice so that they are quick to scan
 	index   map[*Group]int
@@ -27,96 +23,76 @@ type otherMemberships struct {
 func connOf(m *member) *Conn { return m.ch.owner.(*Conn) }
 func groupOf(f *feed) *Group { return f.group.(*Group) }
 
-func (ms *memberships) len() int {
-	switch {
-	case ms == nil:
-		return 0
-	case ms.others == nil:
-		return 1
-	}
-	return 1 + len(ms.others.members)
-}
-
-func (ms *memberships) find(g *Group) *member {
-	if ms != nil && groupOf(ms.first.feed) == g {
-		return ms.first
-	}
-	if ms.len() > 1 {
-		if i, ok := ms.others.index[g]; ok {
-			return ms.others.members[i]
-		}
-	}
-	return nil
-}
-
-// with returns the memberships with m added.
-func (ms *memberships) with(m *member) *memberships {
-	if ms == nil {
-		return &memberships{first: m}
-	}
-	if ms.others == nil {
-		ms.others = &otherMemberships{index: make(map[*Group]int)}
-	}
-	o := ms.others
-	o.index[groupOf(m.feed)] = len(o.members)
-	o.members, o.feedIDs = append(o.members, m), append(o.feedIDs, m.feed.id)
-	return ms
-}
-
-// without returns the memberships with m removed. The last membership takes m's place.
-func (ms *memberships) without(m *member) *memberships {
-	o := ms.others
+func (o *otherGroups) all() []*member {
 	if o == nil {
 		return nil
 	}
-	last := len(o.members) - 1
-	if moved := o.members[last]; m == ms.first {
-		ms.first = moved
-		delete(o.index, groupOf(moved.feed))
-	} else {
-		i := o.index[groupOf(m.feed)]
-		o.members[i], o.feedIDs[i], o.index[groupOf(moved.feed)] = moved, moved.feed.id, i
-		delete(o.index, groupOf(m.feed))
-	}
-	if o.members[last], o.members, o.feedIDs = nil, o.members[:last], o.feedIDs[:last]; last == 0 {
-		ms.others = nil
-	}
-	return ms
+	return o.members
 }
 
-// preferVariant makes c receive a message's variant, when the message has one. Call it before c
-// joins any group. It takes mu.
-func (c *Conn) preferVariant() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	cfg := *c.cfg
-	cfg.form = variantForm
-	c.cfg = c.ch.loop.configs.share(&cfg)
+func (o *otherGroups) add(m *member) {
+	o.index[groupOf(m.feed)] = len(o.members)
+	o.members, o.feedIDs = append(o.members, m), append(o.feedIDs, m.feed.id)
+}
+
+// remove puts the last member in m's place.
+func (o *otherGroups) remove(m *member) {
+	i, last := o.index[groupOf(m.feed)], len(o.members)-1
+	moved := o.members[last]
+	o.members[i], o.feedIDs[i], o.index[groupOf(moved.feed)] = moved, moved.feed.id, i
+	delete(o.index, groupOf(m.feed))
+	o.members[last], o.members, o.feedIDs = nil, o.members[:last], o.feedIDs[:last]
+}
+
+// otherGroups returns nil unless c is in several groups.
+func (c *Conn) otherGroups() *otherGroups {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.groups
+}
+
+// memberOf returns c's place in g, or nil.
+func (c *Conn) memberOf(g *Group) *member {
+	if c.member != nil && groupOf(c.member.feed) == g {
+		return c.member
+	}
+	if o := c.otherGroups(); o != nil {
+		if i, ok := o.index[g]; ok {
+			return o.members[i]
+		}
+	}
+	return nil
 }
 
 // join adds c to g. latest is not nil for AddLatest. It takes mu.
 func (c *Conn) join(g *Group, latest *[]place) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.stage == closed || c.groups.find(g) != nil {
+	if c.stage == closed || c.memberOf(g) != nil {
 		return
 	}
-	m := &member{ch: &c.ch, latest: latest}
-	g.enrol(m)
-	c.groups = c.groups.with(m)
+	m := &member{ch: &c.ch, latest: latest, form: c.form()}
+	if g.enrol(m); c.member == nil {
+		c.member = m
+		return
+	}
+	if c.otherGroups() == nil {
+		c.ensureExtras().groups = &otherGroups{index: make(map[*Group]int)}
+	}
+	c.extras.groups.add(m)
 }
 
 // leave removes c from g, after queuing its unread messages. It takes mu.
 func (c *Conn) leave(g *Group) {
 	c.mu.Lock()
 	defer c.unlock()
-	m := c.groups.find(g)
+	m := c.memberOf(g)
 	if m == nil {
 		return
 	}
-	c.catchUp()
-	g.dismiss(m)
-	c.groups = c.groups.without(m)
+	c.admit()
+	c.dropMembership(m)
 	if m.latest != nil && len(*m.latest) > 0 { // Nothing can replace its last message now.
 		last := (*m.latest)[0]
 		c.outboxOf(last).makeFinal(last.segment)
@@ -124,23 +100,30 @@ func (c *Conn) leave(g *Group) {
 	}
 }
 
-// leaveGroups removes a closed connection from all its groups.
-func (c *Conn) leaveGroups() {
-	for c.groups != nil {
-		m := c.groups.first
-		groupOf(m.feed).dismiss(m)
-		c.groups = c.groups.without(m)
+// dropMembership takes c out of a group.
+func (c *Conn) dropMembership(m *member) {
+	groupOf(m.feed).dismiss(m)
+	o := c.otherGroups()
+	if o == nil {
+		c.member = nil
+		return
+	}
+	if m == c.member {
+		c.member = o.members[len(o.members)-1]
+		m = c.member
+	}
+	if o.remove(m); len(o.members) == 0 {
+		c.extras.groups = nil
 	}
 }
 
 // mayHaveUnread is false if there is certainly no message for c in any feed.
-func (c *Conn) mayHaveUnread() bool { return c.groups != nil && !c.ch.loop.feeds.idle() }
+func (c *Conn) mayHaveUnread() bool { return c.member != nil && !c.ch.loop.feeds.idle() }
 
 // lookupCost is about how many feed IDs can be scanned in the time of one lookup in a map.
 const lookupCost = 16
 
-// unread appends a span for each group in which c has unread messages. The caller must then
-// read those spans. unread scans either c's groups or the loop's non-empty feeds, whichever is
+// unread appends a span for each group in which c has unread messages. It scans either c's groups or the loop's non-empty feeds, whichever is
 // quicker. It needs the feedSet's mu too.
 func (c *Conn) unread(spans []span) []span {
 	add := func(m *member) {
@@ -148,33 +131,44 @@ func (c *Conn) unread(spans []span) []span {
 			spans = append(spans, m.unread())
 		}
 	}
-	ms, feeds := c.groups, &c.ch.loop.feeds
-	if ms.others != nil {
-		if ms.others.scanned == feeds.sequence {
-			return spans
-		}
-		ms.others.scanned = feeds.sequence
+	o, feeds := c.otherGroups(), &c.ch.loop.feeds
+	if o == nil {
+		add(c.member)
+		return spans
 	}
-	if waiting := int(feeds.waiting.Load()); waiting*lookupCost < ms.len() {
+	if o.scanned == feeds.sequence {
+		return spans
+	}
+	if waiting := int(feeds.waiting.Load()); waiting*lookupCost <= len(o.members) {
 		for f := feeds.turn; waiting > 0; f, waiting = f.next, waiting-1 {
-			add(ms.find(groupOf(f)))
+			add(c.memberOf(groupOf(f)))
 		}
-	} else if add(ms.first); ms.others != nil {
-		for i, id := range ms.others.feedIDs {
-			if feeds.inRing[id] {
-				add(ms.others.members[i])
-			}
+		return spans
+	}
+	add(c.member)
+	for i, id := range o.feedIDs {
+		if feeds.inRing[id] {
+			add(o.members[i])
 		}
 	}
 	return spans
 }
 
-// catchUp moves c's unread messages to its outbox. Doing so can abort c, so check whether c is
-// writable afterwards.
-func (c *Conn) catchUp() {
-	if c.mayHaveUnread() {
-		c.takeMessages(false)
+// unreadSize returns how many bytes of its groups' messages c has yet to take.
+func (c *Conn) unreadSize() (size int64) {
+	if !c.mayHaveUnread() || !c.writable() {
+		return 0
 	}
+	feeds := &c.ch.loop.feeds
+	feeds.mu.Lock()
+	spans := c.unread(nil)
+	feeds.mu.Unlock()
+	for m, message := range inOrder(spans) {
+		if e := message.encodingFor(m); e != nil {
+			size += int64(len(e.bytes))
+		}
+	}
+	return size
 }
 
 // sendMessages is how the loop serves a member. It takes mu.
@@ -193,6 +187,9 @@ func (c *Conn) takeMessages(sendNow bool) {
 	for _, s := range spans {
 		s.advance()
 	}
+	if o := c.otherGroups(); o != nil {
+		o.scanned = feeds.sequence
+	}
 	feeds.mu.Unlock()
 	if len(spans) == 0 || !c.writable() {
 		return
@@ -206,7 +203,7 @@ func (c *Conn) takeMessages(sendNow bool) {
 
 	// Try to send first, so that only output that the kernel refuses counts towards the limits.
 	if sendNow {
-		c.sendSome()
+		c.send()
 	}
 	c.sendWhile(func() bool { return hasLatest || c.weight() > int64(c.cfg.highMark) })
 	if hasLatest {
@@ -214,11 +211,9 @@ func (c *Conn) takeMessages(sendNow bool) {
 			c.keepOnlyNewest(s.member)
 		}
 	}
-	c.out.pinShared()
 	if lastSize > 0 {
 		c.enforceOutputLimit(lastSize)
 	}
-	c.recount()
 }
 
 // inOrder yields the messages of all the spans in the order in which they were appended. It
@@ -253,16 +248,13 @@ func siftDown(heap []span) {
 // queueMessage adds a message to the outbox, if it is for m. It returns how many bytes it has
 // added that count towards the output limit.
 func (c *Conn) queueMessage(m *member, message *message) int {
-	p, block := message.in(c.cfg.form)
-	switch to := message.to; {
-	case to != nil && to.held[m] != nil:
-		*to.held[m] = c.placeOf(c.outbox().reserveForMessage())
-	case to != nil && !to.has(m):
+	switch e := message.encodingFor(m); {
+	case e == nil:
 	case m.latest != nil:
-		*m.latest = append(*m.latest, c.placeOf(c.outbox().shareReplaceable(p, block)))
+		*m.latest = append(*m.latest, c.placeOf(c.outbox().shareReplaceable(e.bytes, e.block)))
 	default:
-		c.outbox().share(p, block)
-		return len(p)
+		c.outbox().share(e.bytes, e.block)
+		return len(e.bytes)
 	}
 	return 0
 }
@@ -292,18 +284,9 @@ func (c *Conn) keepOnlyNewest(m *member) {
 	}
 }
 
-// fillHeld fills the place that WriteIf reserved for a member that had just joined. An empty
-// message cancels the place. It takes mu.
-func (c *Conn) fillHeld(p *place, message []byte) {
-	c.mu.Lock()
-	defer c.unlock()
-	if c.catchUp(); p.segment != nil { // Otherwise c has left, or its writing has ended.
-		c.fillPlace(c.outboxOf(*p), p.segment, message)
-		c.recount()
-	}
-}
-
 // toleratedWaste returns how many bytes of pages c may keep alive without needing them. Even a
 // member that gets every message of a group shares its first and last page with messages that
 // it does not need.
-func (c *Conn) toleratedWaste() int64 { return int64(min(max(c.groups.len(), 1), 16)) * 2 * pageSize }
+func (c *Conn) toleratedWaste() int64 {
+	return int64(min(1+len(c.otherGroups().all()), 16)) * 2 * pageSize
+}

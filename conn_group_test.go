@@ -81,63 +81,6 @@ func TestAMemberThatIsRemovedWhileWantRunsDoesNotGetTheMessage(t *testing.T) {
 	p.expectRest(nil)
 }
 
-// writeWithNewcomer writes "held" to a group that c joins meanwhile, and calls asked when
-// c has a place for it.
-func writeWithNewcomer(s *server, c *reactor.Conn, asked func()) {
-	var g reactor.Group
-	s.fill(&g, 1)
-	g.WriteIf([]byte("held"), func(member *reactor.Conn) bool {
-		if g.Add(c); member == c {
-			c.WriteString("")
-			asked()
-		}
-		return true
-	})
-}
-
-func TestAHeldPlaceFromBeforeStartTLSIsFilledInTheClear(t *testing.T) {
-	s := serve(t, reactor.Handler{})
-	p, c := s.connect()
-	writeWithNewcomer(s, c, func() {
-		ok(t, c.StartTLS(serverTLS(), reactor.TLSServer))
-		c.WriteString("secret")
-	})
-	p.expect("held")
-	p.secure(clientTLS()).expect("secret")
-	eventually(t, "nothing is queued", func() bool { return c.Buffered() == 0 && s.r.Stats().Memory == 0 })
-}
-
-func TestAPanicInWantHoldsUpNoNewcomer(t *testing.T) {
-	s := serve(t, reactor.Handler{})
-	p, c := s.connect()
-	func() {
-		defer func() { same[any](t, recover(), errBoom) }()
-		writeWithNewcomer(s, c, func() { panic(errBoom) })
-	}()
-	c.WriteString("next")
-	p.expect("next")
-}
-
-func TestAHeldMessageThatIsLostToFailedWorkIsAReset(t *testing.T) {
-	for _, failsFirst := range []bool{true, false} {
-		s := serve(t, reactor.Handler{})
-		p, c := s.connect()
-		gate := make(chan struct{})
-		fail := func() {
-			close(gate)
-			eventually(t, "the work has failed", func() bool { return errOf(c.Write(nil)) != nil })
-		}
-		c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error { <-gate; return errBoom })
-		if failsFirst {
-			writeWithNewcomer(s, c, fail)
-		} else {
-			writeWithNewcomer(s, c, func() {})
-			fail()
-		}
-		p.expectReset()
-	}
-}
-
 func TestAStalledMemberThatJoinsAndLeavesKeepsLittleAlive(t *testing.T) {
 	s := serve(t, reactor.Handler{})
 	var g reactor.Group

@@ -10,7 +10,10 @@ import "math"
 func (c *Conn) chargeInput() {
 	var size int64
 	if c.stage < aborted {
-		size = int64(c.transport.heldInput()) + c.heldByReader() + c.decodedInput()
+		size = int64(c.transport.heldInput()) + c.heldByReader()
+		if c.protocol != nil {
+			size += c.protocol.heldInput()
+		}
 		if c.in != nil {
 			size += int64(c.in.Cap())
 		}
@@ -59,15 +62,17 @@ func (c *Conn) lastProgress() (when int64) {
 		}
 		when = c.stuck().stuckAt
 	}
-	if kept < worthAsking || c.cfg.unix || c.sock() == noSocket {
+	if kept < worthAsking || c.cfg.unix {
 		return when
 	}
-	switch sent, received, known := c.sock().silence(); {
-	case known && holdsInput:
-		return now - int64(received)
-	case known:
-		return max(when, now-int64(sent))
-	}
+	c.transport.control(c.sock(), func(s socket) {
+		switch sent, received, known := s.silence(); {
+		case known && holdsInput:
+			when = now - int64(received)
+		case known:
+			when = max(when, now-int64(sent))
+		}
+	})
 	return when
 }
 
@@ -90,5 +95,4 @@ func (c *Conn) evict(weighed int64, needed func() bool) {
 	if c.stillHasAfterSending(tooMuch) && needed() {
 		c.abortWith(ErrMemoryLimit)
 	}
-	c.recount()
 }

@@ -24,6 +24,15 @@ func (c *Conn) useSocket(s socket, toProxy bool) {
 	}
 }
 
+// receiveFirst gives a new connection the input that was read before it came to the loop.
+func (c *Conn) receiveFirst(input []byte) {
+	if len(input) > 0 {
+		c.in = new(Buffer)
+		c.in.Write(input)
+		c.offerAgain()
+	}
+}
+
 // useConnectingSocket gives the connection a socket whose connect is under way.
 func (c *Conn) useConnectingSocket(s socket) {
 	c.ch.fd = int32(s)
@@ -77,12 +86,12 @@ func (c *Conn) readProxyHeader() {
 	case err != nil:
 		proxy := c.remote
 		c.call(func() error { // The logger is a user's code.
-			l.badHeaders.error(l.cfg, "reactor: closed a trusted proxy's connection", proxy, err)
+			l.log.limited("reactor: closed a trusted proxy's connection", proxy.String(), err)
 			return nil
 		})
 		c.abortWith(err)
 	case header.size > 0:
-		c.local, c.remote = cmp.Or(header.local, c.local), cmp.Or(header.remote, c.remote)
+		c.local, c.remote = l.localAddrs.share(cmp.Or(header.local, *c.local)), cmp.Or(header.remote, c.remote)
 		c.pending |= pendingSetup
 		c.beginHandshake(headerRead)
 		c.offerAgain()
@@ -94,9 +103,10 @@ func (c *Conn) readProxyHeader() {
 func (c *Conn) runSetup() {
 	if c.take(pendingSetup) {
 		var h Handler
-		setup := c.setup
+		cfg, setup := *c.cfg, *c.cfg.setup
+		cfg.setup = nil
+		c.cfg = c.ch.loop.configs.share(&cfg)
 		c.call(func() error { h = setup(c); return nil })
-		c.setup = nil
 		if !c.has(pendingHandler) {
 			c.handler = h
 		}
@@ -120,7 +130,7 @@ func (c *Conn) finishConnecting() {
 		c.abortWith(&net.OpError{Op: "dial", Net: c.remote.Network(), Addr: remote, Err: err})
 		return
 	}
-	c.local, c.remote, c.hungUp = local, remote, false
+	c.local, c.remote, c.hungUp = new(local), remote, false
 	c.beginHandshake(socketConnected)
 	if err != nil {
 		c.failSocket(err) // What the peer sent before its reset is still delivered.
@@ -145,14 +155,13 @@ func (c *Conn) shakeHands() {
 	} else if c.transport.status() == transportNeedsInput {
 		input, readErr = c.readSocket(c.transport.readSpace(&c.ch.loop.area))
 	}
-	switch done, err := c.transport.handshake(input, readErr, c.local, c.remote); {
+	switch done, err := c.transport.handshake(input, readErr, *c.local, c.remote); {
 	case err != nil:
 		c.failTransport(err)
 	case done:
 		c.apply(transportOpened)
 		c.hungUp = false // If the socket has failed since the handshake, the poller reports that again.
 	}
-	c.recountWire()
 }
 
 // announceOpen calls OnOpen, and notifies the connection's source if that is an openWatcher.
@@ -182,7 +191,7 @@ func (c *Conn) announceOpen() {
 //
 // OnOpen is not called again, and the next OnData gets decrypted input. If the handshake fails,
 // or outlasts the open timeout, OnClose gets the error. StartTLS fails while Go work is
-// unfinished. See also [Blocking].
+// unfinished, and on a WebSocket. See also [Blocking].
 func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	if err := checkTLS(cfg, role); err != nil {
 		return opError("StartTLS", err)
@@ -193,9 +202,10 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	}
 	c.mu.Lock()
 	defer c.unlock()
-	c.catchUp()
 	switch {
-	case !c.writable() || c.input != inputOpen:
+	case c.protocol != nil:
+		return opError("StartTLS", errHasProtocol)
+	case c.admit() != nil || c.input != inputOpen:
 		return net.ErrClosed
 	case !c.transport.direct():
 		return errors.New("reactor: StartTLS: already under TLS")
@@ -216,7 +226,6 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	c.transport = t
 	c.stopSplicing()
 	c.apply(tlsStarted)
-	c.recount()
 	return nil
 }
 
@@ -224,11 +233,10 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 // completed. It works after the connection has closed too.
 func (c *Conn) TLS() (tls.ConnectionState, bool) {
 	c.mu.Lock()
-	t, secure := c.transport.(*tlsTransport)
-	secure = secure && t.isOpen()
+	session := c.transport.session()
 	c.mu.Unlock()
-	if !secure {
+	if session == nil {
 		return tls.ConnectionState{}, false
 	}
-	return t.conn.ConnectionState(), true
+	return session(), true
 }

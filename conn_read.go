@@ -23,45 +23,95 @@ func (c *Conn) transportHasInput() bool {
 func (c *Conn) offerLeftover() {
 	if c.admitInput() {
 		c.offer(0)
+		c.keepPace(0)
+	} else if c.input == inputSkimmed && c.stage <= broken {
+		c.skim(0)
 	}
 }
 
-// receive puts the next input in the loop's read area. It reads the socket at most once, so
-// that no connection can monopolise the loop.
-func (c *Conn) receive() (n int, err error) {
+// roomToSkim returns how much may be read now for the protocol, although the handler cannot get it.
+func (c *Conn) roomToSkim() int {
+	switch {
+	case c.protocol == nil || c.stage != established && c.stage != broken || c.has(pendingSetup):
+		return 0
+	case c.input == inputSkimmed:
+		return readSize
+	case c.input != inputOpen || c.pauses == 0 || c.stage == broken:
+		return 0
+	case c.in == nil:
+		return c.readLimit(c.protocol.roomAhead(0))
+	}
+	return c.readLimit(c.protocol.roomAhead(c.in.Len()))
+}
+
+func (c *Conn) canSkim() bool {
+	return c.input == inputSkimmed && c.has(pendingOffer) && c.stage == established || c.transportHasInput() && c.roomToSkim() > 0
+}
+
+// skim is offer for input that only the protocol may see for now.
+func (c *Conn) skim(n int) {
+	closing := c.closing()
+	c.lend(n, func(_ *Conn, in *Buffer) error { c.protocol.skim(in, closing); return nil })
+	if closing {
+		c.take(pendingOffer)
+	} else {
+		c.offerAgain()
+	}
+}
+
+// receive reads the socket at most once, so that no connection can monopolise the loop, and
+// passes on what it finds.
+func (c *Conn) receive() {
 	switch admitted := c.admitInput(); {
 	case admitted && c.has(pendingOffer), c.owesOpen(): // Leftover input or OnOpen comes first, in the next visit.
 	case admitted && c.input == inputOpen && c.canSplice() && c.splice():
 	case admitted && c.input == inputOpen:
-		var input []byte
-		var readErr error
-		text := c.ch.loop.area.space()[:c.readLimit(readSize)]
-		if c.transport.status() == transportNeedsInput {
-			space := c.transport.readSpace(&c.ch.loop.area)
-			input, readErr = c.readSocket(space[:min(len(space), len(text))])
+		if n := c.read(c.readLimit(readSize)); n > 0 {
+			c.offer(n)
+			c.keepPace(n)
 		}
-		n, err = c.transport.decode(text, input, readErr)
-		if err == errWouldBlock && readErr == nil {
-			err = nil // The socket had bytes, though not a whole record, so more may follow.
+	case c.roomToSkim() > 0:
+		if n := c.read(c.roomToSkim()); n > 0 {
+			c.skim(n)
+			c.readPace().noteUnpaced(n)
 		}
-		c.noteReadSize(n)
-		c.recountWire()
 	case c.servesLastInput():
 	case c.discarding(), c.stage == broken: // A broken connection does not wait for a pause to end.
 		c.discard()
 	}
-	return n, err
+	if store := c.transport.takeCallback(); store != nil {
+		c.call(store)
+	}
+	if c.has(pendingEOF) && !c.has(pendingOffer) && c.delivering() {
+		c.announceEOF()
+	}
 }
 
-// recountWire updates the counts of queued output after the transport has had input, since TLS
-// may have queued an answer to it.
-func (c *Conn) recountWire() {
-	if wire := c.transport.wire(); !wire.empty() {
-		if c.stage >= broken {
-			wire.clear()
-		}
-		c.recount()
+// read puts up to limit bytes of decoded input in the loop's read area, and returns how many. It
+// acts on an error or the end of the stream.
+func (c *Conn) read(limit int) int {
+	var input []byte
+	var readErr error
+	text := c.ch.loop.area.space()[:limit]
+	if c.transport.status() == transportNeedsInput {
+		space := c.transport.readSpace(&c.ch.loop.area)
+		input, readErr = c.readSocket(space[:min(len(space), limit)])
 	}
+	n, err := c.transport.decode(text, input, readErr)
+	c.noteReadSize(n)
+	switch {
+	case err == nil, err == errWouldBlock && readErr == nil: // Part of a record may have come, so more may follow.
+	case err != errWouldBlock && err != io.EOF && c.pauses != 0 && c.stage == established:
+		c.failSocket(err) // What was read ahead of the failure is still delivered.
+	case err != errWouldBlock && err != io.EOF:
+		c.failTransport(err)
+	case c.stage == broken:
+		c.abortWith(nil) // All that came before the failure has been delivered.
+	case err == io.EOF:
+		c.apply(peerEnded)
+		c.pending |= pendingEOF
+	}
+	return n
 }
 
 // readSocket returns the part of space that it filled.
@@ -69,7 +119,7 @@ func (c *Conn) readSocket(space []byte) ([]byte, error) {
 	if !c.take(pendingRead) && c.stage != broken {
 		return nil, errWouldBlock
 	}
-	n, err := c.sock().recv(space)
+	n, err := c.transport.recv(c.sock(), space)
 	if err == io.EOF {
 		c.apply(finReceived)
 	}
@@ -98,30 +148,6 @@ func (c *Conn) discard() {
 	} else if err != nil && err != io.EOF && err != errWouldBlock {
 		c.failSocket(err)
 	}
-	c.recountWire()
-}
-
-// deliver acts on the result of receive.
-func (c *Conn) deliver(n int, err error) {
-	switch {
-	case n > 0:
-		c.offer(n)
-		c.keepPace(n)
-	case err == nil:
-	case err != errWouldBlock && err != io.EOF:
-		c.failTransport(err)
-	case c.stage == broken:
-		c.abortWith(nil) // All that came before the failure has been delivered.
-	case err == io.EOF:
-		c.apply(peerEnded)
-		c.pending |= pendingEOF
-	}
-	if store := c.transport.takeCallback(); store != nil {
-		c.call(store)
-	}
-	if c.has(pendingEOF) && !c.has(pendingOffer) && c.delivering() {
-		c.announceEOF()
-	}
 }
 
 // offer calls OnData with the leftover input and the n bytes just received.
@@ -130,12 +156,13 @@ func (c *Conn) offer(n int) {
 	if c.handler.OnData == nil {
 		c.in = nil
 	}
-	if c.handler.OnData == nil || n == 0 && (c.in == nil || c.in.Len() == 0) {
+	if c.handler.OnData == nil || n == 0 && (c.in == nil || c.in.Len() == 0) && c.protocol == nil { // A protocol may hold a message elsewhere.
 		return
 	}
 	changes := c.sinkChanges()
 	c.lend(n, c.handler.OnData)
 	switch {
+	case c.in == nil && c.protocol != nil:
 	case c.in == nil:
 		c.take(pendingOffer)
 	case !c.delivering() || c.sinkIsFull() || c.sinkChanges() != changes:
@@ -232,8 +259,15 @@ func (c *Conn) PaceReads(pace func(n int) time.Duration) {
 
 // A readPace belongs to a connection whose reads are paced.
 type readPace struct {
-	delay func(n int) time.Duration // the argument of PaceReads
-	timer Timer                     // ends the pause
+	delay   func(n int) time.Duration // the argument of PaceReads
+	timer   Timer                     // ends the pause
+	unpaced int                       // what was read ahead during a pause, of which delay hears when it is offered
+}
+
+func (p *readPace) noteUnpaced(n int) {
+	if p != nil {
+		p.unpaced += n
+	}
 }
 
 // readPace returns the connection's readPace, or nil.
@@ -256,9 +290,12 @@ func (c *Conn) readLimit(room int) int {
 // function says.
 func (c *Conn) keepPace(n int) {
 	p := c.readPace()
-	if p == nil || c.closing() {
+	if p == nil || c.closing() || n+p.unpaced == 0 {
 		return
 	}
+	all := n + p.unpaced
+	n = min(all, c.readLimit(readSize))
+	p.unpaced = all - n
 	delay, pause := p.delay, time.Duration(0)
 	c.call(func() error { pause = delay(n); return nil })
 	if pause > 0 && c.readPace() == p {

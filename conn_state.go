@@ -28,8 +28,9 @@ const (
 // The input state is what has become of the receiving direction.
 const (
 	inputOpen      state = closed + 1 + iota // The handler gets input, unless there is a pause.
+	inputSkimmed                             // We have closed, and the protocol looks for the answer to its farewell.
 	inputDiscarded                           // We have closed, and read only to find the peer's FIN.
-	inputEnded                               // The peer has ended its TLS stream, but we have not read its FIN.
+	inputEnded                               // The peer has ended its TLS stream or its protocol, but we have not read its FIN.
 	inputFinished                            // We have read the FIN.
 )
 
@@ -38,6 +39,8 @@ const (
 	outputOpen      state = inputFinished + 1 + iota
 	outputEnding          // After CloseWrite: the queue is being sent, and a FIN follows.
 	outputEnded           // That FIN has been sent, and reading goes on.
+	outputParting         // After a farewell that lets the peer's messages in: a FIN follows the peer's answer.
+	outputParted          // That answer is overdue, so the FIN has been sent. Reading goes on.
 	outputDetaching       // After Detach: the queue is being sent, and the socket is then handed over.
 	outputClosing         // After Close: the queue is being sent, and a FIN follows.
 	outputLingering       // That FIN has been sent. We wait for the peer's, or for silence.
@@ -60,6 +63,8 @@ const (
 	closeWriteCalled
 	detachCalled
 	closeCalled
+	answerAwaited
+	partingBegun
 	finSent
 	peerEnded
 	finReceived
@@ -82,14 +87,18 @@ var transitions = [...]struct {
 	{abortCalled, []state{connecting, awaitingHeader, handshaking, established, failing, broken}, aborted},
 	{socketClosed, []state{established, failing, aborted}, closed},
 
-	{closeCalled, []state{inputOpen}, inputDiscarded},
-	{peerEnded, []state{inputOpen}, inputEnded},
-	{finReceived, []state{inputOpen, inputDiscarded, inputEnded}, inputFinished},
+	{closeCalled, []state{inputOpen, inputSkimmed}, inputDiscarded},
+	{answerAwaited, []state{inputOpen}, inputSkimmed},
+	{peerEnded, []state{inputOpen, inputSkimmed}, inputEnded},
+	{finReceived, []state{inputOpen, inputSkimmed, inputDiscarded, inputEnded}, inputFinished},
 
 	{closeWriteCalled, []state{outputOpen}, outputEnding},
 	{detachCalled, []state{outputOpen}, outputDetaching},
-	{closeCalled, []state{outputOpen, outputEnding, outputDetaching}, outputClosing},
-	{closeCalled, []state{outputEnded}, outputLingering},
+	{closeCalled, []state{outputOpen, outputEnding, outputParting, outputDetaching}, outputClosing},
+	{closeCalled, []state{outputEnded, outputParted}, outputLingering},
+	{answerAwaited, []state{outputOpen, outputParting}, outputClosing},
+	{partingBegun, []state{outputOpen}, outputParting},
+	{finSent, []state{outputParting}, outputParted},
 	{finSent, []state{outputEnding}, outputEnded},
 	{finSent, []state{outputClosing}, outputLingering},
 }
@@ -114,12 +123,13 @@ func (s *connState) apply(what change) (moved bool) {
 type pause uint8
 
 const (
-	pausedByUser   pause = 1 << iota // PauseRead was called.
-	pausedForWork                    // As many calls of Go are unfinished as are allowed.
-	pausedForAwait                   // The then callback of an Await has yet to return.
-	pausedForServe                   // The serve function of Blocking has input, and has not asked for more.
-	pausedForPace                    // The function of PaceReads has asked for a pause, whose timer has yet to run.
-	pausedForSink                    // Input is waiting in the queue of a congested connection.
+	pausedByUser      pause = 1 << iota // PauseRead was called.
+	pausedForWork                       // As many calls of Go are unfinished as are allowed.
+	pausedForAwait                      // The then callback of an Await has yet to return.
+	pausedForServe                      // The serve function of Blocking has input, and has not asked for more.
+	pausedForProtocol                   // The protocol is decoding a message off the loop.
+	pausedForPace                       // The function of PaceReads has asked for a pause, whose timer has yet to run.
+	pausedForSink                       // Input is waiting in the queue of a congested connection.
 )
 
 // A pending is a set of steps that are due. Each waits for a visit in which it is possible.
@@ -178,6 +188,13 @@ func (s *connState) writable() bool { return s.output == outputOpen && s.stage <
 // closing reports whether the connection has been closed, detached or aborted. Of the
 // handler's callbacks, only OnClose can then follow.
 func (s *connState) closing() bool { return s.output >= outputDetaching || s.stage >= aborted }
+
+// parting reports whether the connection has been closed, but still delivers what the peer sent
+// before it knew.
+func (s *connState) parting() bool { return s.output == outputParting || s.output == outputParted }
+
+// closeBegun reports whether the connection is closing or parting.
+func (s *connState) closeBegun() bool { return s.closing() || s.parting() }
 
 // open reports whether the connection has been established and is not closing.
 func (s *connState) open() bool { return (s.stage == established || s.stage == broken) && !s.closing() }
@@ -258,9 +275,11 @@ const checked = raceEnabled || faultsEnabled
 func (c *Conn) brokenInvariant() string {
 	ended, atRest := c.stage >= broken, !c.scheduled && c.stage < broken
 	weight := c.weight()
+	_, bridged := c.transport.(*bridge)
+	polled := atRest && !bridged
 	switch {
-	case c.sock() == noSocket && c.stage > connecting && c.stage < aborted:
-		return "there is a socket from the handshake until the end"
+	case c.sock() == noSocket && !bridged && c.stage > connecting && c.stage < aborted:
+		return "there is a socket or a bridge from the handshake until the end"
 	case ended && c.stage != closed && (c.loss != lostUnseen || c.cause() == nil):
 		return "a broken or aborted connection has a cause, and ends in a reset"
 	case ended && weight > 0:
@@ -273,9 +292,11 @@ func (c *Conn) brokenInvariant() string {
 		return "after a loss there is a cause, and no more is written"
 	case c.stage == failing && (c.output < outputClosing || !c.out.empty()):
 		return "after TLS has failed, only the transport's own bytes are sent"
-	case (c.output == outputEnded || c.output == outputLingering) && !c.out.empty():
+	case (c.output == outputEnded || c.output == outputParted || c.output == outputLingering) && !c.out.empty():
 		return "a FIN comes after all the output"
-	case c.input == inputDiscarded && c.output < outputClosing, c.input == inputOpen && c.output >= outputClosing:
+	case c.protocol == nil && (c.parting() || c.input == inputSkimmed):
+		return "only a protocol waits for an answer to its farewell"
+	case (c.input == inputDiscarded || c.input == inputSkimmed) && c.output < outputClosing, c.input == inputOpen && c.output >= outputClosing:
 		return "input is discarded exactly from Close on"
 	case c.has(pendingEOF) && c.input == inputOpen:
 		return "OnEOF comes only after the peer has ended"
@@ -291,11 +312,11 @@ func (c *Conn) brokenInvariant() string {
 		return "input is paused for a sink exactly while it stands in that sink's queue"
 	case c.Congested() && weight <= int64(c.cfg.lowMark), !c.Congested() && weight > int64(c.cfg.highMark):
 		return "congestion follows the watermarks"
-	case atRest && c.blocked && c.interest&Writable == 0:
+	case polled && c.blocked && c.interest&Writable == 0:
 		return "a full socket is watched for room"
-	case atRest && c.stage == established && c.delivering() && c.input == inputOpen && c.interest&Readable == 0:
+	case polled && c.stage == established && c.delivering() && c.input == inputOpen && c.interest&Readable == 0:
 		return "a connection that wants input is watched for it"
-	case atRest && c.closing() && c.stage >= established && c.watchdog == nil:
+	case atRest && c.closeBegun() && c.stage >= established && c.watchdog == nil:
 		return "a closing connection has a watchdog"
 	}
 	return ""

@@ -1,6 +1,9 @@
 package reactor
 
-import "time"
+import (
+	"cmp"
+	"time"
+)
 
 // This file enforces a connection's timeouts: it sets their one timer, decides whether one has
 // passed, and keeps track of the progress that postpones them.
@@ -9,9 +12,11 @@ import "time"
 // timer, but only records the time. The timer schedules a visit, which works out whether a
 // timeout has really passed, and sets the timer again if not.
 type watchdog struct {
-	timer   Timer
-	firedAt int64 // when the timer ran, until a visit has dealt with that; else 0
-	began   int64 // when the phase began; while closing, when output last made progress
+	timer    Timer
+	firedAt  int64  // when the timer ran, until a visit has dealt with that; else 0
+	began    int64  // when the phase began; after that, the peer's last sign of life, or while closing its last acknowledgement
+	probe    *probe // nil unless a keep-alive is unanswered
+	answerBy int64  // while closing, when the answer to a farewell is overdue
 
 	silence   int64 // the read clock: how long reading has gone on, unpaused, with no input
 	silenceAt int64 // when silence was last updated
@@ -21,7 +26,17 @@ type watchdog struct {
 	acked     int64 // the bytes that were acknowledged when the kernel was last asked
 	waiting   bool  // Some output was unacknowledged when the kernel was last asked.
 	quiet     bool  // All is acknowledged, and nothing has moved for lingerQuiet.
+	overdue   bool  // answerBy has passed.
 	phase     phase
+}
+
+// A probe follows a keep-alive on its way to the peer, which may be behind much other output.
+// It counts the connection's bytes from the start.
+type probe struct {
+	sentAt   int64 // the output that is ahead of the keep-alive
+	taken    int64 // the output that the peer had acknowledged at the last look
+	arrived  bool  // The peer has acknowledged the keep-alive. On a Unix socket, taken can fall again.
+	answered bool  // An acknowledgement is not enough.
 }
 
 // A phase says which timeouts apply.
@@ -38,8 +53,11 @@ const (
 	// lingerQuiet is how long a peer that has all the output must be silent for Close to end.
 	lingerQuiet = 500 * time.Millisecond
 
+	// answerWait is how long the FIN waits for the answer to a farewell that the peer has.
+	answerWait = time.Second
+
 	// The kernel raises no event for an acknowledgement, so a connection has to ask. While
-	// open, it asks up to four times in each idle timeout. While closing, it asks at intervals
+	// open, it asks up to four times in each idle timeout or heartbeat. While closing, it asks at intervals
 	// that grow between these two values for as long as it finds no progress.
 	firstCloseCheck   = lingerQuiet / 4
 	slowestCloseCheck = 2 * time.Second
@@ -49,9 +67,9 @@ func (c *Conn) phase() phase {
 	switch {
 	case c.stage < established && c.cfg.openTimeout > 0:
 		return phaseOpening
-	case c.closing():
+	case c.closeBegun():
 		return phaseClosing
-	case c.stage >= established && (c.cfg.idleTimeout > 0 || c.cfg.readTimeout > 0):
+	case c.stage >= established && (c.cfg.idleTimeout > 0 || c.cfg.readTimeout > 0 || c.cfg.heartbeat > 0):
 		return phaseServing
 	}
 	return phaseUntimed
@@ -98,7 +116,7 @@ func (c *Conn) restartWatchdog() {
 	now := c.clock()
 	c.watchdog = &watchdog{
 		timer: c.ch.loop.plainTimers.idle(c.watchdogFired), phase: c.phase(),
-		began: now, silenceAt: now, lastMoved: now,
+		began: now, silenceAt: now, lastMoved: now, lastSent: now, answerBy: after(now, c.withinCloseTimeout(answerWait)),
 	}
 	c.timeSinksWereFull(now)
 	if c.loss == lostUnseen {
@@ -141,9 +159,9 @@ func (c *Conn) earliestTimeout() int64 {
 	case w.phase == phaseOpening:
 		return deadline(w.began, c.cfg.openTimeout)
 	case w.phase == phaseServing:
-		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.silenceAt-w.silence, c.cfg.readTimeout))
-	case c.output == outputLingering && !w.waiting:
-		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.quietTime()))
+		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.silenceAt-w.silence, c.cfg.readTimeout), c.nextBeat())
+	case c.output == outputLingering && !w.waiting && !w.quiet:
+		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.withinCloseTimeout(lingerQuiet)))
 	default:
 		return deadline(w.began, c.cfg.closeTimeout)
 	}
@@ -156,11 +174,17 @@ func (c *Conn) setWatchdogTimer(now int64) {
 	switch w.phase {
 	case phaseServing:
 		if c.pauses != 0 || c.input != inputOpen || c.sinkIsFull() { // The read clock stands still, perhaps just short of the timeout.
-			next = min(deadline(w.lastMoved, c.cfg.idleTimeout), max(next, deadline(now, c.cfg.readTimeout/4)))
+			next = min(deadline(w.lastMoved, c.cfg.idleTimeout), max(next, deadline(now, c.cfg.readTimeout/4)), c.nextBeat())
+		}
+		if w.probe != nil {
+			next = min(next, after(now, c.cfg.heartbeat/4))
 		}
 		next = min(next, deadline(now, c.cfg.idleTimeout/4))
 	case phaseClosing:
 		next = min(next, after(now, min(max(3*time.Duration(now-w.began), firstCloseCheck), slowestCloseCheck)))
+		if c.awaitsAnswer() {
+			next = min(next, w.answerBy, after(now, answerWait/4))
+		}
 	}
 	w.timer.Reset(time.Duration(next - c.clock()))
 }
@@ -172,13 +196,52 @@ func (c *Conn) checkServing(now int64) {
 	if c.delivering() && c.hasInput() {
 		c.noteHeard() // Input is waiting to be read, so the peer is not silent.
 	}
-	if w.acked != c.bytesOut && now >= deadline(w.lastMoved, c.cfg.idleTimeout/4) {
+	if w.acked != c.bytesOut && (w.probe != nil || now >= min(deadline(w.lastMoved, c.cfg.idleTimeout/4), c.nextBeat())) {
 		c.noteAcknowledged(now)
 	}
 	if limit := c.cfg.readTimeout; limit > 0 && w.silence >= int64(limit) {
 		c.abortWith(ErrReadTimeout)
 	} else if now >= deadline(w.lastMoved, c.cfg.idleTimeout) {
 		c.abortWith(ErrIdleTimeout)
+	} else if c.cfg.heartbeat > 0 {
+		c.beat(now)
+	}
+}
+
+// nextBeat returns when a keep-alive is due or, after one, when the peer's time is up. Silence
+// in either direction counts, because proxies time each direction by itself.
+func (c *Conn) nextBeat() int64 {
+	w := c.watchdog
+	if w.probe != nil {
+		return deadline(w.began, c.cfg.heartbeat)
+	}
+	return deadline(min(w.began, w.lastSent), c.cfg.heartbeat)
+}
+
+// beat sends the protocol's keep-alive when that is due, and drops a peer that ignores it.
+func (c *Conn) beat(now int64) {
+	w := c.watchdog
+	if p := w.probe; p != nil {
+		unheard := c.pauses != 0 && c.roomToSkim() == 0 // An answer would wait unread.
+		throttled := unheard && c.pauses == pausedForSink && c.Congested()
+		switch {
+		case w.acked > p.sentAt && !p.answered:
+			w.probe = nil
+		case w.acked > p.taken && (p.taken < p.sentAt && !p.arrived || throttled):
+			w.began = now // The peer is reading, and has not reached the keep-alive or cannot be heard.
+		case unheard && !throttled && now >= c.nextBeat():
+			w.probe = nil // That is no fault of the peer, which gets another keep-alive.
+		}
+		p.taken, p.arrived = w.acked, p.arrived || w.acked > p.sentAt
+	}
+	switch {
+	case now < c.nextBeat():
+	case w.probe != nil:
+		c.abortWith(ErrHeartbeat)
+	default:
+		output, answered := c.protocol.keepAlive()
+		ahead := c.writeControl(output)
+		w.began, w.lastSent, w.probe = now, now, &probe{sentAt: c.bytesOut + ahead, taken: w.acked, answered: answered}
 	}
 }
 
@@ -189,31 +252,39 @@ func (c *Conn) checkClosing(now int64) {
 	if progressed {
 		w.began, w.lastMoved = now, now
 	}
-	quiet := now >= after(w.lastMoved, c.quietTime())
+	quiet := now >= after(w.lastMoved, c.withinCloseTimeout(lingerQuiet))
 	if !known && c.output == outputLingering {
-		w.waiting = !c.sock().finIsAcknowledged()
+		c.transport.control(c.sock(), func(s socket) { w.waiting = !s.finIsAcknowledged() })
 	}
-	switch delivered := !w.waiting && c.flushed(); {
+	delivered := !w.waiting && c.flushed()
+	if !delivered {
+		w.answerBy = after(now, c.withinCloseTimeout(answerWait))
+	}
+	switch {
 	case delivered && c.loss == lostUnseen && (known || quiet):
 		c.abortWith(nil) // The peer has all the earlier output, so a reset loses none of it.
-	case delivered && c.output == outputLingering && quiet:
+	case c.awaitsAnswer() && now >= w.answerBy:
+		w.overdue, w.began = true, now
+	case delivered && quiet && c.output == outputParted && !c.has(pendingOffer) && c.pauses&^pausedByUser == 0:
+		c.close(nil)
+		w.quiet = true
+	case delivered && quiet && c.output == outputLingering && !w.quiet:
 		w.quiet = true
 	case now >= deadline(w.began, c.cfg.closeTimeout):
 		c.abortWith(ErrCloseTimeout)
 	}
 }
 
-// quietTime returns how long a lingering peer must be silent. That is never more than the
-// close timeout, which would otherwise fail a close that went well.
-func (c *Conn) quietTime() time.Duration {
-	if t := c.cfg.closeTimeout; t > 0 {
-		return min(lingerQuiet, t)
-	}
-	return lingerQuiet
+// withinCloseTimeout shortens a wait that would otherwise fail a close that went well.
+func (c *Conn) withinCloseTimeout(wait time.Duration) time.Duration {
+	return min(wait, cmp.Or(c.cfg.closeTimeout, wait))
 }
 
 // foundQuiet reports whether a lingering connection may close without its peer's FIN.
 func (w *watchdog) foundQuiet() bool { return w != nil && w.quiet }
+
+// foundOverdue reports whether the FIN may go without the answer to a farewell.
+func (w *watchdog) foundOverdue() bool { return w != nil && w.overdue }
 
 // noteHeard records that input has come. Once TLS has failed, input no longer prolongs the
 // close.
@@ -222,6 +293,9 @@ func (c *Conn) noteHeard() {
 		w.lastMoved = c.clock()
 		c.advanceReadClockTo(w.lastMoved)
 		w.silence = 0
+		if w.phase == phaseServing {
+			w.began, w.probe = w.lastMoved, nil
+		}
 	}
 }
 
@@ -276,7 +350,7 @@ func (c *Conn) noteAcknowledged(now int64) {
 func (c *Conn) askKernel() (progressed, known bool) {
 	w, unacked := c.watchdog, 0
 	if c.stage != connecting {
-		unacked, known = c.sock().unacked()
+		c.transport.control(c.sock(), func(s socket) { unacked, known = s.unacked() })
 	}
 	acked := c.bytesOut - int64(unacked)
 	progressed = acked > w.acked

@@ -35,6 +35,9 @@ func (c *Conn) handle(ready Events) {
 // sends. Each step checks whether it is due, since any callback may change anything.
 func (c *Conn) visit(ready Events) {
 	c.notice(ready)
+	if c.stage == broken {
+		c.account() // Its own congestion has ended, and must not cost it its last input.
+	}
 	if c.stage < established || c.has(pendingSetup|pendingOpen) {
 		c.advanceOpening()
 	}
@@ -48,8 +51,7 @@ func (c *Conn) visit(ready Events) {
 	if c.has(pendingOffer) {
 		c.offerLeftover()
 	}
-	n, err := c.receive()
-	c.deliver(n, err)
+	c.receive()
 	if turn != nil {
 		turn.wakeNext()
 	}
@@ -78,6 +80,7 @@ func (c *Conn) needsVisit() bool {
 	return c.canAdvanceOpening() ||
 		c.owesThen() ||
 		c.delivering() && c.hasInput() ||
+		c.canSkim() ||
 		c.discarding() && c.has(pendingRead) ||
 		c.owesShutdown() ||
 		c.hasOutput() ||
@@ -96,6 +99,10 @@ func (c *Conn) unlock() {
 func (c *Conn) settleAndUnlock() {
 	if c.reader != nil {
 		c.settleReader()
+	}
+	c.account()
+	if w := c.work(); w != nil {
+		c.settleContext(w)
 	}
 	if !c.scheduled && c.needsVisit() {
 		c.scheduled = true
@@ -167,13 +174,14 @@ func (c *Conn) call(f func() error) {
 	var err error
 	l.enterCallback(c.remote)
 	c.mu.Unlock()
-	panicked := l.cfg.contain(c.peer, func() { err = vetted(f()) })
+	panicked := l.log.contain(c.peer, func() { err = vetted(f()) })
 	c.mu.Lock()
 	l.leaveCallback()
 	switch {
 	case panicked != nil:
 		c.abortWith(panicked)
 	case err == nil:
+	case errors.Is(err, net.ErrClosed) && c.parting(): // A failed Write must not cost the peer its last messages.
 	case errors.Is(err, net.ErrClosed) && (c.closing() || c.stage == broken):
 		c.close(nil) // Once a connection is ending, this error is an effect, not a cause.
 	default:
@@ -183,7 +191,7 @@ func (c *Conn) call(f func() error) {
 
 // notify calls f, unless f is nil or the connection is closing.
 func (c *Conn) notify(f func(*Conn) error) {
-	if f != nil && !c.closing() {
+	if f != nil && !c.closeBegun() {
 		c.call(func() error { return f(c) })
 	}
 }

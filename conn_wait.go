@@ -46,7 +46,7 @@ func (c *Conn) allSent() bool { return c.out.empty() && c.transport.wire().empty
 func (c *Conn) waitSent(ctx context.Context) error {
 	c.mu.Lock()
 	defer c.unlock()
-	c.catchUp()
+	c.admit() // The wait includes the messages of its groups.
 	if c.loss != lostNothing {
 		return c.cause()
 	}
@@ -89,7 +89,7 @@ type sentMark struct {
 // BlockingWriter returns a writer for goroutines, whose Write returns only when
 // the kernel has taken the bytes, as a net.Conn's does. io.Copy to it takes
 // bounded memory however slow the peer is. It sends a large slice in pieces,
-// between which other writers' bytes can come.
+// between which other writers' bytes can come. On a WebSocket, each Write stays whole instead.
 //
 // The writer's Write returns an error in the places where [Conn.WaitSent] would. That check
 // takes microseconds, so once a Write has succeeded, later Writes make it only when they have
@@ -103,7 +103,13 @@ type blockingWriter struct {
 }
 
 func (w *blockingWriter) Write(p []byte) (n int, err error) {
-	mayWait := false
+	if err := w.c.form().checkRaw(p); err != nil {
+		return 0, opError("Write", err)
+	}
+	mayWait, largest := false, maxChunk
+	if w.c.protocol != nil {
+		largest = len(p)
+	}
 	if !w.tried.Load() {
 		if err := w.c.mayWait(); err != nil {
 			return 0, err
@@ -115,7 +121,7 @@ func (w *blockingWriter) Write(p []byte) (n int, err error) {
 		if err := w.ctx.Err(); err != nil {
 			return n, err
 		}
-		piece := p[n:min(n+maxChunk, len(p))]
+		piece := p[n:][:min(largest, len(p)-n)]
 		sent, err := w.c.writeNow(piece)
 		if err != nil {
 			return n, err

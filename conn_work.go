@@ -2,8 +2,10 @@ package reactor
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net"
 )
 
@@ -16,6 +18,48 @@ type connWork struct {
 	cancel   context.CancelFunc
 	inFlight int             // calls of Go that have not finished
 	awaited  fifo[*awaitJob] // calls of Await whose then callback has not begun
+
+	// The result of Context, and the function that ends it. Both are nil until they are needed.
+	output    context.Context
+	endOutput context.CancelCauseFunc
+}
+
+// Context returns a context that is cancelled once nothing more can reach the peer: c is closing
+// or has failed, its writing has ended, or a WebSocket's peer has sent its close frame or EOF.
+// context.Cause says why. The context carries no values.
+//
+// Use it on a goroutine that streams a long answer with Write and [Conn.WaitSent], while the
+// callbacks go on hearing from the peer. The context of [Conn.Go] and [Conn.Await] lasts longer,
+// so that a peer's last message can still be saved.
+func (c *Conn) Context() context.Context {
+	c.mu.Lock()
+	defer c.unlock()
+	return c.ensureWork().outputContext()
+}
+
+func (w *connWork) outputContext() context.Context {
+	if w.output == nil {
+		w.output, w.endOutput = context.WithCancelCause(context.Background())
+	}
+	return w.output
+}
+
+// cancelContext ends the result of Context, whether or not anyone has asked for it yet.
+func (c *Conn) cancelContext(cause error) {
+	w := c.ensureWork()
+	w.outputContext()
+	w.endOutput(cause)
+}
+
+// settleContext is called before mu is released.
+func (c *Conn) settleContext(w *connWork) {
+	switch {
+	case w.output == nil:
+	case !c.writable():
+		w.endOutput(cmp.Or(c.cause(), net.ErrClosed))
+	case c.protocol != nil && c.input != inputOpen:
+		w.endOutput(io.ErrUnexpectedEOF)
+	}
 }
 
 // work returns the connection's connWork, or nil.
@@ -68,18 +112,24 @@ func (c *Conn) releaseWork() {
 // the call of Go is delivered, and later output is dropped. The peer gets a reset if the
 // dropped output included a Write or a file, and otherwise a FIN. work must not keep reply
 // after it returns.
+//
+// On a WebSocket, a reply that is not whole frames counts as an error of work. Go also runs the
+// work for a message that crosses a close frame with code 1001 or 1012, but drops its reply.
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
 	}
 	job := &goJob{c: c, request: bytes.Clone(request), work: work}
 	c.mu.Lock()
-	c.catchUp()
-	if !c.writable() {
+	if err := c.admit(); err == nil {
+		job.place = c.outbox().reserve()
+	} else if c.parting() && c.stage == established {
+		job.place = &segment{kind: segmentDropped}
+	} else {
 		c.unlock()
-		return net.ErrClosed
+		return err
 	}
-	job.ctx, job.place = c.workContext(), c.outbox().reserve()
+	job.ctx = c.workContext()
 	c.addInFlight(+1)
 	c.unlock()
 	c.ch.loop.workers.start(job)
@@ -117,8 +167,10 @@ var errGoexit = errors.New("reactor: runtime.Goexit in Go work")
 func (j *goJob) run(w *worker) {
 	err := errGoexit
 	defer func() { j.finish(&w.scratch, err) }()
-	if panicked := j.c.ch.loop.cfg.contain(j.c.peer, func() { err = vetted(j.work(j.ctx, j.request, &w.scratch)) }); panicked != nil {
+	if panicked := j.c.ch.loop.log.contain(j.c.peer, func() { err = vetted(j.work(j.ctx, j.request, &w.scratch)) }); panicked != nil {
 		err = panicked
+	} else if err == nil {
+		err = opError("Go", j.c.form().checkRaw(w.scratch.Bytes()))
 	}
 }
 
@@ -128,21 +180,13 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	c := j.c
 	c.mu.Lock()
 	defer c.unlock()
-	if err != nil && j.place.reserved() {
-		farewell := c.beginClose(err)
-		c.loss = max(c.loss, lostOpenly)
-		if c.cause() == nil { // The farewell treated err as a normal close, but a reply is missing.
-			c.addCause(err)
-		}
-		if j.place.reserved() && c.out.truncate(j.place) { // Closing may have found a failure, and dropped all the output.
-			c.loss = lostUnseen
-			if farewell == nil && c.cfg.farewell != nil { // An earlier close's farewell was among the output.
-				farewell, _ = c.cfg.farewell.lastOutput(err, c.stopping)
-			}
-		}
-		c.queueFarewell(farewell)
-	} else {
+	switch {
+	case err == nil:
 		c.fillPlace(c.out, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
+	case j.place.reserved():
+		j.dropReply(err)
+	case c.protocol != nil && c.loss == lostNothing: // The call came while the connection was parting.
+		c.close(err)
 	}
 	c.addInFlight(-1)
 	// Sending the last reply from here saves waking the loop. The loop sends the earlier
@@ -150,11 +194,30 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	if c.inFlight() == 0 && !c.scheduled {
 		c.send()
 	}
-	c.recount()
 	if c.out.empty() && reply.Cap() <= maxChunk {
 		reply.Reset()
 	} else {
 		*reply = Buffer{}
+	}
+}
+
+// dropReply closes the connection, and drops the output that would have followed the reply.
+func (j *goJob) dropReply(err error) {
+	c := j.c
+	c.close(err)
+	c.loss = max(c.loss, lostOpenly)
+	if c.cause() == nil { // The protocol took err for a normal close, but a reply is missing.
+		c.addCause(err)
+	}
+	if !j.place.reserved() { // Closing has found a failure, and dropped all the output.
+		return
+	}
+	if c.out.truncate(j.place) {
+		c.loss = lostUnseen
+	}
+	if c.protocol != nil { // Its farewell was among that output.
+		farewell, _, _ := c.protocol.farewell(err, c.stopping)
+		c.queueFarewell(farewell)
 	}
 }
 
@@ -226,7 +289,7 @@ func (j *awaitJob) run(*worker) {
 			c.close(failure)
 		}
 	}()
-	failure = c.ch.loop.cfg.contain(c.peer, func() { result = j.work(j.ctx) })
+	failure = c.ch.loop.log.contain(c.peer, func() { result = j.work(j.ctx) })
 }
 
 // awaiting reports whether the then callback of some Await has yet to return.

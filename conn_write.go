@@ -37,7 +37,42 @@ const (
 // Back-pressure works by pausing this connection's input. It does not slow any other producer,
 // which can go on writing until [WithOutputLimit] aborts the connection. Slow such a producer
 // with [Conn.Congested], [Conn.ThrottleBy] or [Conn.BlockingWriter].
+//
+// On a WebSocket, p must be whole messages, framed as by [Message.AppendFrame]. Anything else is
+// an error, and the WebSocket stays open. The same holds for every other way to write bytes.
 func (c *Conn) Write(p []byte) (int, error) {
+	if c.protocol != nil {
+		if err := c.form().checkRaw(p); err != nil {
+			return 0, opError("Write", err)
+		}
+	}
+	return c.writeWhole(p)
+}
+
+// WriteMessage sends m in c's own protocol, as a [Group] would, and otherwise acts like Write.
+// Text that is not UTF-8 is an error, and nothing is sent.
+func (c *Conn) WriteMessage(m Message) (err error) {
+	if err := m.check(); err != nil {
+		return opError("WriteMessage", err)
+	}
+	s := newScratch()
+	defer s.recycle()
+	var rest []byte
+	if s.buf, rest = c.form().encode(s.buf, m); len(rest) > largestJoined {
+		_, err = c.writeCopies(s.buf, rest)
+	} else {
+		s.buf = append(s.buf, rest...)
+		_, err = c.writeWhole(s.buf)
+	}
+	return err
+}
+
+// largestJoined is the largest payload that is copied behind its header, so that the
+// connection gets one piece. For a larger one, the copy costs more than a second piece.
+const largestJoined = 16 << 10
+
+// writeWhole is Write for bytes that need no check. It takes mu.
+func (c *Conn) writeWhole(p []byte) (int, error) {
 	c.mu.Lock()
 	atOnce := c.sendsAtOnce(len(p))
 	if !atOnce && c.scheduled && !c.blocked && c.writable() && int64(len(p)) <= c.room() && !c.mayHaveUnread() && c.out.topUp(p) {
@@ -64,13 +99,21 @@ func (c *Conn) sendsAtOnce(size int) bool {
 	return size >= smallestDirect || !c.ch.loop.inCallback.Load() && !c.batcher.waits()
 }
 
-func (c *Conn) write(p []byte, atOnce bool) error {
-	c.catchUp()
+// admit is the one way into the output: whatever adds to it, or ends it, calls admit first. That
+// takes in the unread messages of c's groups, and so keeps them in order with c's own output.
+func (c *Conn) admit() error {
+	if c.mayHaveUnread() {
+		c.takeMessages(false)
+	}
 	if !c.writable() {
 		return net.ErrClosed
 	}
-	if len(p) == 0 {
-		return nil
+	return nil
+}
+
+func (c *Conn) write(p []byte, atOnce bool) error {
+	if err := c.admit(); err != nil || len(p) == 0 {
+		return err
 	}
 	if c.makeWay(atOnce) {
 		n, err := c.sock().send(p)
@@ -84,7 +127,6 @@ func (c *Conn) write(p []byte, atOnce bool) error {
 		return c.cause()
 	}
 	c.outbox().write(p)
-	c.enqueued()
 	return nil
 }
 
@@ -110,7 +152,6 @@ func (c *Conn) enforceOutputLimit(written int) {
 	if c.stillHasAfterSending(func() bool { return c.out.exceeds(limit) }) {
 		c.abortWith(ErrOutputLimit)
 	}
-	c.recount()
 }
 
 // weight is what the watermarks are compared with.
@@ -134,14 +175,6 @@ func (c *Conn) outbox() *outbox {
 	return c.out
 }
 
-// enqueued is called after output is added to the outbox. It updates the counts, unless a visit
-// is about to do so.
-func (c *Conn) enqueued() {
-	if !c.scheduled || c.blocked || c.weight() > int64(c.cfg.highMark) {
-		c.recount()
-	}
-}
-
 // SendFile sends n bytes of the regular file f from offset, in order with Writes. It uses
 // sendfile(2). Under TLS, or where sendfile is refused, it reads and sends a chunk at a time.
 // It duplicates the descriptor, so f may be closed at once; f's own offset is not used. The
@@ -149,10 +182,12 @@ func (c *Conn) enqueued() {
 //
 // The bytes count towards congestion but not the output limit. If the file ends before n bytes,
 // the connection is aborted with io.ErrUnexpectedEOF. The loop waits while the disk is read, so
-// for slow storage use [Conn.BlockingWriter].
+// for slow storage use [Conn.BlockingWriter]. On a WebSocket, SendFile is an error.
 func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	info, err := f.Stat()
 	switch {
+	case c.protocol != nil:
+		err = errHasProtocol
 	case err != nil:
 	case !info.Mode().IsRegular():
 		err = errors.New("not a regular file")
@@ -164,87 +199,64 @@ func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	}
 	c.mu.Lock()
 	defer c.unlock()
-	c.catchUp()
-	if !c.writable() {
-		return net.ErrClosed
-	}
-	if n == 0 {
-		return nil
+	if err := c.admit(); err != nil || n == 0 {
+		return err
 	}
 	fd, err := dupOf(f)
 	if err != nil {
 		return opError("SendFile", err)
 	}
 	c.outbox().push(&segment{kind: segmentFile, file: &fileSpan{fd: fd, offset: offset, n: n}, left: func(bool) { closeFD(fd) }})
-	c.enqueued()
 	return nil
 }
 
 // Writev sends all of bufs, such as a header and a body, as one contiguous Write.
 func (c *Conn) Writev(bufs ...[]byte) (int, error) {
-	c.mu.Lock()
-	defer c.unlock()
-	size, sent, err := c.beginVector(bufs)
-	if err != nil || sent == size {
-		return sent, err
+	if err := c.form().checkRaw(bufs...); err != nil {
+		return 0, opError("Writev", err)
 	}
-	rest := size - sent
-	for _, whole := range bufs {
-		if p := skipSent(whole, &sent); len(p) > 0 {
-			c.outbox().write(p)
-		}
-	}
-	c.out.endWrite(rest)
-	c.enqueued()
-	return size, nil
+	return c.writeCopies(bufs...)
 }
 
 // WriteShared is like Writev, but keeps the slices instead of copying them, so they must never
 // be changed again. A slice that is queued for many connections is stored once, and counted
 // once in Stats.Memory. Small slices are copied where that costs less.
 func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
+	if err := c.form().checkRaw(bufs...); err != nil {
+		return 0, opError("WriteShared", err)
+	}
 	c.mu.Lock()
 	defer c.unlock()
-	size, sent, err := c.beginVector(bufs)
-	if err != nil || sent == size {
-		return sent, err
-	}
-	rest := size - sent
-	for _, whole := range bufs {
-		switch p := skipSent(whole, &sent); {
-		case len(p) == 0:
-		case len(whole) < smallestShared, !c.blocked && c.out.size()+int64(len(whole)) <= mostCopied:
-			c.outbox().write(p) // The copy is small, or will be gone at once.
-		default:
-			block := c.ch.loop.account.borrow(whole)
-			c.outbox().share(p, block)
-			c.out.pinShared()
-			block.release()
+	return c.writeVector(bufs, func(i, sent int) {
+		whole, rest := bufs[i], bufs[i][sent:]
+		if len(whole) < smallestShared || !c.blocked && c.out.size()+int64(len(whole)) <= mostCopied {
+			c.outbox().write(rest) // The copy is small, or will be gone at once.
+			return
 		}
-	}
-	c.out.endWrite(rest)
-	c.enqueued()
-	return size, nil
+		block := c.ch.loop.account.borrow(whole)
+		c.outbox().share(rest, block)
+		c.out.pinShared()
+		block.release()
+	})
 }
 
-// skipSent returns the part of p that has not been sent, and subtracts the sent part from
-// *sent.
-func skipSent(p []byte, sent *int) []byte {
-	n := min(*sent, len(p))
-	*sent -= n
-	return p[n:]
+// writeCopies is Writev for bytes that need no check. It takes mu.
+func (c *Conn) writeCopies(bufs ...[]byte) (int, error) {
+	c.mu.Lock()
+	defer c.unlock()
+	return c.writeVector(bufs, func(i, sent int) { c.outbox().write(bufs[i][sent:]) })
 }
 
-// beginVector is the start of a write of bufs. It returns their size, and how much
-// of that has gone straight to the kernel.
-func (c *Conn) beginVector(bufs [][]byte) (size, sent int, err error) {
-	c.catchUp()
-	if !c.writable() {
-		return 0, 0, net.ErrClosed
+// writeVector makes one write of bufs. It calls queue for each slice that has not gone straight to
+// the kernel, with its index and how much of it has.
+func (c *Conn) writeVector(bufs [][]byte, queue func(i, sent int)) (size int, err error) {
+	if err := c.admit(); err != nil {
+		return 0, err
 	}
 	for _, p := range bufs {
 		size += len(p)
 	}
+	sent := 0
 	if size > 0 && c.makeWay(c.sendsAtOnce(size)) {
 		vec, offered := make([][]byte, 0, maxVector), 0
 		for _, p := range bufs {
@@ -255,10 +267,20 @@ func (c *Conn) beginVector(bufs [][]byte) (size, sent int, err error) {
 		sent, err = c.sock().sendVector(vec)
 		c.completeSend(sent, offered, err)
 	}
-	if sent < size && !c.writable() {
-		return 0, 0, c.cause()
+	queued := size - sent
+	if queued == 0 {
+		return size, nil
+	} else if !c.writable() {
+		return 0, c.cause()
 	}
-	return size, sent, nil
+	for i, p := range bufs {
+		if sent < len(p) {
+			queue(i, sent)
+		}
+		sent = max(0, sent-len(p))
+	}
+	c.out.endWrite(queued)
+	return size, nil
 }
 
 const (
@@ -279,35 +301,27 @@ func (c *Conn) flushed() bool {
 
 // send gives the kernel as much output as it will take, up to the budget.
 func (c *Conn) send() {
-	c.sendSome()
-	c.recount()
-}
-
-// sendSome is send for a caller that will call recount.
-func (c *Conn) sendSome() {
 	for budget := sendBudget; budget > 0; {
 		box := c.prepareSend()
 		if box == nil {
 			break
 		}
-		n, offered, err := c.sock().sendFront(box)
+		n, offered, err := c.transport.send(c.sock(), box)
 		box.consume(n)
 		c.completeSend(n, offered, err)
 		budget -= max(n, callCost)
 	}
 }
 
-// sendWhile sends past the budget, until tooMuch is false or the kernel refuses. The caller
-// must call recount.
+// sendWhile sends past the budget, until tooMuch is false or the kernel refuses.
 func (c *Conn) sendWhile(tooMuch func() bool) {
 	for round := 0; round < mostRounds && c.hasOutput() && tooMuch(); round++ {
-		c.sendSome()
+		c.send()
 	}
 }
 
 // stillHasAfterSending tries to send, and reports whether tooMuch is still true. It is called
 // before a connection is aborted for its output, since a socket that was full may have emptied.
-// The caller must call recount.
 func (c *Conn) stillHasAfterSending(tooMuch func() bool) bool {
 	if tooMuch() {
 		c.blocked = false

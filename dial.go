@@ -39,7 +39,7 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 	if l.alarm != nil {
 		return nil, errOnlyPipes
 	}
-	return l.newConn(cfg, textAddr{network, ""}, textAddr{network, address}, func(c *Conn) {
+	return l.newConn(cfg, new(net.Addr(textAddr{network, ""})), textAddr{network, address}, func(c *Conn) {
 		if to, ok := literalAddress(network, address); ok && cfg.dialer == nil {
 			// If this fails at once, package net tries again below, so that the error is
 			// package net's own.
@@ -51,7 +51,7 @@ func (l *Loop) dial(network, address string, cfg *socketConfig) (*Conn, error) {
 		ctx := c.workContext()
 		l.spawn(func() {
 			var err error
-			if panicked := l.cfg.contain(c.peer, func() { err = c.dial(ctx, network, address, cfg) }); panicked != nil {
+			if panicked := l.log.contain(c.peer, func() { err = c.dial(ctx, network, address, cfg) }); panicked != nil {
 				err = panicked
 			}
 			if err != nil {
@@ -102,7 +102,7 @@ func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketCon
 	}
 	s.resetOnClose(false)
 	c.exposed = cfg.dialer != nil
-	c.local, c.remote = nc.LocalAddr(), nc.RemoteAddr()
+	c.local, c.remote = new(nc.LocalAddr()), nc.RemoteAddr()
 	c.useSocket(s, false)
 	return nil
 }

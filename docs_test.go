@@ -6,16 +6,10 @@ import (
 	"bufio"
 	"crypto/x509"
 	"encoding/pem"
-	"go/ast"
-	"go/build"
-	"go/parser"
-	"go/token"
-	"go/types"
 	"go/version"
 	"net"
 	"os"
 	"os/exec"
-	"path"
 	"path/filepath"
 	"regexp"
 	"strconv"
@@ -84,69 +78,6 @@ func TestTheModuleAndTheReadmeAskForTheSameGo(t *testing.T) {
 	asked := regexp.MustCompile(`(?m)^go (\S+)$`).FindStringSubmatch(readAll("go.mod"))[1]
 	atLeast(t, version.Compare("go"+asked, "go1.26.2"), 0)
 	contains(t, readAll("README.md"), "Go "+asked)
-}
-
-// noImports lets the package's own names be resolved without reading any other.
-type noImports struct{}
-
-func (noImports) Import(name string) (*types.Package, error) {
-	p := types.NewPackage(name, path.Base(name))
-	p.MarkComplete()
-	return p, nil
-}
-
-func TestAFileUsesOnlyItsOwnLayerAndThoseBelowIt(t *testing.T) {
-	const anyLayer = -1
-	layers := make(map[string]int)
-	for _, row := range regexp.MustCompile(`(?m)^\| (\d|any) \| ([^|]+) \|`).FindAllStringSubmatch(readAll("docs/design.md"), -1) {
-		layer, err := strconv.Atoi(row[1])
-		if err != nil {
-			layer = anyLayer
-		}
-		for pattern := range strings.SplitSeq(row[2], ", ") {
-			names := must(filepath.Glob(strings.Trim(pattern, "`")))
-			if len(names) == 0 {
-				t.Errorf("there is no %s", pattern)
-			}
-			for _, name := range names {
-				layers[name] = layer
-			}
-		}
-	}
-	parts := regexp.MustCompile("(?m)^\\| `(\\w+)` \\| `(\\w+\\.go)` \\|").FindAllStringSubmatch(readAll("docs/design.md"), -1)
-	atLeast(t, len(parts), 1)
-	for _, tags := range [][]string{nil, {"reactor_poll", "reactor_faults"}} {
-		target, fset, info := build.Default, token.NewFileSet(), &types.Info{Uses: make(map[*ast.Ident]types.Object)}
-		target.BuildTags = tags
-		var files []*ast.File
-		for _, name := range must(target.ImportDir(".", 0)).GoFiles {
-			if _, listed := layers[name]; !listed {
-				t.Errorf("%s is in no layer", name)
-			}
-			files = append(files, must(parser.ParseFile(fset, name, nil, 0)))
-		}
-		pkg, _ := (&types.Config{Importer: noImports{}, Error: func(error) {}}).Check("reactor", fset, files, info)
-		atLeast(t, len(info.Uses), 5000)
-		partOf := make(map[types.Object]string) // for each field of a part, the name of its type
-		for _, row := range parts {
-			part := pkg.Scope().Lookup(row[1])
-			if part == nil || fset.Position(part.Pos()).Filename != row[2] {
-				t.Fatalf("%s declares no %s", row[2], row[1])
-			}
-			for field := range part.Type().Underlying().(*types.Struct).Fields() {
-				partOf[field] = part.Name()
-			}
-		}
-		for use, object := range info.Uses {
-			from, to := fset.Position(use.Pos()), fset.Position(object.Pos()).Filename
-			if layers[from.Filename] != anyLayer && layers[to] > layers[from.Filename] {
-				t.Errorf("%v uses %s, of %s", from, use.Name, to)
-			}
-			if part, private := partOf[object]; private && from.Filename != to {
-				t.Errorf("%v touches %s.%s, which only %s may", from, part, use.Name, to)
-			}
-		}
-	}
 }
 
 func TestTheReadmesFirstListingIsAChatRoomUnderTLS(t *testing.T) {

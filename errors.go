@@ -35,6 +35,9 @@ var (
 
 	// ErrCloseTimeout ends a close that made no progress for [WithCloseTimeout].
 	ErrCloseTimeout = timeoutError("close")
+
+	// ErrHeartbeat ends a connection whose peer did not answer a ping; see [WithHeartbeat].
+	ErrHeartbeat = timeoutError("heartbeat")
 )
 
 // A PanicError ends a connection whose callback or work has panicked. OnClose gets
@@ -54,9 +57,10 @@ func isPanic(err error) bool {
 }
 
 var (
-	errOnLoop = errors.New("reactor: a call that waits was made on a loop")
-	errInWork = errors.New("reactor: Go work cannot wait for its own connection")
-	errNoFunc = errors.New("reactor: nil function")
+	errOnLoop  = errors.New("reactor: a call that waits was made on a loop")
+	errInWork  = errors.New("reactor: Go work cannot wait for its own connection")
+	errNoFunc  = errors.New("reactor: nil function")
+	errNoSetup = errors.New("nil setup function")
 
 	errBadDescriptor = errors.New("not a descriptor")
 	errBadEvents     = errors.New("unknown bits in Events")

@@ -49,9 +49,11 @@ type member struct {
 	// Fixed.
 	ch     *Channel // whose owner is a recipient
 	feed   *feed
-	joined uint64   // the group's count of joins, just after this member joined
 	latest *[]place // for AddLatest, its messages in the outbox, which the Conn's mu guards; or nil
 	slot   int32    // a small number that no other member of the group has now
+	form   form
+
+	left bool // Guarded by the Group's mu.
 
 	// Guarded by the feedSet's mu.
 	index    int32  // in feed.members
@@ -151,7 +153,7 @@ func (f *feed) append(m *message) appended {
 	// This number of assists has two properties. Publishers serve every member before they have
 	// written another two thirds of the backlog, so the backlog shrinks. And no publisher does
 	// much more than twice the sending that its own message causes.
-	weight := m.weight()
+	weight := m.weight
 	if backlog := f.backlog.Add(weight); backlog-weight > assistBacklog {
 		done.assists = 1 + int(2*int64(done.members)*weight/backlog)
 	}
@@ -212,7 +214,7 @@ func (s span) advance() {
 // trim drops the messages that every member has read. It needs the feedSet's mu.
 func (f *feed) trim() {
 	for f.head != f.tail && f.head.readers == 0 {
-		f.backlog.Add(-f.head.message.weight())
+		f.backlog.Add(-f.head.message.weight)
 		f.head.message.release(&f.loop.account)
 		if f.head = f.head.next; f.head.reached != nil {
 			close(f.head.reached)

@@ -8,97 +8,84 @@ import (
 // This file defines what a feed holds: a Group's messages, the pages that store their bytes,
 // and their audiences.
 
-// A form selects one of the two encodings that a message can have. For a WebSocket, the variant
-// is the compressed frame.
-type form uint8
-
-const (
-	plainForm form = iota
-	variantForm
-	forms
-)
-
 // A message is one Write to a Group. It never changes.
 type message struct {
-	bytes  [forms][]byte // nil for a variant that it lacks
-	blocks [forms]*sharedBlock
-	to     *audience // nil if it is for every member
+	encoding          // the first of a list
+	to       audience // nil if it is for every member
+	weight   int64    // what it adds to a backlog; even a tiny message takes memory and time
+}
+
+// An encoding is a message in one form.
+type encoding struct {
+	form  form
+	bytes []byte
+	block *sharedBlock
+	next  *encoding
 }
 
 // entrySize is about the memory that a message takes in a feed, apart from its bytes.
 const entrySize = 128
 
-// newMessage returns a message whose memory is charged to a's budget. It needs the Group's mu.
-func newMessage(contents *[forms]content, to *audience, a *account) *message {
-	m := &message{to: to}
-	for form, c := range contents {
-		if c.page != nil {
-			m.bytes[form], m.blocks[form] = c.bytes, c.page.blockFor(a)
+// newMessage returns a message whose memory is charged to a's budget, or nil if it is empty in
+// every form. It needs the Group's mu.
+func newMessage(contents *[forms]content, to audience, a *account) (m *message) {
+	for f := range forms {
+		c := &contents[f]
+		if c.page == nil {
+			continue
 		}
+		if e := (encoding{form: f, bytes: c.bytes, block: c.page.blockFor(a)}); m == nil {
+			m = &message{encoding: e, to: to, weight: max(64, to.memory())}
+		} else {
+			e.next = m.next
+			m.next = new(e)
+		}
+		m.weight = max(m.weight, int64(len(c.bytes)))
 	}
 	return m
 }
 
 // paidBy reports whether the message is charged to a's budget, and so can be used on a's loop
 // too. A Group's members may belong to several Reactors, each of which counts its own memory.
-func (m *message) paidBy(a *account) bool { return m.blocks[plainForm].payer.budget == a.budget }
+func (m *message) paidBy(a *account) bool { return m.block.payer.budget == a.budget }
 
-// in returns the message in that form, or else in the plain one.
-func (m *message) in(f form) ([]byte, *sharedBlock) {
-	if m.blocks[f] == nil {
-		f = plainForm
+// encodingFor returns what a member is to be sent, or nil.
+func (m *message) encodingFor(member *member) *encoding {
+	if m.to != nil && !m.to.has(member) {
+		return nil
 	}
-	return m.bytes[f], m.blocks[f]
+	e := &m.encoding
+	for e != nil && e.form != member.form {
+		e = e.next
+	}
+	return e
 }
-
-// weight is what the message adds to a backlog. Even a tiny one takes memory and time.
-func (m *message) weight() int64 { return max(int64(len(m.bytes[plainForm])), 64, m.to.memory()) }
 
 // retain counts the message as held by one of a's feeds, until release.
 func (m *message) retain(a *account) {
 	a.chargeLog(entrySize + m.to.memory())
-	for _, block := range m.blocks {
-		if block != nil {
-			block.enterLog()
-		}
+	for e := &m.encoding; e != nil; e = e.next {
+		e.block.enterLog()
 	}
 }
 
 func (m *message) release(a *account) {
-	for _, block := range m.blocks {
-		if block != nil {
-			block.leaveLog()
-		}
+	for e := &m.encoding; e != nil; e = e.next {
+		e.block.leaveLog()
 	}
 	a.chargeLog(-entrySize - m.to.memory())
 }
 
 // An audience is the members that a message of WriteIf is for.
-type audience struct {
-	askedAt uint64   // the group's count of joins when want was called for its members
-	slots   []uint64 // a bit for each member's slot, set if the member gets the message
-	size    int
-	held    map[*member]*place // for members that joined later, for which want is called after the append
+type audience []uint64 // a bit for each member's slot, set if the member gets the message
+
+func (a audience) has(m *member) bool {
+	return int(m.slot/64) < len(a) && a[m.slot/64]&(1<<(m.slot%64)) != 0
 }
 
-func newAudience(slots int, joins uint64) *audience {
-	return &audience{askedAt: joins, slots: make([]uint64, slots/64+1)}
-}
+func (a audience) flip(m *member) { a[m.slot/64] ^= 1 << (m.slot % 64) }
 
-func (a *audience) add(m *member) {
-	a.slots[m.slot/64] |= 1 << (m.slot % 64)
-	a.size++
-}
-
-// has reports whether m gets the message. m must have joined before want was called.
-func (a *audience) has(m *member) bool { return a.slots[m.slot/64]&(1<<(m.slot%64)) != 0 }
-
-func (a *audience) memory() int64 {
-	if a == nil {
-		return 0
-	}
-	return int64(8 * len(a.slots))
-}
+func (a audience) memory() int64 { return int64(8 * len(a)) }
 
 // A page holds the bytes of one message, or of many end to end, so that one segment of an
 // outbox can refer to a whole burst.
@@ -143,13 +130,51 @@ const (
 	fewestPaged  = 4 // For fewer recipients, making pages costs more than it saves.
 )
 
-// newContent copies a large message now, so that the Group's lock is not held for that.
-func newContent(p []byte) content {
-	c := content{bytes: p}
-	if len(p) > largestPaged {
-		c.storeAlone()
+// A draft is a message on its way into the log, in each of the forms that have been prepared.
+type draft struct {
+	message  Message
+	raw      bool // The message's Data is to be sent as it is, in every form.
+	prepared formSet
+	contents [forms]content
+	scratch  *scratch // nil until it is needed
+}
+
+// prepare encodes the message in the forms that it lacks, or returns the error of a form that
+// refuses it. It also copies a large message, so that the Group's lock is not held for that.
+func (d *draft) prepare(wanted formSet) error {
+	var large content
+	for f := range forms {
+		if !wanted.has(f) || d.prepared.has(f) {
+			continue
+		}
+		c := &d.contents[f]
+		if c.bytes = d.message.Data; d.raw {
+			if err := f.checkRaw(c.bytes); err != nil {
+				return err
+			}
+		} else if f != rawForm {
+			c.bytes = d.encode(f)
+		}
+		if len(c.bytes) > largestPaged {
+			if !bytes.Equal(c.bytes, large.bytes) {
+				large = content{bytes: c.bytes}
+				large.storeAlone()
+			}
+			*c = large
+		}
 	}
-	return c
+	d.prepared |= wanted
+	return nil
+}
+
+func (d *draft) encode(f form) []byte {
+	if d.scratch == nil {
+		d.scratch = newScratch()
+	}
+	before := len(d.scratch.buf)
+	start, rest := f.encode(d.scratch.buf, d.message)
+	d.scratch.buf = append(start, rest...)
+	return d.scratch.buf[before:]
 }
 
 func (c *content) storeAlone() {
@@ -157,7 +182,8 @@ func (c *content) storeAlone() {
 	c.page = newPage(c.bytes[:len(c.bytes):len(c.bytes)], blockOfOneMessage)
 }
 
-// A pager fills one page after another. The Group's mu guards it.
+// A pager fills one page after another with one form of a group's messages, so that a member's
+// backlog is a few long runs of bytes. The Group's mu guards it.
 type pager struct {
 	current weak.Pointer[page] // The pointer is weak, so that an idle group keeps no memory.
 }

@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"bytes"
 	"context"
 	"iter"
 	"slices"
@@ -29,17 +28,18 @@ import (
 // so that they are still read while they are congested.
 type Group struct {
 	// Written under mu, and read without it.
-	size         atomic.Int32
-	wantsVariant atomic.Int32 // how many members prefer a message's variant
+	size    atomic.Int32
+	present atomic.Uint32 // a formSet of the forms that members have
 
 	// mu is held while a message is appended to the feeds, so every feed has the same order.
 	// Its holder takes no other lock except a feedSet's.
-	mu        sync.Mutex
-	feeds     []*feed // one for each loop that has members
-	pages     [forms]pager
-	snapshot  []*member // a list of the members that is never changed, or nil
-	joins     uint64
-	freeSlots []int32
+	mu         sync.Mutex
+	feeds      []*feed // one for each loop that has members
+	pages      [forms]pager
+	snapshot   []*member    // a list of the members that is never changed, or nil
+	census     [forms]int32 // how many members have each form
+	departures uint64
+	freeSlots  []int32
 }
 
 // Add makes c a member, in constant time. It does nothing if c is one already, or has closed.
@@ -78,27 +78,50 @@ func (g *Group) Members() iter.Seq[*Conn] {
 	}
 }
 
-// Write appends a copy of p to the group's log, and returns len(p) and nil. Its cost does
-// not grow with the number of members. Each loop then sends to its own members, and
-// the messages that wait for one member leave together. Groups take turns on a loop.
+// Write appends a copy of p to the group's log. Its cost does not grow with the number of
+// members. Each loop then sends to its own members, and the messages that wait for one member
+// leave together. Groups take turns on a loop. If a member would refuse p, as a WebSocket refuses
+// all but whole frames, Write returns an error and sends to nobody.
 //
 // Write never waits for a peer. But if a loop is more than 1 MiB behind, or the log does not
 // fit in the memory limit, Write does part of that loop's sending itself. In a large group that
 // takes a long time. To avoid it, stop publishing while [Group.Behind] is true.
-func (g *Group) Write(p []byte) (int, error) {
-	g.publish(p, nil, nil)
-	return len(p), nil
-}
+func (g *Group) Write(p []byte) (int, error) { return g.writeRaw("Write", p, nil) }
 
 // WriteIf is Write for the members for which want returns true, such as all but the sender, or
-// the members that are not Congested. want runs on the caller's goroutine, once for each
-// member, before WriteIf returns, with no lock held. A nil want is an error.
+// the members that are not Congested. want runs on the caller's goroutine, with no lock
+// held, once for each connection that was a member when WriteIf began. A nil want is an error.
 func (g *Group) WriteIf(p []byte, want func(*Conn) bool) (int, error) {
 	if want == nil {
 		return 0, errNoFunc
 	}
-	g.publish(p, nil, want)
+	return g.writeRaw("WriteIf", p, want)
+}
+
+func (g *Group) writeRaw(op string, p []byte, want func(*Conn) bool) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	if err := g.publish(&draft{message: Message{Data: p}, raw: true}, want); err != nil {
+		return 0, opError(op, err)
+	}
 	return len(p), nil
+}
+
+// WriteMessage is [Group.Write] for a message that each member gets in its own protocol, as from
+// [Conn.WriteMessage]. It encodes and compresses m once, on the caller's goroutine, however many
+// members there are. Text that is not UTF-8 is an error.
+func (g *Group) WriteMessage(m Message) error {
+	return opError("WriteMessage", g.publish(&draft{message: m}, nil))
+}
+
+// WriteMessageIf is [Group.WriteMessage] for the members for which want returns true, as
+// with [Group.WriteIf].
+func (g *Group) WriteMessageIf(m Message, want func(*Conn) bool) error {
+	if want == nil {
+		return errNoFunc
+	}
+	return opError("WriteMessageIf", g.publish(&draft{message: m}, want))
 }
 
 // Behind reports whether any loop has over 256 KiB of the group's messages that it has not yet
@@ -147,92 +170,92 @@ func (g *Group) Wait(ctx context.Context) error {
 	return nil
 }
 
-// publish is Write, or WriteIf if want is not nil. Members that prefer a variant of the
-// message get what variant returns instead of p. variant may be nil, or return nil. It is
-// called at most once, with no lock held.
-func (g *Group) publish(p []byte, variant func() []byte, want func(*Conn) bool) {
-	if len(p) == 0 || g.Len() == 0 {
-		return
+// publish appends a message to every feed. If want is not nil, it chooses the recipients.
+func (g *Group) publish(d *draft, want func(*Conn) bool) error {
+	if err := d.message.check(); err != nil {
+		return err
 	}
-	var to *audience
+	defer func() { d.scratch.recycle() }()
+	var chosen choice
 	if want != nil {
-		to = g.ask(want)
+		chosen = g.ask(want)
 	}
-	var contents [forms]content
-	contents[plainForm] = newContent(p)
-	if variant != nil && g.wantsVariant.Load() > 0 {
-		contents[variantForm] = newContent(variant())
+	wanted := func() formSet {
+		if want != nil {
+			return chosen.forms
+		}
+		return formSet(g.present.Load())
 	}
-
-	g.mu.Lock()
-	recipients := g.Len()
-	if to != nil {
-		g.holdPlaces(to)
-		recipients = to.size
+	for { // A member with a new form may join while the message is being encoded.
+		if err := d.prepare(wanted()); err != nil {
+			return err
+		}
+		if g.mu.Lock(); wanted()&^d.prepared == 0 {
+			break
+		}
+		g.mu.Unlock()
 	}
-	for form := range contents {
-		g.pages[form].store(&contents[form], recipients)
+	recipients := &g.census
+	if want != nil {
+		recipients = &chosen.census
+		chosen.dropThoseWhoLeft(g)
+	}
+	for f := range forms {
+		g.pages[f].store(&d.contents[f], int(recipients[f]))
 	}
 	var m *message
 	written := make([]appended, 0, 8)
 	for _, f := range g.feeds {
 		if m == nil || !m.paidBy(&f.loop.account) {
-			m = newMessage(&contents, to, &f.loop.account)
+			m = newMessage(&d.contents, chosen.audience, &f.loop.account)
 		}
-		written = append(written, f.append(m))
+		if m != nil {
+			written = append(written, f.append(m))
+		}
 	}
 	g.mu.Unlock()
 
 	for _, w := range written {
 		w.wakeLoop()
 	}
-	if to != nil {
-		askNewcomers(to.held, p, want)
-	}
 	for _, w := range written {
 		w.assistLoop()
 	}
+	return nil
 }
 
-// ask returns the members that want a message.
-func (g *Group) ask(want func(*Conn) bool) *audience {
+// A choice is the members that want a message.
+type choice struct {
+	audience
+	forms      formSet
+	census     [forms]int32
+	asked      []*member
+	departures uint64 // the group's count, when they were asked
+}
+
+func (g *Group) ask(want func(*Conn) bool) choice {
 	g.mu.Lock()
-	members, to := g.members(), newAudience(g.Len()+len(g.freeSlots), g.joins)
+	chosen := choice{audience: make(audience, (g.Len()+len(g.freeSlots))/64+1), asked: g.members(), departures: g.departures}
 	g.mu.Unlock()
-	for _, m := range members {
+	for _, m := range chosen.asked {
 		if want(connOf(m)) {
-			to.add(m)
+			chosen.flip(m)
+			chosen.forms |= 1 << m.form
+			chosen.census[m.form]++
 		}
 	}
-	return to
+	return chosen
 }
 
-// holdPlaces reserves a place for the message for each member that joined while want was
-// running. Such a member may already have an earlier message, so skipping this one would leave
-// a gap. It needs mu.
-func (g *Group) holdPlaces(to *audience) {
-	if g.joins == to.askedAt {
+// dropThoseWhoLeft keeps a newcomer that has taken a chosen member's slot from getting its
+// message. It needs the Group's mu.
+func (chosen *choice) dropThoseWhoLeft(g *Group) {
+	if g.departures == chosen.departures {
 		return
 	}
-	to.held = make(map[*member]*place)
-	for _, m := range g.members() {
-		if m.joined > to.askedAt {
-			to.held[m] = new(place)
-		}
-	}
-}
-
-// askNewcomers calls want for each member that holdPlaces found, and fills or cancels its
-// place.
-func askNewcomers(held map[*member]*place, p []byte, want func(*Conn) bool) {
-	defer func() { // If want panics, the places must not hold up their outboxes for ever.
-		for m, place := range held {
-			connOf(m).fillHeld(place, nil)
-		}
-	}()
-	for m, place := range held {
-		if c := connOf(m); want(c) {
-			c.fillHeld(place, bytes.Clone(p))
+	for _, m := range chosen.asked {
+		if m.left && chosen.has(m) {
+			chosen.flip(m)
 		}
 	}
 }
@@ -261,8 +284,6 @@ func (g *Group) enrol(m *member) {
 	if last := len(g.freeSlots) - 1; last >= 0 {
 		m.slot, g.freeSlots = g.freeSlots[last], g.freeSlots[:last]
 	}
-	g.joins++
-	m.joined = g.joins
 	g.feeds[i].add(m)
 	g.count(m, +1)
 }
@@ -274,7 +295,8 @@ func (g *Group) dismiss(m *member) {
 	if m.feed.remove(m); len(m.feed.members) == 0 {
 		g.feeds = slices.DeleteFunc(g.feeds, func(f *feed) bool { return f == m.feed })
 	}
-	g.freeSlots = append(g.freeSlots, m.slot)
+	g.freeSlots, m.left = append(g.freeSlots, m.slot), true
+	g.departures++
 	if g.count(m, -1); g.Len() == 0 {
 		g.freeSlots = nil
 	}
@@ -282,8 +304,10 @@ func (g *Group) dismiss(m *member) {
 
 func (g *Group) count(m *member, delta int32) {
 	g.size.Add(delta)
-	if connOf(m).cfg.form == variantForm {
-		g.wantsVariant.Add(delta)
+	if g.census[m.form] += delta; g.census[m.form] == 0 {
+		g.present.And(^(1 << m.form))
+	} else {
+		g.present.Or(1 << m.form)
 	}
 	g.snapshot = nil
 }

@@ -86,27 +86,27 @@ func TestThePublisherOnlyQueuesAndEachLoopSendsForItself(t *testing.T) {
 	sameBytes(t, p0.read(100*KiB), noise(100*KiB))
 }
 
-func TestWantMayUseTheGroupAndANewcomerSeesNoGap(t *testing.T) {
+func TestWriteIfIsForThoseWhoWereMembersWhenItBegan(t *testing.T) {
 	s := serve(t, reactor.Handler{})
 	var g reactor.Group
-	p0, c0 := s.connect()
-	p1, c1 := s.connect()
-	p2, c2 := s.connect()
+	stays, c0 := s.connect()
+	leaves, c1 := s.connect()
+	joins, c2 := s.connect()
 	g.Add(c0)
+	g.Add(c1)
 	g.WriteIf([]byte("2"), func(c *reactor.Conn) bool {
-		switch c {
-		case c0:
-			g.Add(c1)
-			g.Add(c2)
+		if c == c0 {
+			g.Remove(c1)
+			g.Add(c2) // It takes the other's slot.
 			g.Write([]byte("1"))
-		case c1:
-			g.Write([]byte("3"))
 		}
-		return c != c2
+		return true
 	})
-	p0.expect("123")
-	p1.expect("123")
-	p2.expect("13")
+	g.Add(c1)
+	g.Write([]byte("3"))
+	stays.expect("123")
+	leaves.expect("3")
+	joins.expect("13")
 }
 
 func TestAMemberThatLagsIsAbortedAlone(t *testing.T) {

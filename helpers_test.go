@@ -268,7 +268,7 @@ func (f callOnWrite) Write(p []byte) (int, error) { f(); return len(p), nil }
 func newReactor(t *testing.T, opts ...reactor.Option) *reactor.Reactor {
 	t.Helper()
 	guard(t)
-	r, err := reactor.New(append([]reactor.Option{reactor.WithLoops(1)}, opts...)...)
+	r, err := reactor.New(append([]reactor.Option{reactor.WithLoops(1), reactor.WithLogger(slog.New(slog.NewTextHandler(t.Output(), nil)))}, opts...)...)
 	ok(t, err)
 	t.Cleanup(func() {
 		r.Close()

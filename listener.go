@@ -71,9 +71,9 @@ func (ln *listener) setup(*Conn) Handler {
 		OnOpen: func(c *Conn) error { return c.detach(ln.enqueue) },
 		OnClose: func(c *Conn, err error) {
 			if l := c.Loop(); errors.Is(err, syscall.EMFILE) {
-				l.lostClients.error(l.cfg, "reactor: no descriptor to hand a connection to Accept", c.RemoteAddr(), err)
+				l.log.limited("reactor: no descriptor to hand a connection to Accept", c.RemoteAddr().String(), err)
 			} else if err != nil {
-				l.cfg.log().Debug("reactor: a connection failed to open", "addr", c.RemoteAddr().String(), "err", err)
+				l.log.slog().Debug("reactor: a connection failed to open", "addr", c.RemoteAddr().String(), "err", err)
 			}
 		},
 	}

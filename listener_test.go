@@ -217,7 +217,7 @@ func TestAListenerThatNobodyAcceptsFromLeavesNewcomersInTheBacklog(t *testing.T)
 	ln := publicListener(t, r)
 	for i := range clients {
 		dial(t, ln.Addr()).send(fmt.Sprintf("%03d", i))
-		eventually(t, "it waits for Accept", func() bool { return r.Stats().ClosedClean >= int64(min(i+1, reactor.MaxReady)) })
+		eventually(t, "it waits for Accept", func() bool { s := r.Stats(); return s.Accepted >= int64(min(i+1, reactor.MaxReady)) && s.Conns == 0 })
 		onLoop(t, r.NextLoop(), func() {})
 	}
 	fallsAsleep(t, r.BaseLoop())
@@ -238,7 +238,7 @@ func TestEveryWayToEndAListenerEndsAcceptAndClosesWhatItHasNotReturned(t *testin
 			eachPublicPort(t, nil, func(t *testing.T, r *reactor.Reactor, ln net.Listener, connect func() peer) {
 				served, ours := connect(), accept(t, ln)
 				queued, opening := connect(), dial(t, ln.Addr())
-				eventually(t, "both are in", func() bool { s := r.Stats(); return s.ClosedClean == 2 && s.Accepted == 3 })
+				eventually(t, "both are in", func() bool { s := r.Stats(); return s.Conns == 1 && s.Accepted == 3 })
 				ok(t, end(r, ln))
 				wantErr(t, errOf(ln.Accept()), net.ErrClosed)
 				wantErr(t, ln.Close(), net.ErrClosed)

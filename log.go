@@ -5,38 +5,68 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime/debug"
+	"sync"
 	"time"
 )
 
-func (cfg *loopConfig) log() *slog.Logger { return cmp.Or(cfg.logger, slog.Default()) }
+// A logger is the log of one Reactor, or of one Loop from NewLoop. Its methods call the user's
+// code, so their callers hold no lock.
+type logger struct {
+	// Fixed.
+	timeSource
+	chosen *slog.Logger // nil for the default
+
+	mu    sync.Mutex
+	lines map[string]logLine // by message
+}
+
+// A logLine is the history of a message that could come too often.
+type logLine struct {
+	next    int64 // when it may be logged again
+	skipped int
+}
+
+func (lg *logger) slog() *slog.Logger { return cmp.Or(lg.chosen, slog.Default()) }
+
+// due reports whether msg may be logged now, and then keeps it from being logged for d.
+func (lg *logger) due(msg string, d time.Duration) (skipped int, due bool) {
+	now := lg.clock()
+	lg.mu.Lock()
+	defer lg.mu.Unlock()
+	line := lg.lines[msg]
+	if now < line.next {
+		lg.lines[msg] = logLine{line.next, line.skipped + 1}
+		return 0, false
+	}
+	lg.lines[msg] = logLine{next: after(now, d)}
+	return line.skipped, true
+}
+
+// limited logs an error that a peer can cause repeatedly. It writes at most one line every few
+// seconds, and counts the errors that it skips.
+func (lg *logger) limited(msg, addr string, err error) {
+	if skipped, due := lg.due(msg, 5*time.Second); due {
+		lg.slog().Error(msg, "addr", addr, "err", err, "skipped", skipped)
+	}
+}
+
+// once logs a warning about a setting, the first time that the setting matters.
+func (lg *logger) once(msg string, args ...any) {
+	if _, due := lg.due(msg, never); due {
+		lg.slog().Warn(msg, args...)
+	}
+}
 
 // contain runs a user's function. If it panics, contain logs that with the stack
 // and the peer, and returns a *PanicError.
-func (cfg *loopConfig) contain(peer func() any, f func()) (err error) {
+func (lg *logger) contain(peer func() any, f func()) (err error) {
 	defer func() {
 		if v := recover(); v != nil {
 			stack := debug.Stack()
-			cfg.log().Error("reactor: panic", "peer", fmt.Sprint(peer()), "panic", v, "stack", string(stack))
+			lg.slog().Error("reactor: panic", "peer", fmt.Sprint(peer()), "panic", v, "stack", string(stack))
 			err = &PanicError{Value: v, Stack: stack}
 		}
 	}()
 	f()
 	return nil
-}
-
-// A quietLog logs an error that a peer can cause repeatedly. It writes at most one line every
-// few seconds, and counts the errors that it skips.
-type quietLog struct {
-	next    int64
-	skipped int
-}
-
-func (q *quietLog) error(cfg *loopConfig, msg string, addr fmt.Stringer, err error) {
-	now := cfg.clock()
-	if now < q.next {
-		q.skipped++
-		return
-	}
-	cfg.log().Error(msg, "addr", addr.String(), "err", err, "skipped", q.skipped)
-	q.next, q.skipped = after(now, 5*time.Second), 0
 }

@@ -24,6 +24,7 @@ type Loop struct {
 	timeSource
 	alarm        alarm // nil without WithSynctest
 	cfg          *loopConfig
+	log          *logger
 	name         string // in logs and profiles
 	workerLabels context.Context
 	poller       *poller         // closed, under mu, when state becomes loopEnded
@@ -41,6 +42,7 @@ type Loop struct {
 	configs    configCache
 	workers    workers
 	feeds      feedSet
+	inflating  lane
 
 	// The holder of mu takes no lock but the poller's, and calls no user's function.
 	mu          sync.Mutex
@@ -61,15 +63,13 @@ type Loop struct {
 	draining    bool
 
 	// Loop only.
-	now         int64 // when the last piece of work ended
-	slept       bool  // The loop slept before this turn.
-	yielder     yielder
-	spinner     spinner
-	area        readArea
-	pipe        pipe
-	stalls      *stallWatch // or nil
-	badHeaders  quietLog
-	lostClients quietLog
+	now     int64 // when the last piece of work ended
+	slept   bool  // The loop slept before this turn.
+	yielder yielder
+	spinner spinner
+	area    readArea
+	pipe    pipe
+	stalls  *stallWatch // or nil
 
 	// Loop only, for finding a connection that spins.
 	callbacks, checkedWork, emptyVisits int64
@@ -103,6 +103,7 @@ func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err er
 	l = &Loop{
 		timeSource:   cfg.timeSource,
 		cfg:          cfg,
+		log:          &cfg.log,
 		name:         name,
 		workerLabels: labelsFor(name, "worker"),
 		claimed:      !cfg.alone,

@@ -25,7 +25,7 @@ type loopConfig struct {
 	stallWarning  time.Duration
 	memoryLimit   int64
 	lockOSThread  bool
-	logger        *slog.Logger
+	log           logger
 }
 
 func newLoopConfig(alone bool, opts []Option) (*loopConfig, error) {
@@ -45,6 +45,7 @@ func newLoopConfig(alone bool, opts []Option) (*loopConfig, error) {
 			return nil, opError(opt.name, err)
 		}
 	}
+	cfg.log.timeSource, cfg.log.lines = cfg.timeSource, make(map[string]logLine)
 	return cfg, nil
 }
 
@@ -125,7 +126,7 @@ func WithLockOSThread() Option {
 // WithLogger sets the logger for panics in callbacks, and for errors that no caller can
 // receive, such as a failed accept. The default is slog.Default().
 func WithLogger(l *slog.Logger) Option {
-	return Option{"WithLogger", func(cfg *loopConfig) error { return setPointer(&cfg.logger, l) }}
+	return Option{"WithLogger", func(cfg *loopConfig) error { return setPointer(&cfg.log.chosen, l) }}
 }
 
 func setAtLeast[T int | int64 | time.Duration](field *T, v, least T) error {

@@ -115,6 +115,26 @@ func (o *outbox) topUp(p []byte) bool {
 	return true
 }
 
+// writeAhead is write, but puts p before the first reserved place, if there is one. It returns how
+// many bytes are ahead of p.
+func (o *outbox) writeAhead(p []byte) (ahead int64) {
+	place := o.head
+	for ; place != nil && !place.reserved(); place = place.next {
+		ahead += int64(len(place.bytes()))
+	}
+	if place == nil {
+		o.write(p)
+		return ahead
+	}
+	tail := o.tail // The list is cut before the place, and joined again afterwards.
+	if o.tail = place.prev; o.tail == nil {
+		o.head = nil
+	}
+	o.copyIn(p)
+	o.tail.next, place.prev, o.tail = place, o.tail, tail
+	return ahead
+}
+
 // endWrite says that the last size bytes were one write.
 func (o *outbox) endWrite(size int) { o.tail.largest = max(o.tail.largest, size) }
 
@@ -147,13 +167,6 @@ func (o *outbox) reserve() *segment {
 	return s
 }
 
-// reserveForMessage appends a place for a Group's message.
-func (o *outbox) reserveForMessage() *segment {
-	s := o.reserve()
-	s.forMessage = true
-	return s
-}
-
 // moveTo gives all the segments to an empty outbox of the same account.
 func (o *outbox) moveTo(to *outbox) {
 	if o != nil {
@@ -165,7 +178,7 @@ func (o *outbox) moveTo(to *outbox) {
 func (o *outbox) fill(s *segment, p []byte) {
 	s.kind, s.buf, s.largest, s.upkeep = segmentReply, p, len(p), replyUpkeep
 	if len(p) == 0 {
-		s.kind, s.buf, s.forMessage = segmentMark, nil, false
+		s.kind, s.buf = segmentMark, nil
 	}
 	o.charge(s.memory())
 	o.inMemory, o.upkeep = o.inMemory+int64(len(p)), o.upkeep+replyUpkeep
@@ -224,7 +237,7 @@ func (o *outbox) truncate(from *segment) (lost bool) {
 	for from != nil {
 		s := from
 		from = s.next
-		lost = lost || s.kind < segmentReply || s.kind == segmentFile || s.forMessage
+		lost = lost || s.kind < segmentReply || s.kind == segmentFile
 		o.remove(s, false)
 	}
 	return lost

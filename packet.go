@@ -53,9 +53,6 @@ type PacketConn struct {
 	// broadcasts maps each subnet's broadcast address, which cannot be a datagram's source, to
 	// the interface's address. Subnets that appear later are learnt from incoming datagrams.
 	broadcasts map[netip.Addr]netip.Addr
-
-	// Loop only.
-	log quietLog
 }
 
 const (
@@ -195,7 +192,7 @@ func (pc *PacketConn) abort(error) { pc.Close() }
 
 func (pc *PacketConn) shutdown() {
 	if err := pc.Close(); err != nil && err != net.ErrClosed {
-		new(quietLog).error(pc.ch.loop.cfg, datagramLost, pc.addr, err) // Only the loop may use pc.log.
+		pc.ch.loop.log.limited(datagramLost, pc.addr.String(), err)
 	}
 }
 
@@ -203,7 +200,7 @@ func (pc *PacketConn) handle(ready Events) {
 	batch := packetBatches.Get().(*packetBatch)
 	defer packetBatches.Put(batch)
 	if err := pc.serve(ready, batch); err != nil {
-		pc.log.error(pc.ch.loop.cfg, datagramLost, pc.addr, err)
+		pc.ch.loop.log.limited(datagramLost, pc.addr.String(), err)
 	}
 }
 
@@ -265,7 +262,7 @@ func (pc *PacketConn) deliver(d *datagram, failure error) {
 	}
 	pc.serving = d
 	pc.mu.Unlock()
-	l.callback(peer, func() { l.cfg.contain(func() any { return p.From }, func() { pc.f(pc, p) }) })
+	l.callback(peer, func() { l.log.contain(func() any { return p.From }, func() { pc.f(pc, p) }) })
 	if raceEnabled {
 		scribble(p.Data)
 	}

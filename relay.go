@@ -23,7 +23,14 @@ import (
 // Between plain sockets, bulk data goes by splice(2). It then bypasses OnData, but is counted
 // in Stats and paced by [Conn.PaceReads]. Splicing uses one pipe for each loop, not one for
 // each connection.
+//
+// A WebSocket cannot be relayed as bytes. If src or dst is one, both are closed with an error.
 func Relay(src, dst *Conn) Handler {
+	if src.protocol != nil || dst.protocol != nil {
+		src.CloseWithError(opError("Relay", errHasProtocol))
+		dst.CloseWithError(opError("Relay", errHasProtocol))
+		return Handler{}
+	}
 	src.ThrottleBy(dst)
 	// An error from dst is never returned. That would close src gracefully, and its
 	// peer would think that all was well.
@@ -200,8 +207,7 @@ func (c *Conn) spliceOnce(to splicer) (n int) {
 func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err error) {
 	c.mu.Lock()
 	defer c.unlock()
-	c.catchUp()
-	if c.writable() && c.makeWay(true) {
+	if c.admit() == nil && c.makeWay(true) {
 		sent, err := p.emptyInto(c.sock(), n, c.exposed)
 		c.completeSend(sent, n, err)
 		n -= sent
@@ -218,7 +224,6 @@ func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err e
 			c.outbox().write(piece)
 		}
 	}
-	c.recount()
 	if n > 0 {
 		p.close()
 		return false, net.ErrClosed

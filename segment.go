@@ -23,7 +23,6 @@ const (
 type segment struct {
 	next, prev *segment
 	kind       segmentKind
-	forMessage bool   // It is a place for a Group's message, whose loss the peer could not detect.
 	pinned     int32  // how many bytes of its block are counted as used; for a whole block, 1
 	upkeep     int32  // what it costs to hold, beyond its bytes
 	buf        []byte // buf[sent:] is still to go

@@ -64,5 +64,5 @@ func (w *stallWatch) report(peer net.Addr, stalled time.Duration) {
 	if peer != nil {
 		attrs = append(attrs, "peer", peer.String())
 	}
-	w.cfg.log().Warn("reactor: a callback is stalling its loop", append(attrs, "stack", stackOf(w.goroutine))...)
+	w.cfg.log.slog().Warn("reactor: a callback is stalling its loop", append(attrs, "stack", stackOf(w.goroutine))...)
 }

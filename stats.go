@@ -10,10 +10,11 @@ import (
 // Stats describes one loop, or all the loops of a Reactor. The counters are always on and each
 // loop has its own. Fields are read one by one, not as one snapshot.
 type Stats struct {
-	Conns  int64 // connections now open, opening or closing
-	Queued int64 // bytes of output that now wait for the kernel, apart from those still in a Group's log
-	Tasks  int64 // tasks now waiting to run
-	Timers int64 // timers now pending, including the library's own for timeouts
+	Conns   int64 // connections now open, opening or closing
+	Bridged int64 // those of Conns that goroutines serve, because they could not move to a loop
+	Queued  int64 // bytes of output that now wait for the kernel, apart from those still in a Group's log
+	Tasks   int64 // tasks now waiting to run
+	Timers  int64 // timers now pending, including the library's own for timeouts
 
 	// Memory is the capacity of the input and output that connections now hold, with about 100
 	// bytes for each piece of output. It includes the logs of groups.
@@ -25,11 +26,13 @@ type Stats struct {
 	Memory int64
 
 	Accepted int64         // connections that an Acceptor has given to the loop
+	Refused  int64         // requests that Upgrade answered with an error
 	BytesIn  int64         // bytes received, counting TLS framing and datagrams
 	BytesOut int64         // bytes that the kernel took, counted in the same way
 	Busy     time.Duration // time spent working rather than waiting, a callback under way included
 
-	// Closed connections, by the error that OnClose got.
+	// Closed connections, by the error that OnClose got. A connection that a Listener hands to
+	// Accept has not closed.
 	ClosedClean   int64 // nil
 	ClosedNetwork int64 // a system call's error: reset, refused, unreachable
 	ClosedTimeout int64 // os.ErrDeadlineExceeded
@@ -41,7 +44,7 @@ type Stats struct {
 }
 
 type counters struct {
-	conns                       atomic.Int64
+	conns, bridged, refused     atomic.Int64
 	accepted, bytesIn, bytesOut atomic.Int64
 
 	closedClean, closedNetwork, closedTimeout atomic.Int64
@@ -63,7 +66,6 @@ func (c *counters) countClose(err error) {
 		reason = &c.closedNetwork
 	}
 	reason.Add(1)
-	c.conns.Add(-1)
 }
 
 // Stats returns the loop's figures.
@@ -83,6 +85,8 @@ func (s *Stats) add(l *Loop) {
 	l.mu.Unlock()
 	c := &l.counters
 	s.Conns += c.conns.Load()
+	s.Bridged += c.bridged.Load()
+	s.Refused += c.refused.Load()
 	s.Queued += l.account.queued.Load()
 	s.Memory += l.account.memory.Load()
 	s.Accepted += c.accepted.Load()

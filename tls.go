@@ -15,6 +15,8 @@ import (
 // have to go in front of output that is already queued. And plain text can be shared among
 // connections, whereas ciphertext cannot.
 type tlsTransport struct {
+	plainTransport
+
 	// Fixed.
 	conn    *tls.Conn
 	beneath *carrier
@@ -93,6 +95,13 @@ func (t *tlsTransport) heldInput() int {
 	t.beneath.mu.Lock()
 	defer t.beneath.mu.Unlock()
 	return cap(t.beneath.unread)
+}
+
+func (t *tlsTransport) session() func() tls.ConnectionState {
+	if !t.isOpen() {
+		return nil
+	}
+	return t.conn.ConnectionState
 }
 
 func (t *tlsTransport) takeCallback() (f func() error) {

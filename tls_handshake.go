@@ -95,7 +95,7 @@ func (h *handshake) start(conn *tls.Conn, k *carrier) {
 			h.ch.schedule()
 		}()
 		awaitProcessor()
-		if panicked := l.cfg.contain(func() any { return k.remote }, func() { err = vetted(conn.HandshakeContext(ctx)) }); panicked != nil {
+		if panicked := l.log.contain(func() any { return k.remote }, func() { err = vetted(conn.HandshakeContext(ctx)) }); panicked != nil {
 			err = panicked
 		}
 	})

@@ -1,14 +1,29 @@
 package reactor
 
-import "net"
+import (
+	"crypto/tls"
+	"net"
+)
 
 // A transport stands between a connection and its socket:
 //
 //	socket -> decode -> OnData        Write -> outbox -> encode -> wire -> socket
 //
-// It works only on buffers. The connection makes the system calls, and calls these methods
-// under its lock.
+// The connection calls these methods under its lock.
 type transport interface {
+	// These reach the connection's socket. A bridge has none, and does their work itself.
+	recv(s socket, p []byte) (int, error)
+	send(s socket, box *outbox) (n, offered int, err error)
+	closeWrite(s socket) error
+	control(s socket, f func(socket)) (called bool)
+
+	// close is called once, at the end. reset says that the peer must not see a clean EOF.
+	close(reset bool)
+
+	// session returns a function, to call without the lock, for the state of TLS. It returns nil
+	// if no handshake has been completed.
+	session() func() tls.ConnectionState
+
 	// direct reports whether bytes pass unchanged, so that they may bypass it.
 	direct() bool
 
@@ -66,8 +81,21 @@ const (
 	transportBusy                              // A goroutine is at work, and will schedule a visit.
 )
 
-// plainTransport passes bytes as they are.
+// plainTransport passes bytes as they are. The other transports embed it, and replace what differs.
 type plainTransport struct{}
+
+func (plainTransport) recv(s socket, p []byte) (int, error)         { return s.recv(p) }
+func (plainTransport) send(s socket, box *outbox) (int, int, error) { return s.sendFront(box) }
+func (plainTransport) closeWrite(s socket) error                    { return s.closeWrite() }
+func (plainTransport) close(bool)                                   {}
+func (plainTransport) session() func() tls.ConnectionState          { return nil }
+
+func (plainTransport) control(s socket, f func(socket)) bool {
+	if s != noSocket {
+		f(s)
+	}
+	return s != noSocket
+}
 
 func (plainTransport) direct() bool                        { return true }
 func (plainTransport) isOpen() bool                        { return true }

@@ -1,17 +1,10 @@
 package reactor
 
 import (
-	"bytes"
-	"errors"
-	"sync"
-	"time"
-	"unicode/utf8"
 	"unique"
 )
 
-// This file is a WebSocket's public face, and how messages are written. The WebSocket
-// files are a layer above Conn and Group. They reach inside a Conn only through
-// conn_protocol.go.
+// This file is a WebSocket's public face, and its part as the protocol of a Conn.
 
 // A WebSocket is the server's end of a connection that speaks RFC 6455. [Loop.Upgrade] makes
 // one. Its methods are safe from any goroutine, and none of them blocks.
@@ -21,14 +14,29 @@ type WebSocket struct {
 	terms unique.Handle[webSocketTerms]
 
 	// Loop only. An idle subscriber holds all this, so it is kept small.
-	onMessage  func(*WebSocket, Message) error
-	onDrain    func(*WebSocket) error
-	onClose    func(*WebSocket, error)
-	reader     messageReader
-	peerClosed bool         // The client's close frame has come.
-	inflater   *inflater    // nil unless a message is being inflated
-	pongs      *pongBacklog // nil unless the client has pinged a congested connection
-	heartbeat  heartbeat
+	onMessage func(*WebSocket, Message) error
+	onDrain   func(*WebSocket) error
+	onClose   func(*WebSocket, error)
+	reader    messageReader
+
+	extras *webSocketExtras // nil until it is needed; guarded by c.mu
+}
+
+// webSocketExtras is what most WebSockets need only at their end, if at all.
+type webSocketExtras struct {
+	pongs     pongBacklog
+	inflation *inflation // nil unless a message is being inflated off the loop
+
+	// Once the peer's close frame has come, a failure of the socket loses nothing that matters.
+	hasVerdict bool
+	verdict    error // for OnClose
+}
+
+func (ws *WebSocket) ensureExtras() *webSocketExtras {
+	if ws.extras == nil {
+		ws.extras = new(webSocketExtras)
+	}
+	return ws.extras
 }
 
 // webSocketTerms are what the options and the handshake have settled. WebSockets with the
@@ -36,8 +44,8 @@ type WebSocket struct {
 type webSocketTerms struct {
 	subprotocol  string
 	compress     bool // The client has agreed to permessage-deflate.
+	form         form
 	messageLimit int
-	heartbeat    time.Duration // 0 if there is none
 }
 
 // A WebSocketHandler is a WebSocket's callbacks. Any may be nil. As with a [Handler],
@@ -59,7 +67,8 @@ type WebSocketHandler struct {
 	OnDrain func(ws *WebSocket) error
 
 	// OnShutdown says that [Reactor.Shutdown] or [Reactor.Drain] is waiting for ws to
-	// close. If it is nil, the WebSocket is closed with code 1001.
+	// close. If it is nil, the WebSocket is closed with code 1001. After that code or 1012,
+	// OnMessage still gets the messages that the client sent before its own close frame.
 	OnShutdown func(ws *WebSocket) error
 
 	// OnClose comes exactly once and last. err describes the first close frame, whichever
@@ -73,38 +82,10 @@ type WebSocketHandler struct {
 	OnClose func(ws *WebSocket, err error)
 }
 
-// A Message is one WebSocket message.
-type Message struct {
-	_    struct{} // Fields may be added.
-	Data []byte
-	Text bool // Data is UTF-8 text, which a browser gets as a string. Otherwise it is binary.
-}
-
-// AppendFrame appends m to b as one uncompressed frame, which any client accepts. The
-// frame can be kept in a history and passed to [Conn.Write] or [Conn.WriteShared], or
-// be the reply of [Conn.Go]. AppendFrame does not check that text is UTF-8.
-func (m Message) AppendFrame(b []byte) []byte { return appendFrame(b, m.opcode(), m.Data) }
-
-func (m Message) opcode() opcode {
-	if m.Text {
-		return opText
-	}
-	return opBinary
-}
-
-var errNotUTF8 = errors.New("the text is not UTF-8")
-
-func (m Message) check() error {
-	if m.Text && !utf8.Valid(m.Data) {
-		return errNotUTF8
-	}
-	return nil
-}
-
-// Conn returns the connection beneath ws, for groups, timers, pauses, Await and options.
-// Whatever is written to it must be whole frames; see [Message.AppendFrame]. Its Close sends a
-// close frame. So does its CloseWithError, with the code that the same error would get from a
-// callback. Do not call its SetHandler, StartTLS or Detach.
+// Conn returns the connection beneath ws, for groups, timers, pauses, Await and options. It keeps
+// the protocol whole: it takes only whole frames, and refuses calls such as Detach. Its Close sends
+// a close frame. So does its CloseWithError, with the code that the same error would get from a
+// callback.
 func (ws *WebSocket) Conn() *Conn { return ws.c }
 
 // Subprotocol returns the subprotocol that was agreed, or "". See [WithSubprotocols].
@@ -113,109 +94,63 @@ func (ws *WebSocket) Subprotocol() string { return ws.terms.Value().subprotocol 
 // Write sends m as [Conn.Write] would: whole, in order, without blocking and without
 // keeping m.Data. Text that is not UTF-8 is an error, and nothing is sent. Once a close
 // frame has been queued, the error is net.ErrClosed.
-func (ws *WebSocket) Write(m Message) error {
-	if err := m.check(); err != nil {
-		return opError("Write", err)
-	}
-	if len(m.Data) >= smallestCompressed && ws.terms.Value().compress {
-		d := deflaters.Get().(*deflater)
-		defer deflaters.Put(d)
-		if frame := d.frame(m); frame != nil {
-			_, err := ws.c.Write(frame)
-			return err
-		}
-	}
-	return ws.writeFrame(m.opcode(), m.Data)
-}
+func (ws *WebSocket) Write(m Message) error { return ws.c.WriteMessage(m) }
 
-// largestJoined is the largest payload that is copied behind its header, so that the
-// connection gets one piece. For a larger one, the copy costs more than a second piece.
-const largestJoined = 16 << 10
-
-var frameBuffers = sync.Pool{New: func() any { return new([]byte) }}
-
-func (ws *WebSocket) writeFrame(op opcode, payload []byte) (err error) {
-	buf := frameBuffers.Get().(*[]byte)
-	if len(payload) <= largestJoined {
-		*buf = appendFrame((*buf)[:0], op, payload)
-		_, err = ws.c.Write(*buf)
-	} else {
-		*buf = appendHeader((*buf)[:0], finalBit|byte(op), len(payload))
-		_, err = ws.c.Writev(*buf, payload)
-	}
-	frameBuffers.Put(buf)
-	return err
-}
-
-// WriteMessage is [Group.Write] for members that are WebSockets. It frames m once. If any
-// member has agreed to compression, it also compresses m once, on the caller's goroutine;
-// the other members get the plain frame. Text that is not UTF-8 is an error.
-func (g *Group) WriteMessage(m Message) error {
-	return opError("WriteMessage", g.publishMessage(m, nil))
-}
-
-// WriteMessageIf is [Group.WriteMessage] for the members for which want returns true, as
-// with [Group.WriteIf].
-func (g *Group) WriteMessageIf(m Message, want func(*Conn) bool) error {
-	if want == nil {
-		return errNoFunc
-	}
-	return opError("WriteMessageIf", g.publishMessage(m, want))
-}
-
-func (g *Group) publishMessage(m Message, want func(*Conn) bool) error {
-	if err := m.check(); err != nil {
-		return err
-	}
-	var compressed func() []byte
-	if len(m.Data) >= smallestCompressed {
-		compressed = func() []byte {
-			d := deflaters.Get().(*deflater)
-			defer deflaters.Put(d)
-			return bytes.Clone(d.frame(m))
-		}
-	}
-	buf := frameBuffers.Get().(*[]byte)
-	*buf = m.AppendFrame((*buf)[:0])
-	g.publish(*buf, compressed, want)
-	if cap(*buf) <= largestPooled {
-		frameBuffers.Put(buf)
-	}
-	return nil
-}
-
-// largestPooled keeps one huge message from leaving a huge buffer in a pool.
-const largestPooled = 2 << 20
-
-// start takes the user's callbacks, and returns the ones for the connection.
-func (ws *WebSocket) start(h WebSocketHandler) Handler {
+// start calls the user's setup, and returns the callbacks for the connection.
+func (ws *WebSocket) start(c *Conn, setup func(*WebSocket) WebSocketHandler) Handler {
+	ws.c = c
+	h := setup(ws)
 	ws.onMessage, ws.onDrain, ws.onClose = h.OnMessage, h.OnDrain, h.OnClose
-	ws.startHeartbeat()
-	forConn := Handler{OnData: ws.handleData, OnEOF: endWithoutCloseFrame, OnDrain: ws.handleDrain, OnClose: ws.handleClose}
+	forConn := webSocketCallbacks
 	if onShutdown := h.OnShutdown; onShutdown != nil {
 		forConn.OnShutdown = func(*Conn) error { return onShutdown(ws) }
 	}
 	return forConn
 }
 
-func (ws *WebSocket) handleDrain(*Conn) error {
-	ws.sendOwedPong()
-	if ws.onDrain == nil {
-		return nil
-	}
-	return ws.onDrain(ws)
+// webSocketCallbacks find their WebSocket through the Conn, so that it needs no closures.
+var webSocketCallbacks = Handler{
+	OnData: func(c *Conn, in *Buffer) error { return c.protocol.(*WebSocket).handleData(in) },
+	OnEOF:  func(c *Conn, _ *Buffer) error { c.protocol.(*WebSocket).handleEOF(); return nil },
+	OnDrain: func(c *Conn) error {
+		ws := c.protocol.(*WebSocket)
+		if ws.sendOwedPong(); ws.onDrain == nil {
+			return nil
+		}
+		return ws.onDrain(ws)
+	},
+	OnClose: func(c *Conn, err error) {
+		ws := c.protocol.(*WebSocket)
+		onClose := ws.onClose
+		if ws.onMessage, ws.onDrain, ws.onClose = nil, nil, nil; onClose != nil {
+			onClose(ws, err)
+		}
+	},
 }
 
-func (ws *WebSocket) handleClose(_ *Conn, err error) {
-	ws.stopHeartbeat()
-	ws.releaseInflater()
-	if ws.peerClosed { // A client that has sent its close frame may hang up without waiting for our answer.
-		frame, _ := errors.AsType[*CloseError](err)
-		err = frame.unlessNormal()
+// These methods implement protocol, together with skim, roomAhead and farewell.
+
+func (ws *WebSocket) form() form { return ws.terms.Value().form }
+
+var pingFrame = appendFrame(nil, opPing, nil)
+
+func (ws *WebSocket) keepAlive() (output []byte, answered bool) { return pingFrame, true }
+
+func (ws *WebSocket) heldInput() int64 {
+	if ws.extras == nil || ws.extras.inflation == nil {
+		return 0
 	}
-	onClose := ws.onClose
-	ws.onMessage, ws.onDrain, ws.onClose, ws.pongs = nil, nil, nil, nil
-	if onClose != nil {
-		onClose(ws, err)
+	return ws.extras.inflation.held
+}
+
+func (ws *WebSocket) end(err error) error {
+	x := ws.extras
+	if x == nil {
+		return err
 	}
+	x.inflation.cancel()
+	if x.inflation = nil; x.hasVerdict && !isPanic(err) {
+		return x.verdict
+	}
+	return err
 }

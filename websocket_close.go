@@ -10,7 +10,7 @@ import (
 )
 
 // This file is the closing handshake. However a WebSocket's Conn comes to close
-// gracefully, it asks closeFrames for its last output. So there is one close frame, and
+// gracefully, it asks farewell for its last output. So there is one close frame, and
 // no message can follow it.
 
 // The close codes that this package sends by itself.
@@ -21,6 +21,7 @@ const (
 	closeBadData       = 1007
 	closeTooBig        = 1009
 	closeInternalError = 1011
+	closeRestarting    = 1012 // This one is sent only by a user.
 )
 
 const maxCloseReason = maxShortLength - 2
@@ -67,8 +68,10 @@ func isCloseCode(code int) bool {
 }
 
 // Close sends a close frame behind all that was written, and closes the connection as
-// [Conn.Close] does. No message follows the frame, from any goroutine or Group, and no more
-// messages are received. On a WebSocket that is already closing it returns net.ErrClosed.
+// [Conn.Close] does. No message follows the frame, from any goroutine or Group. The FIN
+// waits for the peer's close frame, for at most a second after the peer has ours. The codes 1001
+// and 1012 are no fault of the peer, so the messages that it sent before its own close frame still
+// reach OnMessage. After any other code they are dropped. On a WebSocket that is already closing it returns net.ErrClosed.
 //
 // The code is 1000 to 1003, 1007 to 1014, or 3000 to 4999, and the reason is at most 123
 // bytes of UTF-8. Anything else is an error, and the WebSocket stays open.
@@ -95,10 +98,10 @@ func parseClose(payload []byte) (*CloseError, error) {
 	return &CloseError{Code: int(binary.BigEndian.Uint16(payload)), Reason: string(payload[2:])}, nil
 }
 
-// closeFrames is the farewell of every WebSocket.
-type closeFrames struct{}
-
-func (closeFrames) lastOutput(cause error, stopping bool) (frame []byte, forOnClose error) {
+func (*WebSocket) farewell(cause error, stopping bool) (frame []byte, next change, forOnClose error) {
+	if cause == errNoCloseFrame { // No code would fit.
+		return nil, closeCalled, cause
+	}
 	sent, chosen := errors.AsType[*CloseError](cause)
 	switch {
 	case cause == nil && stopping:
@@ -113,7 +116,10 @@ func (closeFrames) lastOutput(cause error, stopping bool) (frame []byte, forOnCl
 	}
 	reason := strings.ToValidUTF8(sent.Reason[:min(len(sent.Reason), maxCloseReason)], "")
 	payload := append(binary.BigEndian.AppendUint16(nil, uint16(sent.Code)), reason...)
-	return appendFrame(nil, opClose, payload), forOnClose
+	if next = answerAwaited; sent.Code == closeGoingAway || sent.Code == closeRestarting {
+		next = partingBegun
+	}
+	return appendFrame(nil, opClose, payload), next, forOnClose
 }
 
 // A fromCallback is the close frame that was sent, and the error that led to it.
@@ -127,9 +133,35 @@ func (e fromCallback) Unwrap() []error { return []error{e.sent, e.cause} }
 
 var errNoCloseFrame = fmt.Errorf("reactor: the WebSocket ended with no close frame: %w", io.ErrUnexpectedEOF)
 
-// endWithoutCloseFrame is a WebSocket's OnEOF. Ending the output first keeps the
-// connection from sending a close frame, for which there is no fitting code.
-func endWithoutCloseFrame(c *Conn, _ *Buffer) error {
-	c.CloseWrite()
-	return errNoCloseFrame
+// handleEOF ends a WebSocket whose peer has sent no close frame.
+func (ws *WebSocket) handleEOF() {
+	c := ws.c
+	c.mu.Lock()
+	defer c.unlock()
+	if c.parting() {
+		c.close(nil)
+	} else {
+		c.close(errNoCloseFrame)
+	}
+}
+
+// handleCloseFrame answers the peer's close frame, unless that is itself the answer to ours.
+func (ws *WebSocket) handleCloseFrame(payload []byte) {
+	frame, err := parseClose(payload)
+	c := ws.c
+	c.mu.Lock()
+	defer c.unlock()
+	c.apply(peerEnded)
+	c.take(pendingEOF)
+	switch x := ws.ensureExtras(); {
+	case c.output != outputOpen:
+		x.hasVerdict, x.verdict = c.flushed(), c.cause()
+		c.close(nil)
+	case err != nil:
+		c.close(err)
+	default:
+		x.hasVerdict, x.verdict = true, frame.unlessNormal()
+		c.cancelContext(frame)
+		c.close(frame) // The answer repeats the peer's code.
+	}
 }

@@ -87,12 +87,12 @@ func TestCloseSendsItsCodeBehindAllThatWasWritten(t *testing.T) {
 func TestOnCloseTellsHowTheClientLeft(t *testing.T) {
 	s := serveWS(t, wsEcho)
 	c, _ := s.open()
-	c.send(masked(wsFin|wsClose, closePayload(4321, "bye\n")))
+	c.sendClose(closePayload(4321, "bye\n"))
 	equal(t, c.expectClose(4321), "bye\n")
 	equal(t, wantCloseCode(t, s.closeErr(), 4321).Error(), `reactor: WebSocket closed with code 4321: "bye\n"`)
 
 	c, _ = s.open() // This one does not wait for the answer, which then meets a reset.
-	c.send(masked(wsFin|wsClose, closePayload(1001, "")))
+	c.sendClose(closePayload(1001, ""))
 	c.Close()
 	ok(t, s.closeErr())
 
@@ -141,7 +141,7 @@ func TestNoMessageFollowsACloseFrame(t *testing.T) {
 		if round%2 == 0 {
 			ok(t, ws.Close(1000, ""))
 		} else {
-			c.send(masked(wsFin|wsClose, ""))
+			c.sendClose("")
 		}
 		for must(c.in.Peek(1))[0] == wsFin|wsText {
 			equal(t, must(c.in.Discard(3)), 3)

@@ -25,16 +25,13 @@ func acceptDeflate(offers []string) string {
 var windowSizes = []string{"8", "9", "10", "11", "12", "13", "14", "15"}
 
 func answerOffer(offer string) (answer string) {
-	extension, parameters, hasParameters := strings.Cut(offer, ";")
-	if trimSpace(extension) != "permessage-deflate" {
+	parts := slices.Collect(splitOutsideQuotes(offer, ';'))
+	if parts[0] != "permessage-deflate" {
 		return ""
 	}
 	answer = "permessage-deflate; server_no_context_takeover; client_no_context_takeover"
-	if !hasParameters {
-		return answer
-	}
 	var seen []string
-	for parameter := range strings.SplitSeq(parameters, ";") {
+	for _, parameter := range parts[1:] {
 		name, value, hasValue := strings.Cut(parameter, "=")
 		name, value = trimSpace(name), trimSpace(value)
 		if len(value) > 2 && value[0] == '"' && value[len(value)-1] == '"' {
@@ -79,24 +76,19 @@ var deflaters = sync.Pool{New: func() any {
 	return &deflater{flate: w}
 }}
 
-// frame returns m as a compressed frame, which expires at the next call. It returns nil
-// if m does not shrink.
-func (d *deflater) frame(m Message) []byte {
+// appendDeflated appends m to b as a compressed frame, unless m does not shrink.
+func appendDeflated(b []byte, m Message) (_ []byte, shrank bool) {
+	d := deflaters.Get().(*deflater)
+	defer deflaters.Put(d)
 	if d.out.Reset(); d.out.Cap() > largestPooled {
 		d.out = bytes.Buffer{}
 	}
-	var space [maxServerHeader]byte
-	d.out.Write(space[:]) // The header's size is not known until the payload's is.
 	d.flate.Reset(&d.out)
 	d.flate.Write(m.Data) // Writing to a bytes.Buffer cannot fail.
 	d.flate.Flush()
-	frame := d.out.Bytes()[:d.out.Len()-len(flushMarker)]
-	length := len(frame) - len(space)
-	if length >= len(m.Data) {
-		return nil
+	payload := d.out.Bytes()[:d.out.Len()-len(flushMarker)]
+	if len(payload) >= len(m.Data) {
+		return b, false
 	}
-	header := appendHeader(space[:0], finalBit|compressedBit|byte(m.opcode()), length)
-	frame = frame[len(space)-len(header):]
-	copy(frame, header)
-	return frame
+	return append(appendHeader(b, finalBit|compressedBit|byte(m.opcode()), len(payload)), payload...), true
 }

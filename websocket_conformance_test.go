@@ -266,7 +266,7 @@ func (tc wsCase) run(t *testing.T, offer []string, slowly bool) {
 	code := tc.code
 	if code == 0 {
 		c.echoes()
-		c.send(masked(wsFin|wsClose, closePayload(1000, "")))
+		c.sendClose(closePayload(1000, ""))
 		code = 1000
 	}
 	c.expectClose(code)

@@ -2,6 +2,7 @@ package reactor
 
 import (
 	"encoding/binary"
+	"errors"
 	"math"
 	"math/bits"
 	"slices"
@@ -56,6 +57,87 @@ func appendHeader(b []byte, first byte, length int) []byte {
 func appendFrame(b []byte, op opcode, payload []byte) []byte {
 	b = slices.Grow(b, maxServerHeader+len(payload))
 	return append(appendHeader(b, finalBit|byte(op), len(payload)), payload...)
+}
+
+var errNotFrames = errors.New("a WebSocket takes only whole, uncompressed messages: use WriteMessage or Message.AppendFrame")
+
+// checkFrames returns an error unless bufs, taken together, are frames that a server may send
+// between any two messages. A close frame is not one of those, since messages could follow it.
+func checkFrames(bufs [][]byte) error {
+	input, message, text := pieces{rest: bufs}, opContinuation, textWhole
+	for input.more() {
+		var header [maxServerHeader]byte
+		whole := input.fill(header[:2])
+		op, final, length := opcode(header[0]&^finalBit), header[0]&finalBit != 0, uint64(header[1])
+		switch length {
+		case length16:
+			whole = input.fill(header[2:4])
+			length = uint64(binary.BigEndian.Uint16(header[2:]))
+			whole = whole && length > maxShortLength
+		case length64:
+			whole = input.fill(header[2:])
+			length = binary.BigEndian.Uint64(header[2:])
+			whole = whole && length > math.MaxUint16
+		}
+		switch {
+		case !whole || header[1]&maskedBit != 0:
+			return errNotFrames
+		case (op == opPing || op == opPong) && final && length <= maxShortLength:
+		case op == opContinuation && message != opContinuation:
+		case (op == opText || op == opBinary) && message == opContinuation:
+			message = op
+		default:
+			return errNotFrames
+		}
+		for length > 0 {
+			if !input.more() {
+				return errNotFrames
+			}
+			p := input.take(length)
+			if length -= uint64(len(p)); message == opText && !op.isControl() {
+				text = text.after(p)
+			}
+		}
+		if final && !op.isControl() {
+			if message = opContinuation; text != textWhole {
+				return errNotUTF8
+			}
+		}
+	}
+	if message != opContinuation {
+		return errNotFrames
+	}
+	return nil
+}
+
+// pieces reads several slices as one.
+type pieces struct {
+	rest [][]byte
+	at   int // in rest[0]
+}
+
+// more reports whether there is another byte.
+func (ps *pieces) more() bool {
+	for len(ps.rest) > 0 && ps.at == len(ps.rest[0]) {
+		ps.rest, ps.at = ps.rest[1:], 0
+	}
+	return len(ps.rest) > 0
+}
+
+// take returns up to n bytes. It must follow more.
+func (ps *pieces) take(n uint64) []byte {
+	p := ps.rest[0][ps.at:]
+	p = p[:min(n, uint64(len(p)))]
+	ps.at += len(p)
+	return p
+}
+
+// fill reads into p, and reports whether there was enough.
+func (ps *pieces) fill(p []byte) bool {
+	for len(p) > 0 && ps.more() {
+		p = p[copy(p, ps.take(uint64(len(p)))):]
+	}
+	return len(p) == 0
 }
 
 // A frameHeader is the start of a client's frame.

@@ -26,7 +26,9 @@ func readInPieces(t *testing.T, input []byte, step int) (events []string) {
 			}
 			switch isMessage := op == opText || op == opBinary; {
 			case err == nil && isMessage && r.compressed:
-				payload, err = inflaters.New().(*inflater).step(payload, limit)
+				var m Message
+				m, err = inflaters.New().(*inflater).message(Message{Data: payload}, limit, nil)
+				payload = m.Data
 			case op == opText && !utf8.Valid(payload):
 				t.Fatalf("the text %q was let in", payload)
 			case op == opClose:
@@ -117,7 +119,7 @@ func FuzzWebSocketHandshake(f *testing.F) {
 	const good = "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n"
 	f.Add(good + "Origin: https://app.test:443\r\nSec-WebSocket-Protocol: x, chat\r\n")
 	f.Add(good + "Origin: wss://pages.test\r\nSec-WebSocket-Extensions: a, permessage-deflate; server_max_window_bits=\"15\"; client_max_window_bits\r\n")
-	cfg, _, _ := newWebSocketConfig([]SocketOption{WithOrigins("https://pages.test"), WithSubprotocols("chat"), WithCompression()})
+	cfg, _ := newProtocolConfig(byUpgrade, true, []SocketOption{WithOrigins("https://pages.test"), WithSubprotocols("chat"), WithCompression()})
 	f.Fuzz(func(t *testing.T, headers string) {
 		r, err := http.ReadRequest(bufio.NewReader(strings.NewReader("GET / HTTP/1.1\r\nHost: app.test\r\n" + headers + "\r\n")))
 		if err != nil {

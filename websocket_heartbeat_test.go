@@ -3,11 +3,14 @@
 package reactor_test
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"os"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -68,12 +71,12 @@ func TestOnlyASilentClientIsPingedAndOnlyOneThatDoesNotAnswerIsDropped(t *testin
 			pass(wsBeat - time.Second)
 			c.echoes()
 		}
+		c.pingedAfter(wsBeat)
 		for late := time.Duration(0); late < wsBeat; late += time.Second {
-			c.pingedAfter(wsBeat)
 			pass(late)
 			c.pong()
+			c.pingedAfter(wsBeat - late) // The server has sent nothing since its last ping.
 		}
-		c.pingedAfter(wsBeat)
 		s.dropsAfter(wsBeat)
 	})
 }
@@ -242,17 +245,57 @@ func TestALoopThatFallsBehindDropsNoClientThatAnswered(t *testing.T) {
 	})
 }
 
-func TestTheHeartbeatSparesAClientThatWaitsForGo(t *testing.T) {
+func TestPingsGoOutAheadOfTheReplyOfGo(t *testing.T) {
+	for _, inFlight := range []int{1, 8} {
+		runInBubble(t, fmt.Sprint(inFlight), func(t *testing.T) {
+			slow := func(_ context.Context, _ []byte, reply *reactor.Buffer) error {
+				time.Sleep(5*wsBeat + time.Second)
+				return errOf(reply.Write(textMessage("done").AppendFrame(nil)))
+			}
+			s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+				return cmp.Or(ws.Write(textMessage("before")), ws.Conn().Go(nil, slow), ws.Write(textMessage("after")))
+			}}, reactor.WithMaxInFlight(inFlight))
+			c, _ := s.open()
+			c.sendText("work")
+			c.expectFrame(wsText, "before")
+			for range 5 {
+				c.pingedAfter(wsBeat)
+				c.pong()
+			}
+			c.expectFrame(wsText, "done")
+			c.expectFrame(wsText, "after")
+		})
+	}
+}
+
+func TestAClientThatOnlyUploadsIsPinged(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		slow := func(_ context.Context, _ []byte, reply *reactor.Buffer) error {
-			time.Sleep(50 * time.Second)
-			return errOf(reply.Write(textMessage("done").AppendFrame(nil)))
+		c, _ := serveWSInBubble(t, reactor.WebSocketHandler{}).open()
+		uploaded := async(func() error {
+			for range 4 * wsBeat / time.Second {
+				time.Sleep(time.Second)
+				c.sendText("more")
+			}
+			return nil
+		})
+		for range 3 {
+			c.pingedAfter(wsBeat)
 		}
-		s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
-			return ws.Conn().Go(nil, slow)
-		}}, reactor.WithMaxInFlight(8))
-		c, _ := s.open()
-		c.sendText("work")
-		c.expectFrame(wsText, "done")
+		ok(t, <-uploaded)
+	})
+}
+
+func TestAPauseSparesOnlyAClientWhoseAnswerCannotBeRead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho)
+		full, ws := s.open()
+		ws.Conn().PauseRead()
+		full.send(strings.Repeat(masked(wsFin|wsText, prose(KiB)), 80))
+		for range 5 {
+			full.pingedAfter(wsBeat)
+		}
+		_, ws = s.open()
+		ws.Conn().PauseRead()
+		s.dropsAfter(2 * wsBeat)
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -70,12 +71,18 @@ func (s *wsServer) listen(secure bool) *wsServer {
 	s.connect = func() peer { return dial(s.t, ln.Addr()) }
 	if secure {
 		s.connect = func() peer { return dial(s.t, ln.Addr()).secure(clientTLS()) }
+		if overBridge {
+			ln = hidingListener{ln, nil}
+		}
 		return s.serve(tls.NewListener(ln, serverTLS()))
 	}
 	return s.serve(ln)
 }
 
 func (s *wsServer) serve(ln net.Listener) *wsServer {
+	if overBridge && reflect.TypeOf(ln) != reflect.TypeOf(tls.NewListener(nil, nil)) { // net/http must see a *tls.Conn.
+		ln = hidingListener{ln, nil}
+	}
 	srv := &http.Server{Handler: s, ErrorLog: log.New(io.Discard, "", 0)}
 	go srv.Serve(ln)
 	s.t.Cleanup(func() { srv.Close() })
@@ -127,8 +134,15 @@ func wsRequest(changes ...string) string {
 // A wsClient speaks frames, and knows nothing of what they should be.
 type wsClient struct {
 	peer
-	in       *bufio.Reader
-	response *http.Response
+	in        *bufio.Reader
+	response  *http.Response
+	sentClose bool // A second close frame could meet a closed socket, and draw a reset.
+}
+
+func (c *wsClient) sendClose(payload string) {
+	c.t.Helper()
+	c.sentClose = true
+	c.send(masked(wsFin|wsClose, payload))
 }
 
 // ask sends a request, and reads the response's headers.
@@ -230,12 +244,15 @@ func (c *wsClient) expectFrame(op byte, payload string) wsFrame {
 	return got
 }
 
-// expectClose reads a close frame and then a clean EOF, and returns the reason.
+// expectClose reads a close frame, answers it, reads a clean EOF, and returns the reason.
 func (c *wsClient) expectClose(code int) string {
 	c.t.Helper()
 	got := c.frame()
 	if got.Op != wsClose || !strings.HasPrefix(got.Payload, closePayload(code, "")) {
 		c.t.Fatalf("got %v, want a close frame with code %d, %q", got, code, closePayload(code, ""))
+	}
+	if !c.sentClose {
+		io.WriteString(c, masked(wsFin|wsClose, got.Payload))
 	}
 	wantErr(c.t, errOf(c.in.ReadByte()), io.EOF)
 	c.Close()

@@ -1,21 +1,21 @@
 package reactor
 
 import (
+	"bytes"
 	"compress/flate"
 	"io"
-	"iter"
 	"slices"
 	"sync"
 )
 
 // This file inflates a client's messages. Inflating is slow, and a client can make it much
-// slower by sending tiny blocks. So a long payload is inflated in steps, between which the
-// loop can serve its other connections.
+// slower by sending tiny blocks. So a long payload is inflated by a worker, while the
+// connection is paused. A loop has one such worker at a time, which bounds their memory.
 
 const (
-	// inflateStep is how much compressed input one step takes. The slowest input needs a few
-	// milliseconds for this much.
-	inflateStep = 8 << 10
+	// mostInflatedOnLoop is the longest payload that the loop inflates itself. The slowest input
+	// needs a few milliseconds for this much.
+	mostInflatedOnLoop = 8 << 10
 
 	// maxFinalBlocks bounds how often one message can restart the decompressor, which copies
 	// its window each time. The RFC allows more blocks after a final one, but clients send none.
@@ -27,46 +27,101 @@ const (
 	deflateWindow = 32 << 10
 )
 
-// inflateMessage takes the next step with a compressed message, and delivers it if that was the
-// last. Until then ws.inflater is not nil, and the caller must pass the same message again.
-func (ws *WebSocket) inflateMessage(m Message) (err error) {
-	if ws.inflater == nil {
-		ws.inflater = inflaters.Get().(*inflater)
+// inflate delivers a compressed message, now or after a pause.
+func (ws *WebSocket) inflate(m Message) error {
+	if len(m.Data) <= mostInflatedOnLoop {
+		f := inflaters.Get().(*inflater)
+		defer f.recycle()
+		m, err := f.message(m, ws.terms.Value().messageLimit, nil)
+		if err != nil {
+			return err
+		}
+		return ws.deliver(m)
 	}
-	if m.Data, err = ws.inflater.step(m.Data, ws.terms.Value().messageLimit); err == errWouldBlock {
-		ws.c.setDecodedInput(cap(ws.inflater.out))
+	m.Data = bytes.Clone(m.Data)
+	c, job := ws.c, &inflation{ws: ws, message: m, held: int64(len(m.Data))}
+	c.mu.Lock()
+	defer c.unlock()
+	if c.stage < aborted {
+		ws.ensureExtras().inflation, ws.reader.inflating = job, true
+		c.setPause(pausedForProtocol, true)
+		c.ch.loop.inflating.start(job, &c.ch.loop.workers)
+	}
+	return nil
+}
+
+// An inflation is a message that a worker is to inflate.
+type inflation struct {
+	ws *WebSocket // fixed
+
+	// Guarded by the Conn's mu.
+	message  Message // compressed, until the worker has finished
+	err      error
+	inflater *inflater // holds the inflated message
+	held     int64
+	canceled bool
+}
+
+// cancel frees the message at once, or stops the worker that has it. It needs the Conn's mu.
+func (j *inflation) cancel() {
+	if j != nil {
+		j.message, j.inflater, j.canceled = Message{}, nil, true
+	}
+}
+
+func (j *inflation) run(*worker) {
+	c := j.ws.c
+	c.mu.Lock()
+	m, canceled := j.message, j.canceled
+	c.mu.Unlock()
+	if canceled {
+		return
+	}
+	f := inflaters.Get().(*inflater)
+	inflated, err := f.message(m, j.ws.terms.Value().messageLimit, func() bool {
+		c.mu.Lock()
+		defer c.unlock()
+		j.hold(len(m.Data) + cap(f.out))
+		return !j.canceled
+	})
+	c.mu.Lock()
+	defer c.unlock()
+	if !j.canceled {
+		j.message, j.err, j.inflater = inflated, err, f
+		j.hold(cap(f.out))
+		c.setPause(pausedForProtocol, false)
+		c.pending |= pendingOffer
+	}
+}
+
+// hold counts the inflation's memory towards the limit.
+func (j *inflation) hold(size int) {
+	if j.held = int64(size); !j.ws.c.scheduled { // A visit does this at its end.
+		j.ws.c.chargeInput()
+	}
+}
+
+// deliverInflated delivers the result of an inflation. It takes c.mu.
+func (ws *WebSocket) deliverInflated() error {
+	ws.c.mu.Lock()
+	j := ws.extras.inflation
+	ws.extras.inflation, ws.reader.inflating = nil, false
+	ws.c.mu.Unlock()
+	if j == nil { // The connection has been aborted.
 		return nil
 	}
-	defer ws.releaseInflater()
-	switch {
-	case err != nil:
-		return err
-	case m.check() != nil:
-		return badText()
+	defer j.inflater.recycle()
+	if j.err != nil {
+		return j.err
 	}
-	return ws.deliver(m)
+	return ws.deliver(j.message)
 }
 
-func (ws *WebSocket) releaseInflater() {
-	if f := ws.inflater; f != nil {
-		if f.stop != nil {
-			ws.c.setDecodedInput(0)
-		}
-		ws.inflater = nil
-		f.recycle()
-	}
-}
-
-// An inflater decompresses one message at a time. compress/flate cannot resume after its
-// input has run out, so a message of several steps is read by a coroutine, which waits
-// inside the source for the next step's input.
+// An inflater decompresses one message at a time.
 type inflater struct {
 	flate  io.Reader
 	source deflatedSource
 	out    []byte
-	err    error
-	resume func() (struct{}, bool) // nil unless there is a coroutine
-	stop   func()
 }
 
 var inflaters = sync.Pool{New: func() any {
@@ -75,31 +130,18 @@ var inflaters = sync.Pool{New: func() any {
 	return f
 }}
 
-// step returns the message that payload holds, which expires at recycle, or errWouldBlock
-// if more steps are needed. The payload may move between steps.
-func (f *inflater) step(payload []byte, limit int) ([]byte, error) {
-	if f.resume == nil {
-		f.source = deflatedSource{ungranted: len(payload), ending: flushMarker + emptyFinalBlock}
+// message returns m inflated and checked. Its Data expires at recycle. If goOn is not nil, it is
+// asked now and then whether the result is still wanted.
+func (f *inflater) message(m Message, limit int, goOn func() bool) (Message, error) {
+	f.source = deflatedSource{later: m.Data, ending: flushMarker + emptyFinalBlock, goOn: goOn}
+	err := f.inflate(limit)
+	if m.Data = slices.Clip(f.out); err == nil && m.check() != nil {
+		err = badText()
 	}
-	f.source.grant(payload)
-	if f.resume == nil && f.source.ungranted > 0 {
-		f.resume, f.stop = iter.Pull(func(yield func(struct{}) bool) {
-			f.source.wait = yield
-			f.err = f.inflate(limit)
-		})
-	}
-	if f.resume == nil {
-		f.err = f.inflate(limit)
-	} else if _, waiting := f.resume(); waiting {
-		return nil, errWouldBlock
-	}
-	return slices.Clip(f.out), f.err
+	return m, err
 }
 
 func (f *inflater) recycle() {
-	if f.stop != nil {
-		f.stop()
-	}
 	if raceEnabled {
 		scribble(f.out)
 	}
@@ -143,43 +185,39 @@ func (f *inflater) readToFinalBlock(limit int) error {
 	}
 }
 
-// A deflatedSource reads a payload, a step at a time, and then its ending. It has ReadByte,
+// A deflatedSource reads a payload, a piece at a time, and then its ending. It has ReadByte,
 // so compress/flate neither wraps it in a buffer nor reads past a final block.
 type deflatedSource struct {
-	granted   []byte // what is left of this step's input
-	ungranted int    // how much of the payload is for later steps
-	ending    string
-	wait      func(struct{}) bool // returns after the next grant; false if there will be none
+	piece, later []byte
+	ending       string
+	goOn         func() bool // asked before each piece; or nil
 }
 
-func (s *deflatedSource) payloadLeft() int { return len(s.granted) + s.ungranted }
-
-func (s *deflatedSource) grant(payload []byte) {
-	s.granted = payload[len(payload)-s.ungranted:][:min(s.ungranted, inflateStep)]
-	s.ungranted -= len(s.granted)
-}
+func (s *deflatedSource) payloadLeft() int { return len(s.piece) + len(s.later) }
 
 func (s *deflatedSource) ReadByte() (byte, error) {
-	if len(s.granted) == 0 {
+	if len(s.piece) == 0 {
 		var one [1]byte
 		_, err := s.Read(one[:])
 		return one[0], err
 	}
-	b := s.granted[0]
-	s.granted = s.granted[1:]
+	b := s.piece[0]
+	s.piece = s.piece[1:]
 	return b, nil
 }
 
 func (s *deflatedSource) Read(p []byte) (n int, err error) {
-	if len(s.granted) == 0 && s.ungranted > 0 {
-		if s.granted = nil; !s.wait(struct{}{}) { // Even an empty slice would keep the input alive.
+	if len(s.piece) == 0 && len(s.later) > 0 {
+		if s.goOn != nil && !s.goOn() {
 			return 0, io.EOF
 		}
+		size := min(len(s.later), mostInflatedOnLoop)
+		s.piece, s.later = s.later[:size], s.later[size:]
 	}
 	switch {
-	case len(s.granted) > 0:
-		n = copy(p, s.granted)
-		s.granted = s.granted[n:]
+	case len(s.piece) > 0:
+		n = copy(p, s.piece)
+		s.piece = s.piece[n:]
 	case len(s.ending) > 0:
 		n = copy(p, s.ending)
 		s.ending = s.ending[n:]

@@ -2,7 +2,6 @@ package reactor
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -19,40 +18,7 @@ type webSocketConfig struct {
 	anyOrigin    bool
 	subprotocols []string
 	compress     bool
-	heartbeat    time.Duration
 	messageLimit int
-}
-
-// newWebSocketConfig checks the options of Upgrade, and also returns those to adopt the connection with.
-func newWebSocketConfig(opts []SocketOption) (*webSocketConfig, []SocketOption, error) {
-	own := &webSocketConfig{heartbeat: 20 * time.Second, messageLimit: 1 << 20}
-	all := &socketConfig{webSocket: own}
-	if err := all.applyAll(byAdopt|byUpgrade, opts); err != nil {
-		return nil, nil, err
-	}
-	if all.tls != nil || all.proxies != nil {
-		return nil, nil, errors.New("WithTLS and WithProxyProtocol do not fit this call: give them to Reactor.Listener")
-	}
-	forAdopt := []SocketOption{{"Upgrade", byAdopt, func(cfg *socketConfig) error {
-		cfg.farewell, cfg.unsentLimit = closeFrames{}, 64<<10
-		// The input holds an unfinished message, and perhaps an unfinished control frame.
-		cfg.inputLimit = max(cfg.inputLimit, deflatedLimit(own.messageLimit)+maxClientHeader+maxShortLength)
-		return nil
-	}}}
-	for _, opt := range opts {
-		if opt.fits&byAdopt != 0 {
-			forAdopt = append(forAdopt, opt)
-		}
-	}
-	return own, forAdopt, nil
-}
-
-// withMoreInput puts p behind whatever WithInput gave.
-func withMoreInput(p []byte) SocketOption {
-	return SocketOption{"Upgrade", byAdopt, func(cfg *socketConfig) error {
-		cfg.input = slices.Concat(cfg.input, p)
-		return nil
-	}}
 }
 
 // WithSubprotocols makes Upgrade choose the first of these names that the client offers. If the
@@ -67,7 +33,7 @@ func WithSubprotocols(names ...string) SocketOption {
 				return fmt.Errorf("%q is not an HTTP token", name)
 			}
 		}
-		cfg.webSocket.subprotocols = names
+		cfg.subprotocols = names
 		return nil
 	}}
 }
@@ -85,24 +51,22 @@ func isNotInToken(r rune) bool {
 // compress messages that mix a secret with text that others can choose.
 func WithCompression() SocketOption {
 	return SocketOption{"WithCompression", byUpgrade, func(cfg *socketConfig) error {
-		cfg.webSocket.compress = true
+		cfg.compress = true
 		return nil
 	}}
 }
 
-// WithHeartbeat makes a WebSocket ping a client that has sent nothing for d. Any input from the
-// client counts as an answer. Without an answer, the connection is aborted with [ErrHeartbeat]
-// once the client has acknowledged no output for d, or d after it has acknowledged the ping. So
-// a slow reader stays connected while it works through a backlog. A client whose input is
-// paused also stays connected.
+// WithHeartbeat makes a WebSocket ping its client when either direction has been silent for d, which
+// also keeps proxies from timing it out. Any input from the client counts as an answer. Without an
+// answer, the connection is aborted with [ErrHeartbeat] once the client has acknowledged no output
+// for d, or d after it has acknowledged the ping. So a slow reader stays connected while it works
+// through a backlog. Pings and pongs do not wait for [Conn.Go], [Conn.Await] or any other pause.
 //
 // The client's kernel acknowledges output before the client reads it, so d must be long enough
 // for the client to read its whole receive buffer. Only Upgrade accepts this option. The
 // default is 20s, and 0 turns the heartbeat off.
-//
-// No ping is sent while [Conn.Go] work is unfinished, since it would wait behind the reply.
 func WithHeartbeat(d time.Duration) SocketOption {
-	return SocketOption{"WithHeartbeat", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.webSocket.heartbeat, d, 0) }}
+	return SocketOption{"WithHeartbeat", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.heartbeat, d, 0) }}
 }
 
 // WithMessageLimit closes a WebSocket with code 1009 if its client sends a message of more than
@@ -111,12 +75,13 @@ func WithHeartbeat(d time.Duration) SocketOption {
 // for n. Only Upgrade accepts this option. The default is 1 MiB, and the maximum is 1 GiB.
 func WithMessageLimit(n int) SocketOption {
 	return SocketOption{"WithMessageLimit", byUpgrade, func(cfg *socketConfig) error {
-		return setBetween(&cfg.webSocket.messageLimit, n, 1, 1<<30)
+		return setBetween(&cfg.messageLimit, n, 1, 1<<30)
 	}}
 }
 
 // WithOrigins makes Upgrade accept pages from these origins, such as "https://app.example", or
-// from any origin with "*". There are no other wildcards. A request is always accepted if it
+// from any origin with "*". "https://*.example.com" stands for the subdomains at any depth, and not
+// for example.com itself. A request is always accepted if it
 // has no Origin header, or if its Origin matches its Host header. Any other request gets 403.
 //
 // The comparison ignores case and default ports, and treats ws as http and wss as https. For a
@@ -126,15 +91,15 @@ func WithOrigins(origins ...string) SocketOption {
 	var parsed []webOrigin
 	var err error
 	for _, text := range origins {
-		if o, ok := parseOrigin(text); ok && !strings.Contains(text, "*") {
+		if o, ok := parseOrigin(text); ok && !strings.Contains(strings.TrimPrefix(o.host, "*."), "*") && o.host != "*." {
 			parsed = append(parsed, o)
 		} else if text != "*" {
-			err = fmt.Errorf(`%q is neither "*" nor of the form "https://app.example"`, text)
+			err = fmt.Errorf(`%q is neither "*" nor of the form "https://app.example" or "https://*.example.com"`, text)
 		}
 	}
 	anyOrigin := slices.Contains(origins, "*")
 	return SocketOption{"WithOrigins", byUpgrade, func(cfg *socketConfig) error {
-		cfg.webSocket.origins, cfg.webSocket.anyOrigin = parsed, anyOrigin
+		cfg.origins, cfg.anyOrigin = parsed, anyOrigin
 		return err
 	}}
 }
@@ -157,6 +122,13 @@ func parseOrigin(text string) (_ webOrigin, ok bool) {
 	return o, true
 }
 
+func (o webOrigin) matches(pattern webOrigin) bool {
+	if domain, anySubdomain := strings.CutPrefix(pattern.host, "*"); anySubdomain && len(o.host) > len(domain) && strings.HasSuffix(o.host, domain) {
+		pattern.host = o.host
+	}
+	return o == pattern
+}
+
 func (cfg *webSocketConfig) allowsOrigin(r *http.Request) bool {
 	lines := r.Header.Values("Origin")
 	if len(lines) == 0 || cfg.anyOrigin {
@@ -172,5 +144,5 @@ func (cfg *webSocketConfig) allowsOrigin(r *http.Request) bool {
 		scheme = "http"
 	}
 	own, _ := parseOrigin(scheme + "://" + r.Host)
-	return page == own || slices.Contains(cfg.origins, page)
+	return page == own || slices.ContainsFunc(cfg.origins, page.matches)
 }

@@ -1,5 +1,12 @@
 package reactor
 
+import (
+	"bytes"
+	"errors"
+	"math"
+	"net"
+)
+
 // This file turns a client's frames into messages, and answers its pings.
 
 // A messageReader puts a message together inside the connection's input, where it counts
@@ -11,42 +18,49 @@ package reactor
 //
 // The gap in the middle is cut out before OnData returns, so it cannot grow.
 type messageReader struct {
+	skimmed    int64 // the offset of the first header that skim has not seen, unless next has passed that
 	size, next int32 // The largest message limit leaves room to spare.
+
+	// The frame under way.
+	key   maskKey
+	owed  int32 // bytes of payload that have yet to arrive
+	final bool
 
 	// The message under way.
 	op         opcode // opContinuation if there is none
 	compressed bool
 	text       textState // always textWhole unless it is uncompressed text
 
-	// The frame under way.
-	final bool
-	key   maskKey
-	owed  int32 // bytes of payload that have yet to arrive
+	inflating bool // The last message is with an inflation, and has yet to be delivered.
+	sawClose  bool // The header at skimmed is a close frame's.
 }
 
-func (ws *WebSocket) handleData(c *Conn, in *Buffer) error {
-	ws.noteHeard()
-	r, terms := &ws.reader, ws.terms.Value()
-	for count := 1; ; count++ {
-		op, payload, err := r.readFrame(in, &terms)
-		if err == errWouldBlock {
-			break
-		}
-		if err == nil {
+func (ws *WebSocket) handleData(in *Buffer) (err error) {
+	r, terms, before := &ws.reader, ws.terms.Value(), in.Len()
+	goOn := true
+	if r.inflating {
+		err = ws.deliverInflated()
+		goOn = ws.c.nextFrame(in, 0)
+	}
+	for count := 1; goOn && err == nil; count++ {
+		var op opcode
+		var payload []byte
+		if op, payload, err = r.readFrame(in, &terms); err == nil {
 			err = ws.handleFrame(op, payload, in)
-		}
-		if err != nil {
-			return err
 		}
 		if r.compressed {
 			count = 0 // Inflating is slow, so make nextFrame check the time now.
 		}
-		if int(r.next) == in.Len() && ws.inflater == nil || !c.nextFrame(in, count) {
-			break
-		}
+		goOn = err == nil && int(r.next) < in.Len() && ws.c.nextFrame(in, count)
 	}
 	r.cutGap(in)
-	return nil
+	r.skimmed = max(0, r.skimmed-int64(before-in.Len()))
+	if err == errWouldBlock {
+		return nil
+	} else if err == nil && int(r.next) < in.Len() { // The messages that are left must wait, but pings need not.
+		ws.skim(in, false)
+	}
+	return err
 }
 
 // handleFrame acts on the result of readFrame.
@@ -56,19 +70,15 @@ func (ws *WebSocket) handleFrame(op opcode, payload []byte, in *Buffer) (err err
 		if m := (Message{Data: payload, Text: op == opText}); !ws.reader.compressed {
 			err = ws.deliver(m)
 		} else {
-			err = ws.inflateMessage(m)
+			err = ws.inflate(m)
 		}
-		if ws.inflater == nil {
-			ws.reader.endMessage(in)
-		}
+		ws.reader.endMessage(in)
 	case opPing:
-		ws.answerPing(payload)
+		ws.sendPongs(ws.appendPong(nil, payload))
 	case opClose:
-		frame, err := parseClose(payload)
-		if ws.peerClosed = err == nil; ws.peerClosed {
-			return frame // The answer repeats the client's code.
-		}
-		return err
+		ws.handleCloseFrame(payload)
+		in.Discard(in.Len()) // Nothing may follow it.
+		ws.reader = messageReader{}
 	}
 	return err
 }
@@ -77,14 +87,92 @@ func (ws *WebSocket) deliver(m Message) error {
 	if ws.onMessage == nil {
 		return nil
 	}
-	return ws.onMessage(ws, m)
+	err := ws.onMessage(ws, m)
+	if err != nil && errors.Is(err, net.ErrClosed) {
+		ws.c.mu.Lock()
+		defer ws.c.mu.Unlock()
+		if ws.c.parting() || ws.c.stage == broken { // A failed Write must not cost the peer its last frames.
+			return nil
+		}
+	}
+	return err
+}
+
+// readAhead is how much input a paused WebSocket reads to find control frames. It stops a little
+// short of that, since tiny reads would each take a visit.
+const readAhead, smallestReadAhead = 64 << 10, 512
+
+func (ws *WebSocket) roomAhead(waiting int) int {
+	if room := readAhead - (waiting - int(ws.reader.next)); room >= smallestReadAhead && !ws.reader.sawClose {
+		return min(room, readAhead)
+	}
+	return 0
+}
+
+// skim goes from header to header through the frames that readFrame has not reached. It answers
+// pings, cuts them and pongs out of the input, and stops at a close frame.
+func (ws *WebSocket) skim(in *Buffer, closing bool) {
+	r, input, size := &ws.reader, in.Bytes(), int64(in.Len())
+	at, removed := max(r.skimmed, int64(r.next)+int64(r.owed)), int64(0)
+	var pongs, closePayload []byte
+	var bad error
+	for r.sawClose = false; at < size && !r.sawClose; {
+		h, headerSize, err := parseHeader(input[at:])
+		end := at + int64(headerSize) + min(h.length, math.MaxInt64/2)
+		if bad = err; headerSize == 0 || h.op.isControl() && end > size {
+			break
+		}
+		switch payload := input[at+int64(headerSize) : min(end, size)]; h.op {
+		case opClose:
+			r.sawClose, closePayload, end = true, bytes.Clone(payload), at
+			h.key.unmask(closePayload)
+		case opPing, opPong:
+			if removed += end - at; h.op == opPing && !closing {
+				h.key.unmask(payload)
+				pongs = ws.appendPong(pongs, payload)
+			}
+		default:
+			if removed > 0 {
+				copy(input[at-removed:], input[at:min(end, size)])
+			}
+		}
+		at = end
+	}
+	in.cut(int(min(at, size)-removed), int(min(at, size)))
+	r.skimmed = at - removed
+	ws.sendPongs(pongs)
+	if closing {
+		*r = messageReader{sawClose: r.sawClose, skimmed: r.skimmed - int64(in.Discard(int(min(r.skimmed, size))))}
+	}
+	if r.sawClose {
+		ws.noteCloseAhead(closePayload, r.skimmed == 0)
+	} else if bad != nil && closing {
+		ws.c.mu.Lock()
+		ws.c.apply(closeCalled) // No answer can be found in this stream.
+		ws.c.unlock()
+	}
+}
+
+// noteCloseAhead acts on a close frame that skim has found. The frame waits for the messages
+// before it, and for their work.
+func (ws *WebSocket) noteCloseAhead(payload []byte, isNext bool) {
+	c := ws.c
+	c.mu.Lock()
+	waits := !c.closing() && (!isNext || c.inFlight() > 0 || c.awaiting() || ws.reader.inflating)
+	if frame, err := parseClose(payload); waits && err == nil {
+		c.cancelContext(frame)
+	}
+	c.unlock()
+	if !waits {
+		ws.handleCloseFrame(payload)
+	}
 }
 
 // readFrame reads to the end of the next frame, or returns errWouldBlock if that has not
 // arrived. It returns a control frame's payload, a whole message if the frame ends one,
-// and otherwise opContinuation. It returns a message again until endMessage is called.
+// and otherwise opContinuation. The caller must then call endMessage.
 func (r *messageReader) readFrame(in *Buffer, terms *webSocketTerms) (op opcode, payload []byte, err error) {
-	if r.owed == 0 && !r.final {
+	if r.owed == 0 {
 		rest := in.Bytes()[r.next:]
 		h, headerSize, err := parseHeader(rest)
 		switch {
@@ -187,27 +275,41 @@ type pongBacklog struct {
 // more than a pong's size, so the backlog shrinks however fast the client pings.
 const bytesPerPong = 1 << 10
 
-func (ws *WebSocket) answerPing(payload []byte) {
-	if ws.c.Congested() {
-		if ws.pongs == nil {
-			ws.pongs = new(pongBacklog)
-		}
-		b, sent := ws.pongs, ws.c.Stats().BytesOut
-		if b.owed = sent < b.nextAt; b.owed {
+// appendPong appends the answer to a ping, unless the backlog makes that answer wait. It takes c.mu.
+func (ws *WebSocket) appendPong(pongs, payload []byte) []byte {
+	c := ws.c
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.Congested() && c.blocked {
+		b := &ws.ensureExtras().pongs
+		if b.owed = c.bytesOut < b.nextAt; b.owed {
 			b.payload = append(b.payload[:0], payload...)
-			return
+			return pongs
 		}
-		b.nextAt = sent + bytesPerPong
-	} else {
-		ws.pongs = nil
+		b.nextAt = c.bytesOut + bytesPerPong
+	} else if ws.extras != nil {
+		ws.extras.pongs = pongBacklog{}
 	}
-	ws.writeFrame(opPong, payload)
+	return appendFrame(pongs, opPong, payload)
 }
 
-// sendOwedPong is called when congestion ends.
-func (ws *WebSocket) sendOwedPong() {
-	if b := ws.pongs; b != nil && b.owed {
-		ws.writeFrame(opPong, b.payload)
+// sendPongs takes c.mu.
+func (ws *WebSocket) sendPongs(pongs []byte) {
+	if len(pongs) > 0 {
+		ws.c.mu.Lock()
+		defer ws.c.unlock()
+		ws.c.writeControl(pongs)
 	}
-	ws.pongs = nil
+}
+
+// sendOwedPong is called when congestion ends. It takes c.mu.
+func (ws *WebSocket) sendOwedPong() {
+	ws.c.mu.Lock()
+	defer ws.c.unlock()
+	if x := ws.extras; x != nil {
+		if x.pongs.owed {
+			ws.c.writeControl(appendFrame(nil, opPong, x.pongs.payload))
+		}
+		x.pongs = pongBacklog{}
+	}
 }

@@ -7,12 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"net"
 	"net/http"
 	"slices"
 	"strings"
-	"sync"
-	"time"
 	"unique"
 )
 
@@ -20,8 +17,8 @@ import (
 
 // Upgrade answers a WebSocket request, and moves its connection from net/http to the
 // loop, after which the connection has no goroutine. Call it from an http.Handler, and
-// then return without using w. Under TLS the server's listener must come from
-// [Adoptable] or [Reactor.Listener].
+// then return without using w. Any listener works. But a connection that cannot move, as under TLS
+// without [Adoptable] or [Reactor.Listener], is bridged: it behaves the same, and keeps a goroutine.
 //
 // setup runs on the loop, and Upgrade waits for it, so setup may use r and a framework's pooled
 // context. On a loop, Upgrade is therefore an error. The 101 response is sent after
@@ -38,82 +35,36 @@ import (
 //
 // On an error the client has been answered, and no callback follows. The status is 400, 405 or
 // 426 for a bad request, 403 for an Origin that is not allowed, 503 once Shutdown has begun,
-// and 500 for a bad option or a connection that cannot move.
+// and 500, which is also logged, for a bad option or a w that cannot be hijacked.
 func (l *Loop) Upgrade(w http.ResponseWriter, r *http.Request, setup func(*WebSocket) WebSocketHandler, opts ...SocketOption) (*WebSocket, error) {
 	ws, err := l.upgrade(w, r, setup, opts)
 	return ws, opError("Upgrade", err)
 }
 
-const cannotUpgrade = "the server cannot open a WebSocket"
-
 func (l *Loop) upgrade(w http.ResponseWriter, r *http.Request, setup func(*WebSocket) WebSocketHandler, opts []SocketOption) (*WebSocket, error) {
-	cfg, forAdopt, err := newWebSocketConfig(opts)
-	if setup == nil {
-		err = errors.New("nil setup function")
-	} else if currentLoop() != nil {
-		err = errOnLoop
-	}
+	cfg, err := newProtocolConfig(byUpgrade, setup != nil, opts)
 	if err != nil {
-		http.Error(w, cannotUpgrade, http.StatusInternalServerError)
-		return nil, err
+		return nil, l.refuse(w, r, 0, err)
 	}
 	if status, reason := cfg.checkRequest(r, w.Header()); reason != "" {
-		http.Error(w, reason, status)
-		return nil, errors.New(reason)
+		return nil, l.refuse(w, r, status, errors.New(reason))
+	}
+	// WriteHeader would make net/http send the 101 before setup, and after Hijack it would make
+	// net/http log an error. Only a writer like gin's, which merely records the status, can be told.
+	if _, records := w.(interface{ WriteHeaderNow() }); records {
+		w.WriteHeader(http.StatusSwitchingProtocols)
+	}
+	nc, rw, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return nil, l.refuse(w, r, 0, err)
 	}
 	terms, response := cfg.negotiate(r, w.Header())
 	ws := &WebSocket{terms: unique.Make(terms)}
-
-	nc, rw, err := http.NewResponseController(w).Hijack()
-	if err != nil {
-		http.Error(w, cannotUpgrade, http.StatusInternalServerError)
-		return nil, err
-	}
-	early, _ := rw.Peek(rw.Reader.Buffered()) // net/http may have read past the request.
-	if err := ws.adopt(l, nc, response, setup, append(forAdopt, withMoreInput(early))); err != nil {
-		refuseHijacked(nc, err)
+	cfg.protocol = ws
+	if err := l.openHijacked(r, nc, rw, cfg, response, func(c *Conn) Handler { return ws.start(c, setup) }); err != nil {
 		return nil, err
 	}
 	return ws, nil
-}
-
-func (ws *WebSocket) adopt(l *Loop, nc net.Conn, response []byte, setup func(*WebSocket) WebSocketHandler, opts []SocketOption) error {
-	// Either setup or the caller of Upgrade may be the first to use ws.
-	var once sync.Once
-	var respond func([]byte)
-	bind := func(c *Conn) {
-		once.Do(func() {
-			ws.c, respond = c, c.holdOutput()
-			if ws.terms.Value().compress {
-				c.preferVariant()
-			}
-		})
-	}
-	returned := make(chan struct{})
-	c, err := l.adopt(nc, func(c *Conn) Handler {
-		defer close(returned)
-		bind(c)
-		h := setup(ws)
-		respond(response)
-		return ws.start(h)
-	}, opts)
-	if err == nil {
-		bind(c)
-		<-returned
-	}
-	return err
-}
-
-// refuseHijacked answers a client whose connection was hijacked but could not be adopted.
-func refuseHijacked(nc net.Conn, err error) {
-	status := http.StatusInternalServerError
-	if errors.Is(err, net.ErrClosed) {
-		status = http.StatusServiceUnavailable
-	}
-	nc.SetWriteDeadline(time.Now().Add(5 * time.Second))
-	fmt.Fprintf(nc, "HTTP/1.1 %d %s\r\nConnection: close\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n\r\n%s\n",
-		status, http.StatusText(status), len(cannotUpgrade)+1, cannotUpgrade)
-	nc.Close()
 }
 
 // checkRequest returns the status and reason with which to refuse r, or an empty reason.
@@ -158,7 +109,7 @@ var ownHeaders = map[string]bool{
 
 // negotiate chooses the subprotocol and compression, and returns the 101 response.
 func (cfg *webSocketConfig) negotiate(r *http.Request, extra http.Header) (webSocketTerms, []byte) {
-	terms := webSocketTerms{messageLimit: cfg.messageLimit, heartbeat: cfg.heartbeat}
+	terms := webSocketTerms{form: frameForm, messageLimit: cfg.messageLimit}
 	const guid = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 	accept := sha1.Sum([]byte(r.Header.Get("Sec-Websocket-Key") + guid))
 	response := bytes.NewBuffer(make([]byte, 0, 256))
@@ -170,7 +121,7 @@ func (cfg *webSocketConfig) negotiate(r *http.Request, extra http.Header) (webSo
 		fmt.Fprintf(response, "Sec-WebSocket-Protocol: %s\r\n", terms.subprotocol)
 	}
 	if answer := acceptDeflate(r.Header.Values("Sec-Websocket-Extensions")); cfg.compress && answer != "" {
-		terms.compress = true
+		terms.compress, terms.form = true, deflatedForm
 		fmt.Fprintf(response, "Sec-WebSocket-Extensions: %s\r\n", answer)
 	}
 	extra.WriteSubset(response, ownHeaders)
@@ -194,12 +145,33 @@ func firstOffered(names, lines []string) string {
 func listItems(lines []string) iter.Seq[string] {
 	return func(yield func(string) bool) {
 		for _, line := range lines {
-			for item := range strings.SplitSeq(line, ",") {
-				if item = trimSpace(item); item != "" && !yield(item) {
+			for item := range splitOutsideQuotes(line, ',') {
+				if item != "" && !yield(item) {
 					return
 				}
 			}
 		}
+	}
+}
+
+// splitOutsideQuotes yields the parts of s, trimmed. A separator in a quoted string does not count.
+func splitOutsideQuotes(s string, separator byte) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		start, quoted := 0, false
+		for i := 0; i < len(s); i++ {
+			switch {
+			case s[i] == '"':
+				quoted = !quoted
+			case s[i] == '\\' && quoted:
+				i++
+			case s[i] == separator && !quoted:
+				if !yield(trimSpace(s[start:i])) {
+					return
+				}
+				start = i + 1
+			}
+		}
+		yield(trimSpace(s[start:]))
 	}
 }
 

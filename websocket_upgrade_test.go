@@ -4,10 +4,10 @@ package reactor_test
 
 import (
 	"bufio"
-	"crypto/tls"
 	"encoding/base64"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -79,7 +79,7 @@ func TestTheResponseHasTheUsersHeadersButNotInPlaceOfItsOwn(t *testing.T) {
 
 func TestOnlyTheOwnOriginAndThoseListedAreLetIn(t *testing.T) {
 	eachScheme(t, func(t *testing.T, secure bool) {
-		listed := reactor.WithOrigins("https://Pages.test:443", "http://localhost:3000", "capacitor://localhost")
+		listed := reactor.WithOrigins("https://Pages.test:443", "http://localhost:3000", "capacitor://localhost", "https://*.Sites.test")
 		s := newWSServer(t, newReactor(t), wsEcho, []reactor.SocketOption{listed}).listen(secure)
 		unlessTLS := map[bool]int{false: 101, true: 403}[secure]
 		for _, tc := range []struct {
@@ -105,6 +105,14 @@ func TestOnlyTheOwnOriginAndThoseListedAreLetIn(t *testing.T) {
 			{"app.test", "", 403},
 			{"backend.test:7000", "https://pages.test", 101}, // A proxy has rewritten Host.
 			{"backend.test:7000", "http://pages.test", 403},
+			{"app.test", "https://a.sites.test", 101},
+			{"app.test", "https://A.b.sites.test:443", 101},
+			{"app.test", "https://sites.test", 403},
+			{"app.test", "https://.sites.test", 403},
+			{"app.test", "https://websites.test", 403},
+			{"app.test", "https://a.sites.test.other.test", 403},
+			{"app.test", "https://a.sites.test:8443", 403},
+			{"app.test", "http://a.sites.test", 403},
 			{"backend.test:7000", "http://localhost:3000", 101},
 			{"backend.test:7000", "http://localhost:3001", 403},
 			{"backend.test:7000", "capacitor://localhost", 101},
@@ -149,6 +157,9 @@ func TestAnOfferOfCompressionIsMetOrDeclined(t *testing.T) {
 		name + "; client_max_window_bits; client_max_window_bits":         "",
 		name + "; server_no_context_takeover=1":                           "",
 		name + "; unknown":                                                "",
+		`other; note="a, ` + name + `, b"`:                                "",
+		`other; note="a\", ` + name + `, b"`:                              "",
+		`other; note="a,b", ` + name:                                      agreed,
 		"x-webkit-deflate-frame":                                          "",
 	} {
 		c, _ := s.open("Sec-WebSocket-Extensions: " + offer)
@@ -162,7 +173,7 @@ func TestAnOfferOfCompressionIsMetOrDeclined(t *testing.T) {
 
 func TestABadOptionOfUpgradeIsNamedAndTheClientGets500(t *testing.T) {
 	for name, opts := range map[string][]reactor.SocketOption{
-		"WithOrigins":       {reactor.WithOrigins("app.test"), reactor.WithOrigins("https://*.test"), reactor.WithOrigins("https://app.test/path")},
+		"WithOrigins":       {reactor.WithOrigins("app.test"), reactor.WithOrigins("https://a*.test"), reactor.WithOrigins("https://*"), reactor.WithOrigins("https://*.*.test"), reactor.WithOrigins("https://app.test/path")},
 		"WithSubprotocols":  {reactor.WithSubprotocols(""), reactor.WithSubprotocols("a, b"), reactor.WithSubprotocols("a\r\nb")},
 		"WithHeartbeat":     {reactor.WithHeartbeat(-1)},
 		"WithMessageLimit":  {reactor.WithMessageLimit(0), reactor.WithMessageLimit(1<<30 + 1)},
@@ -172,7 +183,7 @@ func TestABadOptionOfUpgradeIsNamedAndTheClientGets500(t *testing.T) {
 		"WithProxyProtocol": {reactor.WithProxyProtocol(netip.MustParsePrefix("127.0.0.0/8"))},
 	} {
 		for _, opt := range opts {
-			s := serveWS(t, wsEcho, opt)
+			s := newWSServer(t, newReactor(t, onLog(func() {})), wsEcho, []reactor.SocketOption{opt}).listen(false)
 			equal(t, s.ask(wsRequest()).response.StatusCode, 500)
 			wantErrText(t, await(t, s.refused), name)
 		}
@@ -180,24 +191,65 @@ func TestABadOptionOfUpgradeIsNamedAndTheClientGets500(t *testing.T) {
 	wantErrText(t, errOf(newReactor(t).Listen("tcp", loopback, use(echoHandler), reactor.WithCompression())), "WithCompression")
 }
 
-func TestAConnectionThatCannotMoveGetsAStatus(t *testing.T) {
-	s := serveWS(t, wsEcho)
+func TestARefusalIsAnsweredAndCountedAndA500IsLogged(t *testing.T) {
+	var logged logBuffer
+	s := newWSServer(t, newReactor(t, logged.option()), wsEcho, nil).listen(false)
+	s.answers(400, "Upgrade")
+	s.answers(403, "Origin: https://other.test")
+	equal(t, logged.String(), "")
+
+	request := must(http.ReadRequest(bufio.NewReader(strings.NewReader(wsRequest()))))
+	for range 10 {
+		cannotHijack := httptest.NewRecorder()
+		s.ServeHTTP(cannotHijack, request)
+		wantErr(t, await(t, s.refused), http.ErrNotSupported)
+		equal(t, cannotHijack.Code, 500)
+	}
+	wantErrText(t, errOf(s.r.NextLoop().Upgrade(httptest.NewRecorder(), request, nil)), "nil setup")
 	ok(t, shutdown(s.r))
 	s.answers(503)
 
-	ln := listen(t, "tcp") // It is not Adoptable.
-	s = newWSServer(t, newReactor(t), wsEcho, nil).serve(tls.NewListener(ln, serverTLS()))
-	s.connect = func() peer { return dial(t, ln.Addr()).secure(clientTLS()) }
-	s.answers(500)
-
-	request := must(http.ReadRequest(bufio.NewReader(strings.NewReader(wsRequest()))))
-	cannotHijack := httptest.NewRecorder()
-	s.ServeHTTP(cannotHijack, request)
-	wantErr(t, await(t, s.refused), http.ErrNotSupported)
-	equal(t, cannotHijack.Code, 500)
-
-	wantErrText(t, errOf(s.r.NextLoop().Upgrade(httptest.NewRecorder(), request, nil)), "nil setup")
+	equal(t, s.r.Stats().Refused, 14)
+	equal(t, strings.Count(logged.String(), "level=ERROR"), 1)
+	contains(t, logged.String(), http.ErrNotSupported.Error())
 	equal(t, len(s.closed), 0)
+}
+
+// A statusHolder is middleware that passes a status on only when the handler has returned, as
+// compressing middleware does.
+type statusHolder struct {
+	http.ResponseWriter
+	status int
+}
+
+func (w *statusHolder) WriteHeader(status int)      { w.status = status }
+func (w *statusHolder) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+// A statusRecorder only notes a status, as gin's writer does.
+type statusRecorder struct{ statusHolder }
+
+func (*statusRecorder) WriteHeaderNow() {}
+
+func TestMiddlewareNeitherHoldsThe101BackNorMakesNetHTTPLog(t *testing.T) {
+	var logged logBuffer
+	s, ln, recorded := newWSServer(t, newReactor(t), wsEcho, nil), listen(t, "tcp"), make(chan int, 1)
+	s.connect = func() peer { return dial(t, ln.Addr()) }
+	srv := &http.Server{ErrorLog: log.New(&logged, "", 0), Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		recorder := &statusRecorder{statusHolder{ResponseWriter: w}}
+		if r.URL.Path == "/recorded" {
+			s.ServeHTTP(recorder, r)
+		} else if s.ServeHTTP(&recorder.statusHolder, r); recorder.status != 0 {
+			w.WriteHeader(recorder.status)
+		}
+		recorded <- recorder.status
+	})}
+	go srv.Serve(ln)
+	defer srv.Close()
+	s.answers(101)
+	await(t, recorded)
+	s.answers(101, "GET /recorded HTTP/1.1")
+	equal(t, await(t, recorded), 101)
+	equal(t, logged.String(), "")
 }
 
 func TestTheResponseLeavesAfterSetupAndAheadOfAllThatWasWritten(t *testing.T) {

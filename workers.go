@@ -125,6 +125,34 @@ func (ws *workers) dismiss(n int) {
 	ws.unused = len(ws.idle)
 }
 
+// A lane runs jobs on a worker one at a time, in order.
+type lane struct {
+	mu      sync.Mutex
+	queue   fifo[job]
+	running bool
+}
+
+func (la *lane) start(j job, ws *workers) {
+	la.mu.Lock()
+	defer la.mu.Unlock()
+	if la.queue.push(j); !la.running {
+		la.running = true
+		ws.start(la)
+	}
+}
+
+func (la *lane) run(w *worker) {
+	la.mu.Lock()
+	defer la.mu.Unlock()
+	for la.queue.len() > 0 {
+		j := la.queue.pop()
+		la.mu.Unlock()
+		j.run(w)
+		la.mu.Lock()
+	}
+	la.running = false
+}
+
 // workerGoroutines maps the ID of each worker's goroutine to the *worker.
 var workerGoroutines sync.Map
 

@@ -1,0 +1,206 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"bufio"
+	"crypto/tls"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"reflect"
+	"runtime"
+	"strings"
+	"sync/atomic"
+	"testing"
+)
+
+// overBridge makes a wsServer wrap its connections, so that they cannot move.
+var overBridge bool
+
+type hidingListener struct {
+	net.Listener
+	closes *atomic.Int64 // or nil
+}
+
+func (ln hidingListener) Accept() (net.Conn, error) {
+	nc, err := ln.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return &hidingConn{nc, ln.closes}, nil
+}
+
+type hidingConn struct {
+	net.Conn
+	closes *atomic.Int64
+}
+
+func (nc *hidingConn) Close() error {
+	if nc.closes != nil {
+		nc.closes.Add(1)
+	}
+	return nc.Conn.Close()
+}
+
+// An opaqueConn shows nothing of what it wraps.
+type opaqueConn struct{ hidden }
+
+type hidden net.Conn
+
+// A wrappingHijacker is middleware that wraps the connection which Hijack returns.
+type wrappingHijacker struct {
+	http.ResponseWriter
+	wrap func(net.Conn) net.Conn
+}
+
+func (w wrappingHijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	nc, rw, err := http.NewResponseController(w.ResponseWriter).Hijack()
+	return w.wrap(nc), rw, err
+}
+
+func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
+	overBridge = true
+	defer func() { overBridge = false }()
+	for _, test := range []func(*testing.T){
+		TestTextThatIsNotUTF8IsAnErrorToWrite,
+		TestAFrameOfAppendFrameCanBeTheReplyOfGo,
+		TestOnlyAMessageThatGainsIsCompressedAndOnlyForThoseWhoAgreed,
+		TestStalledWebSocketsHoldACompressedBroadcastOnce,
+		TestAWebSocketIsNotReadWhileItsRepliesAreNotAndOnDrainFollows,
+		TestAFloodOfPingsCannotFillTheOutputAndTheLastIsAnswered,
+		TestAClientThatStaysCongestedStillGetsPongs,
+		TestEndlessEmptyFragmentsTakeNoMemory,
+		TestAHeaderAloneTakesNoMemoryAndHalfAMessageIsSeenByTheLimit,
+		TestTheMessageLimitIsOneMiBAndMayPassTheInputLimit,
+		TestInflatingStopsAtTheMessageLimit,
+		TestAMessageThatIsSlowToInflateLetsOtherConnectionsIn,
+		TestTheMemoryLimitSeesAMessageThatIsHalfInflated,
+		TestAnEchoedWebSocketMessageAllocatesNothing,
+		TestReceivingALargeMessageAllocatesNoRoomForIt,
+		TestACallbacksErrorBecomesACloseFrame,
+		TestCloseSendsItsCodeBehindAllThatWasWritten,
+		TestOnCloseTellsHowTheClientLeft,
+		TestShutdownClosesAWebSocketWith1001UnlessItsHandlerChooses,
+		TestNoMessageFollowsACloseFrame,
+		TestACloseFrameIsSentThoughTwoCallsOfGoFail,
+		TestWebSocketConformance,
+		TestOnlyASilentClientIsPingedAndOnlyOneThatDoesNotAnswerIsDropped,
+		TestEachClientIsPingedOnItsOwnBeat,
+		TestAHeartbeatOfZeroIsOff,
+		TestAClientThatReadsEverythingButNeverAnswersIsDropped,
+		TestAClientThatStopsReadingIsDroppedEvenIfItsInputWaits,
+		TestASlowReaderOutlivesTheHeartbeat,
+		TestASlowReaderOutlivesTheHeartbeatOverTCP,
+		TestAPausedWebSocketOutlivesTheHeartbeat,
+		TestAClosingWebSocketIsLeftToTheCloseTimeout,
+		TestALoopThatFallsBehindDropsNoClientThatAnswered,
+		TestPingsGoOutAheadOfTheReplyOfGo,
+		TestAClientThatOnlyUploadsIsPinged,
+		TestAPauseSparesOnlyAClientWhoseAnswerCannotBeRead,
+		TestUpgradeChecksTheRequest,
+		TestTheResponseHasTheUsersHeadersButNotInPlaceOfItsOwn,
+		TestOnlyTheOwnOriginAndThoseListedAreLetIn,
+		TestTheServersFirstSubprotocolThatIsOfferedIsChosen,
+		TestAnOfferOfCompressionIsMetOrDeclined,
+		TestABadOptionOfUpgradeIsNamedAndTheClientGets500,
+		TestTheResponseLeavesAfterSetupAndAheadOfAllThatWasWritten,
+		TestSetupMayCloseOrPanic,
+		TestUpgradeTakesTheOptionsOfAdopt,
+		TestAWebSocketLimitsWhatWaitsInItsSocket,
+		TestAWebSocketTakesOnlyWholeFrames,
+		TestEachConnectionGetsAMessageInItsOwnProtocol,
+		TestNothingLandsInsideAMessageOfABlockingWriter,
+		TestCallsThatWouldBreakAWebSocketAreRefused,
+		TestNothingOvertakesThe101,
+		TestPingsAreAnsweredDuringAPauseAndMessagesFollowInOrder,
+		TestAPausedWebSocketReadsOnly64KiBAhead,
+		TestAWebSocketsContextEndsAtTheCloseFrameButThatOfItsWorkDoesNot,
+		TestMessagesThatCrossAShutdownsCloseFrameAreDelivered,
+		TestTheFINWaitsASecondForTheClientsCloseFrame,
+		TestStatsAgreesWithOnCloseWhenAClientHangsUpAfterItsCloseFrame,
+		TestAConnectionFromListenerIsCountedOnce,
+		TestACallbackMayKeepItsThreadWhileAMessageIsHalfInflated,
+	} {
+		name := runtime.FuncForPC(reflect.ValueOf(test).Pointer()).Name()
+		t.Run(name[strings.LastIndex(name, ".")+1:], test)
+	}
+}
+
+func TestUpgradeWorksOnAnyListener(t *testing.T) {
+	for _, kind := range []string{"TLS", "wrapper", "TLS over a wrapper", "wrapper over TLS", "opaque wrapper"} {
+		t.Run(kind, func(t *testing.T) {
+			var logged logBuffer
+			var closes atomic.Int64
+			s := newWSServer(t, newReactor(t, logged.option()), wsEcho, nil)
+			srv := httptest.NewUnstartedServer(s)
+			switch kind {
+			case "wrapper", "TLS over a wrapper":
+				srv.Listener = hidingListener{srv.Listener, &closes}
+			case "wrapper over TLS", "opaque wrapper":
+				srv.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+					s.ServeHTTP(wrappingHijacker{w, func(nc net.Conn) net.Conn {
+						if nc = (&hidingConn{nc, &closes}); kind == "opaque wrapper" {
+							return opaqueConn{nc}
+						}
+						return nc
+					}}, r)
+				})
+			}
+			secure := strings.Contains(kind, "TLS")
+			s.connect = func() peer { return dial(t, srv.Listener.Addr()) }
+			if srv.TLS = serverTLS(); secure {
+				srv.StartTLS()
+				s.connect = func() peer { return dial(t, srv.Listener.Addr()).secure(clientTLS()) }
+			} else {
+				srv.Start()
+			}
+			defer srv.Close()
+
+			for round := range int64(2) {
+				c, ws := s.open()
+				c.sendText(prose(MiB))
+				c.expectFrame(wsText, prose(MiB))
+				state, hasTLS := ws.Conn().TLS()
+				equal(t, []bool{hasTLS, state.Version == tls.VersionTLS13}, []bool{secure, secure})
+				equal(t, ws.Conn().RemoteAddr().String()+" "+ws.Conn().LocalAddr().String(), c.LocalAddr().String()+" "+c.RemoteAddr().String())
+				equal(t, ws.Conn().Control(func(uintptr) {}) != nil, kind == "opaque wrapper")
+				equal(t, s.r.Stats().Bridged, 1)
+				if kind != "TLS" {
+					equal(t, closes.Load(), round)
+				}
+				c.sendClose("")
+				c.expectClose(1000)
+				ok(t, s.closeErr())
+				equal(t, s.r.Stats().Bridged, 0)
+				eventually(t, "the wrapper is closed", func() bool { return kind == "TLS" || closes.Load() == round+1 })
+			}
+			equal(t, strings.Count(logged.String(), "level=WARN"), 1)
+			contains(t, logged.String(), "Adoptable")
+			contains(t, logged.String(), "Conn\n") // the wrapper's type
+		})
+	}
+}
+
+func TestAnAbortedBridgeResetsItsPeerThoughItsWriteIsStuck(t *testing.T) {
+	overBridge = true
+	defer func() { overBridge = false }()
+	eachScheme(t, func(t *testing.T, secure bool) {
+		s := newWSServer(t, newReactor(t), wsEcho, nil).listen(secure)
+		c, ws := s.open()
+		flood := masked(wsFin|wsBinary, string(noise(64*KiB)))
+		flooded := async(func() (err error) {
+			for range KiB {
+				_, err = io.WriteString(c, flood)
+			}
+			return err
+		})
+		eventually(t, "it is congested", ws.Conn().Congested)
+		fallsAsleep(t, ws.Conn().Loop())
+		atMost(t, s.r.Stats().Memory, MiB)
+		ws.Conn().Abort(errBoom)
+		wantErr(t, s.closeErr(), errBoom)
+		wantErrType[*net.OpError](t, await(t, flooded))
+	})
+}

@@ -1,0 +1,386 @@
+//go:build unix
+
+package reactor_test
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
+)
+
+// rawWrites returns every call that takes bytes for c, which is a member of g.
+func rawWrites(c *reactor.Conn, g *reactor.Group) map[string]func([]byte) (int, error) {
+	inTwo := func(write func(...[]byte) (int, error)) func([]byte) (int, error) {
+		return func(p []byte) (int, error) { return write(p[:1], nil, p[1:]) }
+	}
+	return map[string]func([]byte) (int, error){
+		"Write": c.Write, "Writev": inTwo(c.Writev), "WriteShared": inTwo(c.WriteShared), "Group.Write": g.Write,
+		"WriteString":    func(p []byte) (int, error) { return c.WriteString(string(p)) },
+		"WriteIf":        func(p []byte) (int, error) { return g.WriteIf(p, func(*reactor.Conn) bool { return true }) },
+		"BlockingWriter": c.BlockingWriter(context.Background()).Write,
+	}
+}
+
+func TestAWebSocketTakesOnlyWholeFrames(t *testing.T) {
+	var g reactor.Group
+	s := serveWS(t, wsEcho)
+	c, ws := s.open()
+	plain, plainConn := serveOn(t, s.r, "tcp", echoHandler).connect()
+	g.Add(ws.Conn())
+	g.Add(plainConn)
+	hello := string(textMessage("hello").AppendFrame(nil))
+	for name, write := range rawWrites(ws.Conn(), &g) {
+		for _, bad := range []string{
+			"plain text\n", "é", hello[:1], hello[:4], hello + "\x81", "\x81\x01\xff", "\x81\x01\xc3", "\x01\x01a", "\x80\x01a",
+			"\x01\x01a\x81\x01b", "\x88\x00", "\x83\x00", "\xc1\x00", "\x09\x00", "\x82\x7e\x00\x01a", "\x82\x7f" + strings.Repeat("\xff", 8),
+			masked(wsFin|wsText, prose(124)),
+		} {
+			if n, err := write([]byte(bad)); n != 0 || err == nil {
+				t.Fatalf("%s of %q gave %d and %v, want an error", name, bad, n, err)
+			}
+		}
+		good := hello + string(textMessage(prose(70000)).AppendFrame(nil)) + "\x01\x01\xc3\x89\x01\xff\x80\x01\xa9"
+		ok(t, errOf(write([]byte(good))))
+		equal(t, string(must(io.ReadAll(io.LimitReader(c.in, int64(len(good)))))), good)
+		if name == "Group.Write" || name == "WriteIf" {
+			plain.expect(good)
+		}
+	}
+	ok(t, errOf(g.WriteIf([]byte("not for the WebSocket"), func(c *reactor.Conn) bool { return c == plainConn })))
+	plain.expect("not for the WebSocket")
+	c.echoes()
+
+	ok(t, ws.Conn().Go(nil, func(_ context.Context, _ []byte, reply *reactor.Buffer) error {
+		return errOf(reply.WriteString("plain"))
+	}))
+	c.expectClose(1011)
+	wantErrText(t, s.closeErr(), "whole")
+}
+
+func TestEachConnectionGetsAMessageInItsOwnProtocol(t *testing.T) {
+	var g reactor.Group
+	s := serveWS(t, wsEcho)
+	c, ws := s.open()
+	plain, plainConn := serveOn(t, s.r, "tcp", echoHandler).connect()
+	g.Add(ws.Conn())
+	g.Add(plainConn)
+	for _, text := range []string{"", "short", prose(100 * KiB)} {
+		m := textMessage(text)
+		ok(t, cmp.Or(g.WriteMessage(m), ws.Conn().WriteMessage(m), plainConn.WriteMessage(m)))
+		c.expectFrame(wsText, text)
+		c.expectFrame(wsText, text)
+		plain.expect(text + text)
+	}
+	wantErrText(t, plainConn.WriteMessage(textMessage("\xff")), "UTF-8")
+}
+
+func TestNothingLandsInsideAMessageOfABlockingWriter(t *testing.T) {
+	var g reactor.Group
+	c, ws := serveWS(t, wsEcho).open()
+	g.Add(ws.Conn())
+	written := async(func() error {
+		return errOf(ws.Conn().BlockingWriter(t.Context()).Write(reactor.Message{Data: noise(16 * MiB)}.AppendFrame(nil)))
+	})
+	must(c.in.Peek(1))
+	c.send(masked(wsFin|wsPing, "p"))
+	eventually(t, "the ping is read", func() bool { return ws.Conn().Stats().BytesIn > 0 })
+	onLoop(t, ws.Conn().Loop(), func() {})
+	ok(t, g.WriteMessage(textMessage("news")))
+	c.expectFrame(wsBinary, string(noise(16*MiB)))
+	c.expectFrame(wsPong, "p")
+	c.expectFrame(wsText, "news")
+	ok(t, await(t, written))
+}
+
+func TestCallsThatWouldBreakAWebSocketAreRefused(t *testing.T) {
+	s := serveWS(t, wsEcho)
+	c, ws := s.open()
+	wantErrText(t, ws.Conn().StartTLS(serverTLS(), reactor.TLSServer), "protocol")
+	wantErrText(t, ws.Conn().Detach(func(net.Conn, []byte) { t.Error("detached") }), "protocol")
+	wantErrText(t, ws.Conn().SendFile(noiseFile(t, KiB), 0, KiB), "protocol")
+	c.echoes()
+	ok(t, ws.Conn().CloseWrite())
+	c.expectClose(1000)
+	ok(t, s.closeErr())
+
+	plain := serveOn(t, s.r, "tcp", echoHandler)
+	for name, call := range map[string]func(ws, other *reactor.Conn){
+		"SetHandler":    func(ws, _ *reactor.Conn) { ws.SetHandler(echoHandler) },
+		"Relay from it": func(ws, other *reactor.Conn) { ws.SetHandler(reactor.Relay(ws, other)) },
+		"Relay to it":   func(ws, other *reactor.Conn) { other.SetHandler(reactor.Relay(other, ws)) },
+	} {
+		c, ws := s.open()
+		_, other := plain.connect()
+		call(ws.Conn(), other)
+		c.expectClose(1011)
+		wantErrText(t, s.closeErr(), strings.Fields(name)[0])
+	}
+}
+
+func TestNothingOvertakesThe101(t *testing.T) {
+	s := serveWS(t, wsEcho)
+	var writers sync.WaitGroup
+	ctx, stop := context.WithCancel(t.Context())
+	defer writers.Wait()
+	defer stop()
+	for range 4 {
+		writers.Go(func() {
+			for ; ctx.Err() == nil; runtime.Gosched() {
+				for c := range s.r.Conns() {
+					c.Write(textMessage("to all").AppendFrame(nil))
+				}
+			}
+		})
+	}
+	for range 200 {
+		c, ws := s.open()
+		c.expectFrame(wsText, "to all")
+		ws.Conn().Abort(nil)
+		c.Close()
+	}
+}
+
+// wsPauses are the ways to pause a WebSocket's input until resume is closed.
+var wsPauses = map[string]func(c *reactor.Conn, resume <-chan struct{}){
+	"Go": func(c *reactor.Conn, resume <-chan struct{}) {
+		c.Go(nil, func(context.Context, []byte, *reactor.Buffer) error { <-resume; return nil })
+	},
+	"Await": func(c *reactor.Conn, resume <-chan struct{}) {
+		c.Await(func(context.Context) error { <-resume; return nil }, func(error) error { return nil })
+	},
+	"PauseRead": func(c *reactor.Conn, resume <-chan struct{}) {
+		c.PauseRead()
+		go func() { <-resume; c.ResumeRead() }()
+	},
+	"PaceReads": func(c *reactor.Conn, resume <-chan struct{}) {
+		c.PaceReads(func(int) time.Duration { return time.Hour })
+		go func() { <-resume; c.PaceReads(nil) }()
+	},
+}
+
+// servePausing echoes each message but the first, at which it pauses.
+func servePausing(t *testing.T, pause func(*reactor.Conn, <-chan struct{}), secure bool) (s *wsServer, resume func()) {
+	resumed := make(chan struct{})
+	resume = sync.OnceFunc(func() { close(resumed) })
+	s = newWSServer(t, newReactor(t), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		ws.Write(m)
+		if string(m.Data) == "pause" {
+			pause(ws.Conn(), resumed)
+		}
+		return nil
+	}}, nil).listen(secure)
+	t.Cleanup(resume)
+	return s, resume
+}
+
+func TestPingsAreAnsweredDuringAPauseAndMessagesFollowInOrder(t *testing.T) {
+	for name, pause := range wsPauses {
+		t.Run(name, func(t *testing.T) {
+			eachScheme(t, func(t *testing.T, secure bool) {
+				s, resume := servePausing(t, pause, secure)
+				c, _ := s.open()
+				c.send(masked(wsFin|wsText, "pause") + masked(wsFin|wsPing, "with it"))
+				c.expectFrame(wsText, "pause")
+				c.expectFrame(wsPong, "with it")
+
+				rng := rand.New(rand.NewPCG(1, 2))
+				var input string
+				var messages []string
+				for i := range 40 {
+					messages = append(messages, prose(rng.IntN(KiB))+fmt.Sprint(i))
+					half := rng.IntN(len(messages[i]))
+					input += masked(wsText, messages[i][:half]) + masked(wsFin|wsPing, fmt.Sprint(i)) + masked(wsFin|wsContinue, messages[i][half:])
+				}
+				for piece := range slices.Chunk([]byte(input), 333) {
+					c.send(string(piece))
+				}
+				for i := range messages {
+					c.expectFrame(wsPong, fmt.Sprint(i))
+				}
+				resume()
+				for _, want := range messages {
+					c.expectFrame(wsText, want)
+				}
+			})
+		})
+	}
+}
+
+func TestAPausedWebSocketReadsOnly64KiBAhead(t *testing.T) {
+	s, resume := servePausing(t, wsPauses["PauseRead"], false)
+	c, ws := s.open()
+	c.sendText("pause")
+	c.expectFrame(wsText, "pause")
+	sent := async(func() error { return errOf(io.WriteString(c, masked(wsFin|wsBinary, string(noise(MiB))))) })
+	eventually(t, "it has read ahead", func() bool { return ws.Conn().Stats().BytesIn > 60*KiB })
+	fallsAsleep(t, ws.Conn().Loop())
+	atMost(t, ws.Conn().Stats().BytesIn, 65*KiB)
+	resume()
+	c.expectFrame(wsBinary, string(noise(MiB)))
+	ok(t, await(t, sent))
+}
+
+func TestContextEndsWhenNothingMoreCanReachThePeer(t *testing.T) {
+	s := serve(t, reactor.Handler{OnEOF: keepOpen})
+	for want, end := range map[error]func(peer, *reactor.Conn){
+		net.ErrClosed:   func(_ peer, c *reactor.Conn) { c.Close() },
+		errBoom:         func(_ peer, c *reactor.Conn) { c.Abort(errBoom) },
+		unix.ECONNRESET: func(p peer, _ *reactor.Conn) { p.reset() },
+	} {
+		p, c := s.connect()
+		ctx := c.Context()
+		ok(t, ctx.Err())
+		end(p, c)
+		await(t, ctx.Done())
+		wantErr(t, context.Cause(ctx), want)
+		wantErr(t, context.Cause(c.Context()), want)
+	}
+	p, c := s.connect() // This peer may be waiting for a reply.
+	ok(t, p.closeWrite())
+	fallsAsleep(t, c.Loop())
+	ok(t, c.Context().Err())
+}
+
+func TestAWebSocketsContextEndsAtTheCloseFrameButThatOfItsWorkDoesNot(t *testing.T) {
+	for _, leaving := range []string{"close frame", "EOF"} {
+		saved, release := make(chan error, 2), make(chan struct{})
+		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+			return ws.Conn().Await(func(ctx context.Context) error { <-release; return ctx.Err() }, func(err error) error { saved <- err; return nil })
+		}})
+		c, ws := s.open()
+		ctx := ws.Conn().Context()
+		c.send(masked(wsFin|wsText, "one") + masked(wsFin|wsText, "two"))
+		if leaving == "EOF" {
+			ok(t, c.closeWrite())
+			await(t, ctx.Done())
+			wantErr(t, context.Cause(ctx), io.ErrUnexpectedEOF)
+		} else {
+			c.sendClose(closePayload(4000, ""))
+			await(t, ctx.Done())
+			wantCloseCode(t, context.Cause(ctx), 4000)
+		}
+		close(release)
+		ok(t, cmp.Or(await(t, saved), await(t, saved)))
+	}
+}
+
+func TestMessagesThatCrossAShutdownsCloseFrameAreDelivered(t *testing.T) {
+	for name, handle := range map[string]func(ws *reactor.WebSocket, got func()) error{
+		"Write": func(ws *reactor.WebSocket, got func()) error { got(); return ws.Write(textMessage("ack")) },
+		"Go": func(ws *reactor.WebSocket, got func()) error {
+			return ws.Conn().Go(nil, func(ctx context.Context, _ []byte, _ *reactor.Buffer) error { got(); return ctx.Err() })
+		},
+		"Await": func(ws *reactor.WebSocket, got func()) error {
+			return ws.Conn().Await(func(context.Context) error { return nil }, func(error) error { got(); return ws.Write(textMessage("ack")) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachScheme(t, func(t *testing.T, secure bool) {
+				heard := make(chan string, 200)
+				s := newWSServer(t, newReactor(t), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+					text := string(m.Data)
+					return handle(ws, func() { heard <- text })
+				}}, nil).listen(secure)
+				c, ws := s.open()
+				ws.Conn().PauseRead()
+				for i := range 100 {
+					c.sendText(fmt.Sprint(i))
+				}
+				done := async(func() error { return shutdown(s.r) })
+				c.expectFrame(wsClose, closePayload(1001, ""))
+				for i := 100; i < 200; i++ {
+					c.sendText(fmt.Sprint(i))
+				}
+				c.sendClose(closePayload(1001, ""))
+				ws.Conn().ResumeRead()
+				wantErr(t, errOf(c.in.ReadByte()), io.EOF)
+				c.Close()
+				ok(t, cmp.Or(await(t, done), s.closeErr()))
+				equal(t, len(heard), 200)
+				for i := range 200 {
+					equal(t, <-heard, fmt.Sprint(i))
+				}
+			})
+		})
+	}
+}
+
+func TestTheFINWaitsASecondForTheClientsCloseFrame(t *testing.T) {
+	for _, code := range []int{1000, 1001, 1009, 4000} {
+		for _, answerAfter := range []time.Duration{100 * time.Millisecond, 900 * time.Millisecond, time.Hour} {
+			runInBubble(t, fmt.Sprint(code, " ", answerAfter), func(t *testing.T) {
+				var heard atomic.Int64
+				s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(*reactor.WebSocket, reactor.Message) error { heard.Add(1); return nil }},
+					reactor.WithMessageLimit(KiB))
+				c, ws := s.open()
+				if code == 1009 {
+					c.sendText(prose(2 * KiB))
+				} else {
+					ok(t, ws.Close(code, ""))
+				}
+				equal(t, c.frame().Op, wsClose)
+				c.sendText("crossing")
+				start := time.Now()
+				answer := time.AfterFunc(answerAfter, func() { c.sendClose("") })
+				defer answer.Stop()
+				wantErr(t, errOf(c.in.ReadByte()), io.EOF)
+				equal(t, time.Since(start), min(answerAfter, time.Second))
+				equal(t, s.closeErr() == nil, code <= 1001)
+				equal(t, heard.Load() == 1, code == 1001)
+			})
+		}
+	}
+}
+
+func TestStatsAgreesWithOnCloseWhenAClientHangsUpAfterItsCloseFrame(t *testing.T) {
+	const rounds = 150
+	eachScheme(t, func(t *testing.T, secure bool) {
+		s := newWSServer(t, newReactor(t), wsEcho, nil).listen(secure)
+		for round := range rounds {
+			c, ws := s.open()
+			if round%2 == 0 {
+				ok(t, ws.Close(1000, ""))
+				c.expectFrame(wsClose, closePayload(1000, ""))
+			}
+			c.sendClose(closePayload(1000, ""))
+			c.Close()
+			ok(t, s.closeErr())
+		}
+		equal(t, []int64{s.r.Stats().ClosedClean, s.r.Stats().ClosedNetwork}, []int64{rounds, 0})
+	})
+}
+
+func TestAConnectionFromListenerIsCountedOnce(t *testing.T) {
+	s := newWSServer(t, newReactor(t), wsEcho, nil)
+	ln := must(s.r.Listener(listen(t, "tcp")))
+	s.serve(ln).connect = func() peer { return dial(t, ln.Addr()) }
+	c, _ := s.open()
+	equal(t, s.r.Stats().ClosedClean, 0)
+	c.sendClose("")
+	c.expectClose(1000)
+	ok(t, s.closeErr())
+	equal(t, s.r.Stats().ClosedClean, 1)
+}
+
+func TestACallbackMayKeepItsThreadWhileAMessageIsHalfInflated(t *testing.T) {
+	s := serveWS(t, wsEcho, reactor.WithCompression())
+	c, ws := s.open(wsOffer)
+	slow := masked(wsFin|wsDeflated|wsText, emptyBlocks(256*KiB)+deflated("at last", 1))
+	c.send(slow)
+	eventually(t, "it has come", func() bool { return ws.Conn().Stats().BytesIn == int64(len(slow)) })
+	onLoop(t, ws.Conn().Loop(), runtime.LockOSThread)
+	c.expectFrame(wsText, "at last")
+}
