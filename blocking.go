@@ -29,8 +29,8 @@ import (
 //
 // r gives io.EOF after the peer's last byte, and an error once c fails or is closing. The
 // socket is read only while serve waits in r and c is not paused or congested, and only then
-// does the read timeout run. So a message of any size can pass, whatever [WithInputLimit] says.
-// You must limit the memory that the decoder uses, with an io.LimitReader for example.
+// does the read timeout run. One call of serve may read as much as [WithInputLimit] allows, which
+// bounds a decoder's memory. If it asks for more, the connection is aborted with [ErrInputLimit].
 //
 // # Ending
 //
@@ -95,6 +95,7 @@ type serveJob struct {
 	state   serveState
 	input   *segment      // a chunk that OnData has filled and r has yet to take, or nil
 	eof     bool          // The peer has finished sending, so no input follows that chunk.
+	begun   int64         // the bytes that earlier calls of serve have consumed
 	taken   int64         // the bytes that r has taken
 	wake    chan struct{} // made by the first wait, since a channel cannot leave its synctest bubble
 	handler *Handler      // from SetHandler, for when serve returns
@@ -182,6 +183,7 @@ func (j *serveJob) serveAll() error {
 		c.mu.Lock()
 		before, ours := consumed, j.handler == nil && c.open()
 		consumed = j.taken - int64(r.Buffered())
+		j.begun = consumed
 		again := ours && (r.Buffered() > 0 || j.input != nil) &&
 			c.pauses == pausedForServe && !c.sinkIsFull() && !c.has(pendingShutdown)
 		c.mu.Unlock()
@@ -222,6 +224,12 @@ func (j *serveJob) Read(p []byte) (int, error) {
 	for j.state != serveFinished && !j.canRead() {
 		j.awaitInput()
 	}
+	room := int64(c.cfg.inputLimit) - (j.taken - j.begun)
+	if room <= 0 && j.state != serveFinished && j.input != nil && !c.closing() {
+		c.abortWith(ErrInputLimit)
+		c.unlock()
+		c.mu.Lock()
+	}
 	switch {
 	case j.state == serveFinished:
 		return 0, errNotServing
@@ -230,7 +238,7 @@ func (j *serveJob) Read(p []byte) (int, error) {
 	case j.input == nil:
 		return 0, io.EOF
 	}
-	n := copy(p, j.input.bytes())
+	n := copy(p[:min(int64(len(p)), room)], j.input.bytes())
 	j.taken += int64(n)
 	if j.input.sent += n; len(j.input.bytes()) == 0 {
 		j.input.recycle()

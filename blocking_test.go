@@ -80,7 +80,10 @@ func eachDelivery(t *testing.T, newDecoder func() serveFunc, newClient func() (m
 		p.Close()
 		ok(t, s.closeErr())
 	})
-	run("over the input limit", func(t *testing.T, s *server, p peer, message func([]byte) []byte) {
+	run("large", func(t *testing.T, s *server, p peer, message func([]byte) []byte) {
+		for c := range s.r.Conns() {
+			ok(t, c.SetOptions(reactor.WithInputLimit(3*MiB)))
+		}
 		sent := p.sendAll(append(message(noise(2*MiB)), message(nil)...))
 		p.expectRest([]byte(reply(noise(2*MiB)) + reply(nil)))
 		ok(t, await(t, sent))
@@ -519,4 +522,26 @@ func TestBlockingServesWhatCameBeforeAReset(t *testing.T) {
 	wantErr(t, s.closeErr(), syscall.ECONNRESET)
 	equal(t, len(lines), 2)
 	equal(t, <-lines+<-lines, "two\nthree\n")
+}
+
+func TestOneCallOfServeMayReadAsMuchAsTheInputLimit(t *testing.T) {
+	s := serve(t, reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, c *reactor.Conn, r *bufio.Reader) error {
+		line, err := r.ReadString('\n')
+		if err == nil {
+			_, err = fmt.Fprintln(c, len(line))
+		}
+		return err
+	})}, reactor.WithInputLimit(100_000))
+	p, _ := s.connect()
+	p.send(strings.Repeat(strings.Repeat("a", 99_999)+"\n", 3))
+	p.expect("100000\n100000\n100000\n")
+	p.send(strings.Repeat("a", 100_000) + "\n")
+	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+
+	s = serve(t, reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, _ *reactor.Conn, r *bufio.Reader) error {
+		return errOf(http.ReadRequest(r))
+	})})
+	p, _ = s.connect()
+	p.Write(append([]byte("GET / HTTP/1.1\r\nHeader: "), bytes.Repeat([]byte("a"), 17*MiB)...))
+	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
 }

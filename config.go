@@ -56,20 +56,21 @@ type socketConfig struct {
 
 // A connConfig is the part of a socketConfig that a connection keeps.
 type connConfig struct {
-	origin      origin
-	unix        bool
-	secure      bool                 // It speaks TLS from the first byte.
-	unthrottled bool                 // Until a connection has a flowControl, this says that it is not its own sink.
-	followed    bool                 // It came from a Listener, so its source counts it even while it is off a loop.
-	host        string               // as dialled
-	source      connSource           // or nil
-	pipe        *pipeSide            // nil unless the socket is an end of a Pipe
-	setup       *func(*Conn) Handler // nil once it has been called; a pointer, so that configs can be compared
+	origin       origin
+	unix         bool
+	unsentChosen bool                 // WithUnsentLimit was given.
+	secure       bool                 // It speaks TLS from the first byte.
+	unthrottled  bool                 // Until a connection has a flowControl, this says that it is not its own sink.
+	followed     bool                 // It came from a Listener, so its source counts it even while it is off a loop.
+	host         string               // as dialled
+	source       connSource           // or nil
+	pipe         *pipeSide            // nil unless the socket is an end of a Pipe
+	setup        *func(*Conn) Handler // nil once it has been called; a pointer, so that configs can be compared
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
 	heartbeat                                           time.Duration
 	lowMark, highMark, inputLimit, outputLimit          int
-	maxInFlight, unsentLimit                            int
+	maxInFlight, unsentLimit, publishRate               int
 }
 
 // A connSource, such as an Acceptor or a Connector, makes connections and is told when they

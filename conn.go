@@ -315,12 +315,17 @@ func (c *Conn) SetOptions(opts ...SocketOption) error {
 	if c.stage >= aborted {
 		return net.ErrClosed
 	}
-	before := c.cfg.unsentLimit
-	c.cfg = c.ch.loop.configs.share(&cfg.connConfig)
-	c.limitUnsent(before)
+	c.configure(&cfg.connConfig)
 	c.applyInFlightLimit()
 	c.restartWatchdog()
 	return nil
+}
+
+// configure replaces the connection's config with a copy of cfg.
+func (c *Conn) configure(cfg *connConfig) {
+	before := c.cfg.unsentLimit
+	c.cfg = c.ch.loop.configs.share(cfg)
+	c.limitUnsent(before)
 }
 
 // limitUnsent gives the socket the value of WithUnsentLimit, unless it has that already.

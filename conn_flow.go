@@ -77,12 +77,10 @@ func (c *Conn) Congested() bool { return c.congested.Load() }
 // its own OnDrain take turns.
 //
 // By default a connection is its own sink, so it stops reading from a peer that does not read
-// its replies. A dialled connection starts with no sink: if both ends stopped reading because
+// its replies. A backlog of its groups' messages does not count for that. A dialled connection starts with no sink: if both ends stopped reading because
 // of their own output, they could deadlock.
 //
-// A subscriber's output is not caused by its input. Pausing a subscriber therefore saves no
-// memory, and delays its answers to a heartbeat. Call ThrottleBy with no sinks to keep reading;
-// [WithOutputLimit] then bounds the queue.
+// With no sinks, c is read however much output it has, and only [WithOutputLimit] bounds that.
 func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	var queues []sink
 	for _, other := range sinks {
@@ -97,7 +95,7 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	if c.stage == closed {
 		return
 	}
-	if len(queues) == 0 && c.flow() == nil { // Every subscriber does this, so it must cost no memory.
+	if len(queues) == 0 && c.flow() == nil { // This costs no memory.
 		cfg := *c.cfg
 		cfg.unthrottled = true
 		c.cfg = c.ch.loop.configs.share(&cfg)
@@ -136,10 +134,17 @@ func (c *Conn) account() {
 		c.out.copySparse(c.toleratedWaste())
 	}
 	c.noteIfStuck()
+	if c.waitsForSink() && c.ignores(c.flow().input.queue) {
+		c.stopWaitingForSink()
+	}
 	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
 		return
 	}
-	c.congested.Store(!congested)
+	if c.congested.Store(!congested); congested {
+		c.tellGroups(-1)
+	} else {
+		c.tellGroups(+1)
+	}
 	queue, drain := c.ownQueue(), &c.flow().drain
 	queue.toggle(c.clock())
 	if queue.full() && drain.queue == nil {
@@ -180,7 +185,7 @@ func (c *Conn) admitInput() bool {
 		return false
 	}
 	for _, s := range c.sinks() {
-		if f := c.flow(); s.join(&f.input, f.greedy && c.stage != broken) {
+		if f := c.flow(); !c.ignores(s.sinkQueue) && s.join(&f.input, f.greedy && c.stage != broken) {
 			c.setPause(pausedForSink, true)
 			return false
 		}
@@ -214,7 +219,15 @@ func (c *Conn) leaveFlowControl() {
 
 func (c *Conn) waitsForSink() bool { return c.flow() != nil && c.flow().input.queue != nil }
 
-func (c *Conn) sinkIsFull() bool { return slices.ContainsFunc(c.sinks(), sink.full) }
+func (c *Conn) sinkIsFull() bool {
+	return slices.ContainsFunc(c.sinks(), func(s sink) bool { return s.full() && !c.ignores(s.sinkQueue) })
+}
+
+// ignores reports whether q is c's own queue, and full only because c is behind on its groups.
+// Its input does not cause that output, so a pause would save nothing.
+func (c *Conn) ignores(q *sinkQueue) bool {
+	return q == c.flow().queue && q.full() && c.out != nil && c.out.grouped > 0 && c.out.ownWeight() <= int64(c.cfg.lowMark)
+}
 
 // sinkChanges returns a number that differs after any sink has filled or recovered.
 func (c *Conn) sinkChanges() (sum uint64) {
@@ -230,7 +243,10 @@ func (c *Conn) timeSinksWereFull(now int64) (most int64) {
 	for i := range c.sinks() {
 		s := &c.sinks()[i]
 		total := s.timeFull(now)
-		most, s.wasFull = max(most, total-s.wasFull), total
+		if !c.ignores(s.sinkQueue) {
+			most = max(most, total-s.wasFull)
+		}
+		s.wasFull = total
 	}
 	return most
 }

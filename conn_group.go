@@ -72,6 +72,11 @@ func (c *Conn) join(g *Group, latest *[]place) {
 	if c.stage == closed || c.memberOf(g) != nil {
 		return
 	}
+	if latest != nil && !c.cfg.unsentChosen && c.stage < aborted {
+		cfg := *c.cfg
+		cfg.unsentLimit = latestBurst
+		c.configure(&cfg)
+	}
 	m := &member{ch: &c.ch, latest: latest, form: c.form()}
 	if g.enrol(m); c.member == nil {
 		c.member = m
@@ -114,6 +119,16 @@ func (c *Conn) dropMembership(m *member) {
 	}
 	if o.remove(m); len(o.members) == 0 {
 		c.extras.groups = nil
+	}
+}
+
+// tellGroups counts c among its groups' congested members, or takes it off that count.
+func (c *Conn) tellGroups(delta int32) {
+	if c.member != nil {
+		groupOf(c.member.feed).congested[c.member.form].Add(delta)
+	}
+	for _, m := range c.otherGroups().all() {
+		groupOf(m.feed).congested[m.form].Add(delta)
 	}
 }
 
@@ -251,15 +266,18 @@ func (c *Conn) queueMessage(m *member, message *message) int {
 	switch e := message.encodingFor(m); {
 	case e == nil:
 	case m.latest != nil:
-		*m.latest = append(*m.latest, c.placeOf(c.outbox().shareReplaceable(e.bytes, e.block)))
+		queued := *m.latest
+		if last := len(queued) - 1; last >= 0 && c.out.extendReplaceable(queued[last].segment, e.bytes, e.block) {
+			queued[last].newest = len(e.bytes)
+		} else {
+			*m.latest = append(queued, place{c.outbox().shareReplaceable(e.bytes, e.block), len(e.bytes), c.transport.direct()})
+		}
 	default:
 		c.outbox().share(e.bytes, e.block)
 		return len(e.bytes)
 	}
 	return 0
 }
-
-func (c *Conn) placeOf(s *segment) place { return place{s, c.transport.direct()} }
 
 // outboxOf returns the outbox that a place is in. StartTLS moves all queued output to the wire.
 func (c *Conn) outboxOf(p place) *outbox {
@@ -279,6 +297,7 @@ func (c *Conn) keepOnlyNewest(m *member) {
 	for _, p := range queued[:last] {
 		c.outboxOf(p).withdraw(p.segment)
 	}
+	c.outboxOf(queued[last]).keepEnd(queued[last].segment, queued[last].newest)
 	if *m.latest = append(queued[:0], queued[last]); cap(queued) > 8 {
 		*m.latest = slices.Clone(*m.latest)
 	}

@@ -6,9 +6,11 @@ import (
 	"bufio"
 	"context"
 	"encoding/binary"
+	"fmt"
 	"io"
 	"net"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/reactor/reactor"
@@ -265,4 +267,24 @@ func TestOutputBetweenWithdrawnMessagesTakesLittleMoreThanItsBytes(t *testing.T)
 		p.read(filler)
 		p.expectRest(append(noise(size), "price"...))
 	}
+}
+
+func TestAddLatestLimitsWhatTheKernelTakesUnlessALimitWasChosen(t *testing.T) {
+	var g reactor.Group
+	p, c := serve(t, reactor.Handler{}).connect()
+	_, chosen := serve(t, reactor.Handler{}, reactor.WithUnsentLimit(MiB)).connect()
+	needUnsentLimit(t, chosen)
+	g.AddLatest(c)
+	g.AddLatest(chosen)
+	equal(t, option(t, chosen, unix.IPPROTO_TCP, notSentLowWater), MiB)
+	for i := range 8000 {
+		fmt.Fprintf(&g, "%1023d\n", i)
+		if i%16 == 0 {
+			ok(t, g.Wait(t.Context()))
+		}
+	}
+	ok(t, c.Close())
+	got := strings.Fields(string(must(io.ReadAll(p))))
+	atMost(t, len(got), 400)
+	equal(t, got[len(got)-1], "7999")
 }

@@ -88,11 +88,12 @@ func (c *Conn) weigh() holding {
 	return holding{kept: c.keptAlive(), share: share, since: c.lastProgress()}
 }
 
-func (c *Conn) evict(weighed int64, needed func() bool) {
+func (c *Conn) evict(weighed int64, needed func() bool) (aborted bool) {
 	c.mu.Lock()
 	defer c.settleAndUnlock()
 	tooMuch := func() bool { return c.keptAlive() > weighed/2 }
-	if c.stillHasAfterSending(tooMuch) && needed() {
+	if aborted = c.stillHasAfterSending(tooMuch) && needed(); aborted {
 		c.abortWith(ErrMemoryLimit)
 	}
+	return aborted
 }

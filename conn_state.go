@@ -129,6 +129,7 @@ const (
 	pausedForServe                      // The serve function of Blocking has input, and has not asked for more.
 	pausedForProtocol                   // The protocol is decoding a message off the loop.
 	pausedForPace                       // The function of PaceReads has asked for a pause, whose timer has yet to run.
+	pausedForGroup                      // A callback has published too much.
 	pausedForSink                       // Input is waiting in the queue of a congested connection.
 )
 

@@ -18,8 +18,9 @@ func (c *Conn) handle(ready Events) {
 		c.mu.Unlock()
 		return
 	}
-	c.scheduled = true
+	c.scheduled, c.ch.loop.visiting = true, c
 	c.visit(ready)
+	c.ch.loop.visiting = nil
 	if c.finished() {
 		c.finish()
 		return

@@ -14,10 +14,11 @@ import (
 
 // A connWork is the slow work of a connection that has called Go or Await.
 type connWork struct {
-	ctx      context.Context // ends when the connection fails or closes
-	cancel   context.CancelFunc
-	inFlight int             // calls of Go that have not finished
-	awaited  fifo[*awaitJob] // calls of Await whose then callback has not begun
+	ctx       context.Context // ends when the connection fails or closes
+	cancel    context.CancelFunc
+	inFlight  int             // calls of Go that have not finished
+	awaited   fifo[*awaitJob] // calls of Await whose then callback has not begun
+	published *groupPause     // nil until the connection has published too much
 
 	// The result of Context, and the function that ends it. Both are nil until they are needed.
 	output    context.Context
@@ -94,6 +95,9 @@ func (c *Conn) releaseWork() {
 	if w := c.work(); w != nil {
 		w.cancel()
 		w.awaited = fifo[*awaitJob]{}
+		if w.published != nil {
+			w.published.stop()
+		}
 	}
 }
 

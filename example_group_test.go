@@ -22,7 +22,6 @@ func ExampleGroup() {
 
 	var subscribers reactor.Group
 	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
-		c.ThrottleBy() // One that is behind must still be heard.
 		c.WriteString("welcome\n")
 		subscribers.Add(c) // It leaves by itself when it closes.
 		return reactor.Handler{}
@@ -67,7 +66,7 @@ type ticker struct{ subscribers reactor.Group }
 
 func (t *ticker) subscribe(c *reactor.Conn) error {
 	t.subscribers.AddLatest(c)
-	return c.SetOptions(reactor.WithUnsentLimit(16 << 10))
+	return nil
 }
 
 func (t *ticker) publish(price int) { fmt.Fprintln(&t.subscribers, "price", price) }
@@ -190,31 +189,23 @@ func ExampleGroup_resume() {
 	// 2 "just then"
 }
 
-// The server publishes each line from a connection, and stops reading that connection while the
-// loops are behind.
+// A goroutine publishes readings that nobody would miss, and skips them while the loops are behind.
 func ExampleGroup_Behind() {
-	r := must(reactor.New())
-	defer r.Shutdown(context.Background())
-
-	var room reactor.Group
-	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
-		room.Add(c)
-		return reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
-			fmt.Fprintf(&room, "%q\n", line)
-			if room.Behind() {
-				return c.Await(room.Wait, func(err error) error { return err })
-			}
-			return nil
-		})}
-	}))
-
-	fmt.Print(talk(a.Addr(), "one\ntwo\n"))
+	var gauges reactor.Group
+	for reading := range 3 {
+		if gauges.Behind() {
+			continue
+		}
+		fmt.Fprintln(&gauges, reading)
+		fmt.Println("published", reading)
+	}
 	// Output:
-	// "one"
-	// "two"
+	// published 0
+	// published 1
+	// published 2
 }
 
-// A goroutine publishes as fast as the loops can send, and no faster.
+// A goroutine publishes as fast as the loops can send, and leaves all the sending to them.
 func ExampleGroup_Wait() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())
@@ -230,7 +221,7 @@ func ExampleGroup_Wait() {
 
 	for i := range 10_000 {
 		fmt.Fprintln(&subscribers, "line", i)
-		for subscribers.Behind() {
+		if subscribers.Behind() {
 			subscribers.Wait(context.Background())
 		}
 	}

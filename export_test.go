@@ -77,3 +77,5 @@ func Evictions(l *Loop) *atomic.Int64 {
 	l.account.budget.evict = func() { count.Add(1); evict() }
 	return count
 }
+
+func MemoryLimit(l *Loop) int64 { return l.account.budget.limit }

@@ -69,6 +69,8 @@ type recipient interface {
 type feedSet struct {
 	waiting atomic.Int32 // how many feeds are in the ring; written under mu
 
+	assisting sync.Mutex // held by the one goroutine that helps the loop to send
+
 	// The holder of mu takes no other lock, and makes no system call.
 	mu       sync.Mutex
 	turn     *feed // the next to be served, or nil
@@ -165,18 +167,6 @@ func (a appended) wakeLoop() {
 		l.mu.Lock()
 		l.wake()
 		l.mu.Unlock()
-	}
-}
-
-// assistLoop makes the publisher serve some members itself, if it has outrun the loop or its
-// messages do not fit the memory limit.
-func (a appended) assistLoop() {
-	budget := a.feed.loop.account.budget
-	budget.enforce()
-	for served := 0; served < a.members && (served < a.assists || budget.logsAreTooLarge()); served++ {
-		if !a.feed.loop.feeds.serveOne(a.feed) {
-			return
-		}
 	}
 }
 

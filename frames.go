@@ -14,7 +14,7 @@ type SplitFunc func(in *Buffer) (frame []byte, ok bool, err error)
 //
 // Between frames, the OnData stops if reading has paused for any reason or the connection is
 // closing. So a burst of small requests with large replies is answered only as fast as the peer
-// reads. It also stops after about 2 ms, and goes on when the loop's other connections have had
+// reads. It also stops after at most 2 ms, and goes on when the loop's other connections have had
 // a turn.
 func Frames(split SplitFunc, f func(c *Conn, frame []byte) error) func(*Conn, *Buffer) error {
 	return func(c *Conn, in *Buffer) error {
@@ -73,7 +73,7 @@ func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
 		replaced := c.has(pendingHandler) && c.has(pendingOpen)
 		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
 	}
-	if count%framesBetweenClocks == 0 && c.canOfferAgain() && c.clock()-c.ch.loop.now > workBudget {
+	if count%framesBetweenClocks == 0 && c.canOfferAgain() && c.ch.loop.visitIsOver() {
 		c.offerAgain()
 		return false
 	}

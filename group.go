@@ -24,12 +24,22 @@ import (
 // for example by Close, is skipped. So if a Shutdown must deliver every message, stop the
 // publishers first.
 //
-// A slow member never slows a publisher. Members usually call [Conn.ThrottleBy] with no sinks,
-// so that they are still read while they are congested.
+// A member that is behind on a group is still read, and a few slow members never slow a publisher.
+//
+// # Publishers that outrun the group
+//
+// A connection whose callback publishes while the group is [Group.Behind] is not read until the
+// loops have passed that message on. A WebSocket client that publishes while most of the other
+// members are congested is read at [WithPublishRate].
+//
+// A goroutine that gets more than 1 MiB ahead of a loop does part of that loop's sending, inside its
+// Write. It waits for no peer and no callback, so it may hold a lock that callbacks take.
 type Group struct {
 	// Written under mu, and read without it.
 	size    atomic.Int32
 	present atomic.Uint32 // a formSet of the forms that members have
+
+	congested [forms]atomic.Int32 // how many members of each form are congested; they write it themselves
 
 	// mu is held while a message is appended to the feeds, so every feed has the same order.
 	// Its holder takes no other lock except a feedSet's.
@@ -37,7 +47,7 @@ type Group struct {
 	feeds      []*feed // one for each loop that has members
 	pages      [forms]pager
 	snapshot   []*member    // a list of the members that is never changed, or nil
-	census     [forms]int32 // how many members have each form
+	counts     [forms]int32 // how many members have each form
 	departures uint64
 	freeSlots  []int32
 }
@@ -48,12 +58,12 @@ type Group struct {
 func (g *Group) Add(c *Conn) { c.join(g, nil) }
 
 // AddLatest is Add for a group in which each message replaces the one before, as prices and
-// positions do. While c's socket is full, only the group's newest message stays queued for c. c
-// gets whole messages, in order, and always gets the last one, even if it is closed with Close.
+// positions do. While c's socket is full, only the group's newest message stays queued for c, behind
+// a message or a burst of up to 16 KiB that is partly sent. c gets whole messages, in order, and always gets the last one, even if it is closed with Close.
 // These messages do not count towards its output limit.
 //
-// Give c [WithUnsentLimit] as well. Without that, the kernel takes megabytes of stale
-// messages before it refuses any.
+// So that the kernel does not take megabytes of stale messages, AddLatest gives c an unsent limit
+// of 16 KiB, unless [WithUnsentLimit] has chosen one.
 func (g *Group) AddLatest(c *Conn) { c.join(g, new([]place)) }
 
 // Remove ends c's membership, in constant time. Messages that were written before
@@ -82,10 +92,6 @@ func (g *Group) Members() iter.Seq[*Conn] {
 // members. Each loop then sends to its own members, and the messages that wait for one member
 // leave together. Groups take turns on a loop. If a member would refuse p, as a WebSocket refuses
 // all but whole frames, Write returns an error and sends to nobody.
-//
-// Write never waits for a peer. But if a loop is more than 1 MiB behind, or the log does not
-// fit in the memory limit, Write does part of that loop's sending itself. In a large group that
-// takes a long time. To avoid it, stop publishing while [Group.Behind] is true.
 func (g *Group) Write(p []byte) (int, error) { return g.writeRaw("Write", p, nil) }
 
 // WriteIf is Write for the members for which want returns true, such as all but the sender, or
@@ -129,12 +135,7 @@ func (g *Group) WriteMessageIf(m Message, want func(*Conn) bool) error {
 // take over an eighth of [WithMemoryLimit], a single such message makes Behind true.
 //
 // Behind measures the loops, not the peers. A slow peer does not make it true, and can still
-// reach its output limit. To pace a connection whose input is published, do this in its
-// callback:
-//
-//	if g.Behind() {
-//		return c.Await(g.Wait, func(err error) error { return err })
-//	}
+// reach its output limit. A goroutine can use it to skip or postpone what it would publish.
 func (g *Group) Behind() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -145,9 +146,6 @@ func (g *Group) Behind() bool {
 // before the call, or returns ctx's error if ctx ends first. It does not wait for any peer to
 // read. Call it from your own goroutines: on a loop it returns an error, as [Conn.WaitSent]
 // does.
-//
-// Other publishers may write more during the wait. Where many goroutines publish, each should
-// call Wait for as long as Behind is true.
 func (g *Group) Wait(ctx context.Context) error {
 	if currentLoop() != nil {
 		return errOnLoop
@@ -195,9 +193,9 @@ func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 		}
 		g.mu.Unlock()
 	}
-	recipients := &g.census
+	recipients := &g.counts
 	if want != nil {
-		recipients = &chosen.census
+		recipients = &chosen.counts
 		chosen.dropThoseWhoLeft(g)
 	}
 	for f := range forms {
@@ -213,14 +211,13 @@ func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 			written = append(written, f.append(m))
 		}
 	}
+	members := g.takeCensus()
 	g.mu.Unlock()
 
 	for _, w := range written {
 		w.wakeLoop()
 	}
-	for _, w := range written {
-		w.assistLoop()
-	}
+	g.slowPublisher(written, len(d.message.Data), &members)
 	return nil
 }
 
@@ -228,7 +225,7 @@ func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 type choice struct {
 	audience
 	forms      formSet
-	census     [forms]int32
+	counts     [forms]int32
 	asked      []*member
 	departures uint64 // the group's count, when they were asked
 }
@@ -241,7 +238,7 @@ func (g *Group) ask(want func(*Conn) bool) choice {
 		if want(connOf(m)) {
 			chosen.flip(m)
 			chosen.forms |= 1 << m.form
-			chosen.census[m.form]++
+			chosen.counts[m.form]++
 		}
 	}
 	return chosen
@@ -304,10 +301,21 @@ func (g *Group) dismiss(m *member) {
 
 func (g *Group) count(m *member, delta int32) {
 	g.size.Add(delta)
-	if g.census[m.form] += delta; g.census[m.form] == 0 {
+	if connOf(m).Congested() {
+		g.congested[m.form].Add(delta)
+	}
+	if g.counts[m.form] += delta; g.counts[m.form] == 0 {
 		g.present.And(^(1 << m.form))
 	} else {
 		g.present.Or(1 << m.form)
 	}
 	g.snapshot = nil
+}
+
+// takeCensus needs mu.
+func (g *Group) takeCensus() (k census) {
+	for f := range forms {
+		k[f].members, k[f].congested = g.counts[f], g.congested[f].Load()
+	}
+	return k
 }

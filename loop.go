@@ -63,13 +63,16 @@ type Loop struct {
 	draining    bool
 
 	// Loop only.
-	now     int64 // when the last piece of work ended
-	slept   bool  // The loop slept before this turn.
-	yielder yielder
-	spinner spinner
-	area    readArea
-	pipe    pipe
-	stalls  *stallWatch // or nil
+	now       int64      // when the last piece of work ended
+	sliceEnds int64      // when the events, or the scheduled visits, have had their time in this turn
+	visiting  *Conn      // the connection whose visit is under way, or nil
+	owed      []appended // the sending that the present callback has left to the loop
+	slept     bool       // The loop slept before this turn.
+	yielder   yielder
+	spinner   spinner
+	area      readArea
+	pipe      pipe
+	stalls    *stallWatch // or nil
 
 	// Loop only, for finding a connection that spins.
 	callbacks, checkedWork, emptyVisits int64
@@ -188,11 +191,13 @@ func (l *Loop) turn() (live bool, err error) {
 	}
 	start, live, hasWork := l.beginTurn(len(events) > 0)
 	if hasWork {
+		l.sliceEnds = start + workBudget
 		l.dispatch(events)
 		l.runTimers()
 		l.runTasks()
-		l.runVisits(l.now + workBudget)
-		l.runSends(l.now + workBudget)
+		l.sliceEnds = l.now + workBudget
+		l.runVisits(l.sliceEnds)
+		l.runSends(l.now + max(workBudget, l.now-start)) // Sends get as long as all the rest has taken.
 		l.endTurn()
 	} else {
 		l.pace()

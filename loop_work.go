@@ -59,6 +59,12 @@ func (l *Loop) runTasks() int {
 // before it looks at its other jobs.
 const workBudget = int64(2 * time.Millisecond)
 
+// shortestVisit is how long a connection may work when the others have used up the turn's budget.
+const shortestVisit = int64(200 * time.Microsecond)
+
+// visitIsOver reports whether the connection that is being visited should let the others in.
+func (l *Loop) visitIsOver() bool { return l.clock() > max(l.sliceEnds, l.now+shortestVisit) }
+
 // dispatch passes each event to its channel's owner. It looks up the channel just before that,
 // since an earlier callback may have closed its channel or changed the interest.
 func (l *Loop) dispatch(events []event) {

@@ -25,7 +25,7 @@ type holder interface {
 
 	// evict aborts the holder. It spares a holder that now keeps alive at most half of weighed,
 	// or that gets down to half by sending. It also spares the holder if needed returns false.
-	evict(weighed int64, needed func() bool)
+	evict(weighed int64, needed func() bool) (aborted bool)
 }
 
 // A holding is the result of weighing a holder.
@@ -81,10 +81,11 @@ func (g *memoryGuard) freeMemory() {
 				return
 			}
 		}
-		if h := next.holder(); h != nil {
-			h.evict(next.kept, g.holdersHaveTooMuch)
+		h := next.holder()
+		aborted := h != nil && h.evict(next.kept, g.holdersHaveTooMuch)
+		if g.dismiss(next); aborted {
+			next.loop.log.once("reactor: aborting connections to stay within WithMemoryLimit", "limit", g.limit)
 		}
-		g.dismiss(next)
 	}
 }
 

@@ -5,8 +5,11 @@ package reactor_test
 import (
 	"context"
 	"encoding/binary"
+	"fmt"
+	"io"
 	"net"
 	"runtime"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -338,4 +341,49 @@ func TestTheKernelTellsOfProgressThatThePollerHasNotReported(t *testing.T) {
 			equal(t, survivors([]*reactor.Conn{c}), 1)
 		})
 	}
+}
+
+func TestTheDefaultMemoryLimitIsAQuarterOfGOMEMLIMITAndWarnsOnce(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		var logged logBuffer
+		before := debug.SetMemoryLimit(64 * MiB)
+		r := newReactor(t, logged.option())
+		debug.SetMemoryLimit(before)
+		s := newWSServer(t, r, wsEcho, nil).listen(secure)
+		polite, _ := s.open()
+		for range 40 {
+			hog, _ := s.open()
+			io.WriteString(hog, maskedHeader(wsFin|wsBinary, MiB)+string(noise(MiB-1)))
+			atMost(t, r.Stats().Memory, 20*MiB)
+		}
+		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+		polite.echoes()
+		equal(t, strings.Count(logged.String(), "WithMemoryLimit"), 1)
+	})
+	equal(t, reactor.MemoryLimit(newLoop(t)), min(1<<30, debug.SetMemoryLimit(-1)/4))
+	equal(t, reactor.MemoryLimit(newLoop(t, reactor.WithMemoryLimit(0))), 0)
+}
+
+func TestMessagesThatInflateSlowlyTakeNoMoreMemoryThanTheirPayloads(t *testing.T) {
+	const clients = 100
+	var heap atomic.Int64
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		heap.CompareAndSwap(0, int64(heapInUse()))
+		return ws.Write(textMessage(fmt.Sprint(len(m.Data))))
+	}}, reactor.WithCompression())
+	slow := masked(wsFin|wsDeflated|wsBinary, deflated(string(make([]byte, MiB)), 9)+wsTail+emptyBlocks(30*KiB)+"\x00")
+	var all []*wsClient
+	for range clients {
+		c, _ := s.open(wsOffer)
+		all = append(all, c)
+	}
+	before, release := heapInUse(), hold(t, s.r.Loops()[0])
+	for _, c := range all {
+		c.send(slow)
+	}
+	release()
+	for _, c := range all[:3] {
+		c.expectFrame(wsText, fmt.Sprint(MiB))
+	}
+	atMost(t, int(heap.Load())-before, clients*64*KiB+16*MiB)
 }

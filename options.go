@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"runtime"
+	"runtime/debug"
 	"time"
 )
 
@@ -36,6 +38,10 @@ func newLoopConfig(alone bool, opts []Option) (*loopConfig, error) {
 		timerCapacity: 256,
 		timerTick:     time.Millisecond,
 		busyPoll:      50 * time.Microsecond,
+		memoryLimit:   1 << 30,
+	}
+	if limit := debug.SetMemoryLimit(-1); limit != math.MaxInt64 { // A negative value only asks.
+		cfg.memoryLimit = limit / 4
 	}
 	for _, opt := range opts {
 		if opt.apply == nil {
@@ -89,8 +95,8 @@ func WithBusyPoll(d time.Duration) Option {
 // WithMemoryLimit limits Stats.Memory, which is the buffered input and output of all the
 // connections of a Reactor, or of a Loop from NewLoop. When memory use passes the limit,
 // connections are aborted with [ErrMemoryLimit] until seven eighths of the limit are in use.
-// Memory use can exceed the limit by at most a quarter, or by one Write. The default, 0, is no
-// limit.
+// Memory use can exceed the limit by at most a quarter, or by one Write. The first abort logs a warning. The
+// default is a quarter of GOMEMLIMIT if that is set, and otherwise 1 GiB. 0 is no limit.
 //
 // The connections that have gone longest without progress are aborted first, starting with
 // those that hold the most. A connection that holds nothing is never aborted. A connection is

@@ -64,7 +64,7 @@ func WithWatermarks(low, high int) SocketOption {
 // unconsumed while reading is not paused. The default is 16 MiB.
 //
 // The limit does not apply to a frame that arrives whole, so check a frame's size in the
-// [SplitFunc]. It also does not limit what the decoder of [Blocking] reads. A paused connection
+// [SplitFunc]. Under [Blocking], it is how much one call of serve may read. A paused connection
 // can hold one read, of up to 64 KiB, whatever n is. Under [Conn.PaceReads], no read is larger
 // than n.
 func WithInputLimit(n int) SocketOption {
@@ -145,9 +145,13 @@ func WithNagle() SocketOption {
 // among its members. Bytes that are in flight do not count, so a fast link stays full.
 //
 // This is TCP_NOTSENT_LOWAT. It has no effect on a Unix socket, or on systems other
-// than Linux and macOS. The default, 0, is the system's own setting.
+// than Linux and macOS. A value of 0 is the system's own setting. That is the default, except for
+// [Loop.Upgrade] and [Group.AddLatest].
 func WithUnsentLimit(n int) SocketOption {
-	return SocketOption{"WithUnsentLimit", anyTime, func(cfg *socketConfig) error { return setBetween(&cfg.unsentLimit, n, 0, math.MaxInt32) }}
+	return SocketOption{"WithUnsentLimit", anyTime, func(cfg *socketConfig) error {
+		cfg.unsentChosen = true
+		return setBetween(&cfg.unsentLimit, n, 0, math.MaxInt32)
+	}}
 }
 
 // WithTLS makes a connection speak TLS from the first byte: as the client on Dial and Connect,

@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"math"
 	"sync"
 )
 
@@ -14,6 +15,7 @@ type outbox struct {
 	upkeep      int64 // the sum of the segments' upkeep
 	kept        int64 // the memory that it keeps alive, shared or not
 	replaceable int64 // how much of inMemory is in replaceable messages
+	grouped     int64 // how much of inMemory is from groups
 	nextChunk   int   // the least size of the next chunk
 	account     *account
 	reported    int64 // its share of account.queued
@@ -67,6 +69,20 @@ func (o *outbox) weight() int64 {
 		return 0
 	}
 	return o.size() + o.upkeep
+}
+
+// ownWeight is weight without the messages of groups.
+func (o *outbox) ownWeight() int64 {
+	if o == nil {
+		return 0
+	}
+	return o.weight() - o.grouped
+}
+
+// setGrouped says that n of s's bytes are from groups, or all of them if there are fewer.
+func (o *outbox) setGrouped(s *segment, n int) {
+	n = min(n, len(s.bytes()), math.MaxInt32)
+	o.grouped, s.grouped = o.grouped+int64(n)-int64(s.grouped), int32(n)
 }
 
 func (o *outbox) keptAlive() int64 {
@@ -220,6 +236,7 @@ func (o *outbox) consume(n int) {
 			part := min(n, len(s.bytes()))
 			s.sent, o.inMemory = s.sent+part, o.inMemory-int64(part)
 			s.largest = min(s.largest, len(s.bytes()))
+			o.setGrouped(s, int(s.grouped))
 			if s.kind == segmentReplaceable {
 				o.replaceable -= int64(part)
 			}
@@ -281,6 +298,7 @@ func (o *outbox) remove(s *segment, sent bool) {
 	}
 	o.charge(-s.memory())
 	o.setPinned(s, 0)
+	o.setGrouped(s, 0)
 	switch s.kind {
 	case segmentReplaceable:
 		o.replaceable -= int64(len(s.bytes()))

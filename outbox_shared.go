@@ -108,6 +108,9 @@ func (o *outbox) share(p []byte, block *sharedBlock) {
 		*s = segment{kind: segmentShared, buf: p, largest: len(p), block: block}
 		o.push(s)
 	}
+	if block.kind != blockOfUser {
+		o.setGrouped(o.tail, len(o.tail.buf))
+	}
 	if o.unpinned == nil {
 		o.unpinned = o.tail
 	}
@@ -123,9 +126,10 @@ func (s *segment) adjoins(p []byte) bool {
 // grow.
 func (o *outbox) copyShortTail() {
 	if s := o.tail; s != nil && s.kind == segmentShared && len(s.bytes()) < smallestShared {
-		p := s.bytes()
+		p, grouped := s.bytes(), int(s.grouped)
 		o.remove(s, false)
 		o.copyIn(p)
+		o.setGrouped(o.tail, int(o.tail.grouped)+grouped)
 	}
 }
 
@@ -135,10 +139,35 @@ func (o *outbox) shareReplaceable(p []byte, block *sharedBlock) *segment {
 	s := &segment{kind: segmentReplaceable, buf: p, block: block}
 	o.push(s)
 	o.replaceable += int64(len(p))
+	o.setGrouped(s, len(p))
 	if o.unpinned == nil {
 		o.unpinned = s
 	}
 	return s
+}
+
+// latestBurst is how much of a burst may be sent as one piece to a member of AddLatest. A piece
+// that has been begun must be finished, so this also bounds how stale the member's messages are.
+const latestBurst = 16 << 10
+
+// extendReplaceable adds p to s, and reports whether it could.
+func (o *outbox) extendReplaceable(s *segment, p []byte, block *sharedBlock) bool {
+	if o == nil || s != o.tail || s.pinned != 0 || s.block != block || len(s.buf)+len(p) > latestBurst || !s.adjoins(p) {
+		return false
+	}
+	s.buf = s.buf[:len(s.buf)+len(p)]
+	o.inMemory, o.replaceable = o.inMemory+int64(len(p)), o.replaceable+int64(len(p))
+	o.setGrouped(s, len(s.buf))
+	return true
+}
+
+// keepEnd withdraws all but the last n bytes of a replaceable segment, unless some have been sent.
+func (o *outbox) keepEnd(s *segment, n int) {
+	if stale := len(s.buf) - n; s.kind == segmentReplaceable && s.sent == 0 && stale > 0 {
+		s.buf = s.buf[stale:]
+		o.inMemory, o.replaceable = o.inMemory-int64(stale), o.replaceable-int64(stale)
+		o.setGrouped(s, n)
+	}
 }
 
 // withdraw removes a replaceable message, unless some of it has been sent.
@@ -152,6 +181,7 @@ func (o *outbox) withdraw(s *segment) {
 	if before != nil && after != nil && before.kind == segmentChunk && after.kind == segmentChunk && len(after.buf) <= cap(before.buf)-len(before.buf) {
 		before.buf, before.largest = append(before.buf, after.buf...), max(before.largest, after.largest)
 		o.inMemory += int64(len(after.buf))
+		o.setGrouped(before, int(before.grouped+after.grouped))
 		o.remove(after, false)
 	}
 }

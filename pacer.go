@@ -43,6 +43,9 @@ const (
 // pace is called after each piece of a loop's work. It keeps l.now nearly up to date, and
 // yields when that is due.
 func (l *Loop) pace() {
+	if l.owed != nil {
+		l.assistNow()
+	}
 	y := &l.yielder
 	if y.unclocked > 0 {
 		y.unclocked--

@@ -74,6 +74,9 @@ func (l *Loop) open(nc net.Conn, cfg *socketConfig, greeting []byte, setup func(
 func newProtocolConfig(by origin, hasSetup bool, opts []SocketOption) (*socketConfig, error) {
 	cfg := defaultSocketConfig(by)
 	cfg.heartbeat, cfg.unsentLimit, cfg.messageLimit = 20*time.Second, 64<<10, 1<<20
+	if by == byUpgrade {
+		cfg.publishRate = 256 << 10
+	}
 	cfg.inputLimit = 0 // Its default depends on the message limit.
 	switch err := cfg.applyAll(by|byAdopt, opts); {
 	case err != nil:

@@ -11,7 +11,7 @@ const (
 	segmentChunk       segmentKind = iota // copied writes, in pooled storage
 	segmentLarge                          // one write too large for a chunk
 	segmentShared                         // bytes that other outboxes refer to as well
-	segmentReplaceable                    // a message that a newer one may replace
+	segmentReplaceable                    // messages that a newer one may replace
 	segmentReply                          // what Go work produced
 	segmentReserved                       // a reply's place; no later output is sent until it is filled
 	segmentFile                           // a span of a file
@@ -24,6 +24,7 @@ type segment struct {
 	next, prev *segment
 	kind       segmentKind
 	pinned     int32  // how many bytes of its block are counted as used; for a whole block, 1
+	grouped    int32  // how many of the bytes still to go are from groups
 	upkeep     int32  // what it costs to hold, beyond its bytes
 	buf        []byte // buf[sent:] is still to go
 	sent       int
@@ -33,9 +34,10 @@ type segment struct {
 	left       func(sent bool) // if not nil, called as the segment leaves the outbox
 }
 
-// A place refers to a queued segment that the connection will later fill or withdraw.
+// A place refers to a replaceable segment, which the connection may later withdraw.
 type place struct {
 	segment *segment
+	newest  int  // the size of its last message
 	plain   bool // It came before any StartTLS.
 }
 

@@ -141,7 +141,7 @@ func (t *tlsTransport) decrypt(text, input []byte, readErr error) (n int) {
 		} else if err != nil {
 			t.readErr, t.alerted = err, t.ciphertext.size() > written && !isRefusal(err) && err != io.EOF
 			break
-		} else if realTime.clock()-began > workBudget/2 {
+		} else if realTime.clock()-began > shortestVisit {
 			break
 		}
 	}

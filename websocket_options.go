@@ -79,6 +79,15 @@ func WithMessageLimit(n int) SocketOption {
 	}}
 }
 
+// WithPublishRate keeps one client from pushing a whole room past its output limit. While more than
+// half of a group's other members are congested, a client whose callbacks publish to that group is
+// read at bytesPerSecond, after a burst of 1 MiB. The same holds if more than half, and at least
+// two, of the members with or without compression are congested. Bytes count after inflating.
+// Only Upgrade accepts this option. The default is 256 KiB, and 0 turns the rate off.
+func WithPublishRate(bytesPerSecond int) SocketOption {
+	return SocketOption{"WithPublishRate", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.publishRate, bytesPerSecond, 0) }}
+}
+
 // WithOrigins makes Upgrade accept pages from these origins, such as "https://app.example", or
 // from any origin with "*". "https://*.example.com" stands for the subdomains at any depth, and not
 // for example.com itself. A request is always accepted if it

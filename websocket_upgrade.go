@@ -28,8 +28,8 @@ import (
 // setup writes must fit [WithOutputLimit].
 //
 // By default a request is accepted only if it has no Origin, or its Origin matches its Host;
-// see [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat] and
-// [WithMessageLimit], and all the options of [Loop.Adopt] except WithTLS and WithProxyProtocol.
+// see [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat],
+// [WithMessageLimit] and [WithPublishRate], and all the options of [Loop.Adopt] except WithTLS and WithProxyProtocol.
 // The default for [WithUnsentLimit] is 64 KiB here, so that a slow client's backlog waits in
 // its groups, where it is shared, and not in its socket.
 //

@@ -175,6 +175,7 @@ func TestABadOptionOfUpgradeIsNamedAndTheClientGets500(t *testing.T) {
 	for name, opts := range map[string][]reactor.SocketOption{
 		"WithOrigins":       {reactor.WithOrigins("app.test"), reactor.WithOrigins("https://a*.test"), reactor.WithOrigins("https://*"), reactor.WithOrigins("https://*.*.test"), reactor.WithOrigins("https://app.test/path")},
 		"WithSubprotocols":  {reactor.WithSubprotocols(""), reactor.WithSubprotocols("a, b"), reactor.WithSubprotocols("a\r\nb")},
+		"WithPublishRate":   {reactor.WithPublishRate(-1)},
 		"WithHeartbeat":     {reactor.WithHeartbeat(-1)},
 		"WithMessageLimit":  {reactor.WithMessageLimit(0), reactor.WithMessageLimit(1<<30 + 1)},
 		"WithOutputLimit":   {reactor.WithOutputLimit(0)},
@@ -322,15 +323,18 @@ func TestUpgradeTakesTheOptionsOfAdopt(t *testing.T) {
 	wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
 }
 
+const notSentLowWater = 25 // Linux's TCP_NOTSENT_LOWAT
+
+// needUnsentLimit skips the test unless c, which has an unsent limit, shows it.
+func needUnsentLimit(t *testing.T, c *reactor.Conn) {
+	if n, err := unix.GetsockoptInt(descriptor(t, c), unix.IPPROTO_TCP, notSentLowWater); runtime.GOOS != "linux" || err != nil || n == 0 {
+		t.Skip("the kernel does not keep Linux's TCP_NOTSENT_LOWAT:", err)
+	}
+}
+
 func TestAWebSocketLimitsWhatWaitsInItsSocket(t *testing.T) {
-	if runtime.GOOS != "linux" {
-		t.Skip("this reads an option of Linux")
-	}
-	const notSentLowWater = 25 // TCP_NOTSENT_LOWAT
 	_, ws := serveWS(t, wsEcho, reactor.WithUnsentLimit(MiB)).open()
-	if n, err := unix.GetsockoptInt(descriptor(t, ws.Conn()), unix.IPPROTO_TCP, notSentLowWater); err != nil || n == 0 {
-		t.Skip("the kernel does not keep TCP_NOTSENT_LOWAT:", err)
-	}
+	needUnsentLimit(t, ws.Conn())
 	equal(t, option(t, ws.Conn(), unix.IPPROTO_TCP, notSentLowWater), MiB)
 	_, ws = serveWS(t, wsEcho).open()
 	equal(t, option(t, ws.Conn(), unix.IPPROTO_TCP, notSentLowWater), 64*KiB)
