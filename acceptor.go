@@ -4,6 +4,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -71,7 +72,7 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 	cfg.source = a
 	if tcp, ok := a.addr.(*net.TCPAddr); ok {
 		a.wildcard = tcp.IP.IsUnspecified()
-	} else if name := a.addr.String(); cfg.origin == byListen && !strings.HasPrefix(name, "@") {
+	} else if name := a.addr.String(); unlinksOnClose(ln) && !strings.HasPrefix(name, "@") {
 		a.path, _ = filepath.Abs(name)
 		a.pathInfo, _ = os.Lstat(a.path)
 	}
@@ -90,6 +91,13 @@ func newAcceptor(p *pool, ln net.Listener, cfg *socketConfig) (*Acceptor, error)
 	}
 	ln.Close()
 	return a, nil
+}
+
+// unlinksOnClose reports whether ln's own Close would remove its path. Package net has a setter
+// for that, but no getter.
+func unlinksOnClose(ln net.Listener) bool {
+	unlink := reflect.ValueOf(ln).Elem().FieldByName("unlink")
+	return unlink.Kind() == reflect.Bool && unlink.Bool()
 }
 
 // Addr returns the address listened on, with the real port if 0 was asked for.
@@ -113,8 +121,8 @@ func (a *Acceptor) File() (*os.File, error) {
 }
 
 // Close stops accepting. The port is free when Close returns, and connections that are open
-// stay open. Close removes a Unix socket's path if Listen made it and it is still the same
-// file. A second Close returns net.ErrClosed.
+// stay open. Close removes a Unix socket's path if Listen made it, or the Close of the listener
+// that was taken over would have removed it, and it is still the same file. A second Close returns net.ErrClosed.
 func (a *Acceptor) Close() error {
 	err := a.closeSocket()
 	if err == nil && a.cfg.afterClose != nil {
@@ -173,13 +181,26 @@ func (a *Acceptor) accept() (socket, net.Addr, error) {
 		a.ch.SetInterest(0)
 		return noSocket, nil, errWouldBlock
 	}
-	s, remote, err := a.sock.accept(a.shared)
+	s, remote, err := a.acceptIfRoom()
 	if err == nil {
 		a.open, a.backoff = a.open+1, 0
 	} else if err != errWouldBlock {
 		a.backOff() // The listener is still readable, so without a pause the loop would spin.
 	}
 	return s, remote, err
+}
+
+// acceptIfRoom leaves a Listener the descriptors that it needs to hand its connections to Accept.
+// If the connections took them all, none could ever be served.
+func (a *Acceptor) acceptIfRoom() (socket, net.Addr, error) {
+	for i := 0; i < handOverCost && a.cfg.origin == byListener; i++ {
+		spare, err := dup(int(a.sock))
+		if err != nil {
+			return noSocket, nil, err
+		}
+		defer closeFD(spare)
+	}
+	return a.sock.accept(a.shared)
 }
 
 func (a *Acceptor) backOff() {

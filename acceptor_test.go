@@ -68,7 +68,7 @@ func TestCloseUnlinksOnlyItsOwnUnixPath(t *testing.T) {
 		ok(t, a.Close())
 		remains = append(remains, errOf(os.Stat(a.Addr().String())) == nil)
 	}
-	equal(t, remains, []bool{false, true, true, true})
+	equal(t, remains, []bool{false, true, true, false})
 }
 
 func TestMaxConnsLeavesNewcomersInTheBacklog(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"runtime"
 	"slices"
@@ -239,4 +240,25 @@ func TestDetachUnderTLSWaitsForOutputThatIsAlreadyEncrypted(t *testing.T) {
 	ok(t, c.Detach(func(nc net.Conn, _ []byte) { nc.Close() }))
 	fallsAsleep(t, c.Loop())
 	p.expectRest(noise(sent))
+}
+
+func TestDetachKeepsTheAddressesOfAPROXYHeader(t *testing.T) {
+	for _, secure := range []bool{false, true} {
+		opts := []reactor.SocketOption{reactor.WithProxyProtocol(netip.MustParsePrefix("127.0.0.0/8"))}
+		if secure {
+			opts = append(opts, reactor.WithTLS(serverTLS()))
+		}
+		s := serve(t, reactor.Handler{}, opts...)
+		p := s.dial()
+		if p.send("PROXY TCP4 192.0.2.1 192.0.2.2 5000 443\r\n"); secure {
+			p = p.secure(clientTLS())
+		}
+		detached := make(chan net.Conn, 1)
+		ok(t, s.conn().Detach(func(nc net.Conn, _ []byte) { detached <- nc }))
+		nc := await(t, detached)
+		equal(t, nc.RemoteAddr().String()+" "+nc.LocalAddr().String(), "192.0.2.1:5000 192.0.2.2:443")
+		c := must(s.r.NextLoop().Adopt(nc, use(echoHandler)))
+		p.ping()
+		equal(t, c.RemoteAddr().String(), "192.0.2.1:5000")
+	}
 }

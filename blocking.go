@@ -24,8 +24,8 @@ import (
 // A connection has the same r in every call, so a decoder that has state, as gob's does, can be
 // made once and kept. However, r can be read only while serve runs. When serve returns, the
 // bytes that r has read ahead go back to the connection's input. A decoder that reads ahead
-// into a buffer of its own, as json.Decoder does, hides those bytes from the connection, so
-// give such a decoder one message at a time.
+// into a buffer of its own, as json.Decoder does, hides those bytes from the connection. So
+// give such a decoder one message at a time, as the JSON example does.
 //
 // r gives io.EOF after the peer's last byte, and an error once c fails or is closing. The
 // socket is read only while serve waits in r and c is not paused or congested, and only then
@@ -43,8 +43,8 @@ import (
 // before they close the connection. Timers and the other callbacks do not wait, not even
 // OnClose, so guard any state that they share with serve.
 //
-// Input that came before a reset is still served, so OnClose does wait for serve in that case.
-// ctx is then cancelled already.
+// Input that came before a reset is still served, so OnClose does wait for serve in that case, for
+// up to the close timeout. ctx is then cancelled already.
 //
 // # Changing the protocol
 //
@@ -127,12 +127,6 @@ func (c *Conn) serveJob() *serveJob {
 }
 
 func (c *Conn) serving() bool { return c.serveJob() != nil }
-
-// servesLastInput reports whether a broken connection is waiting for serve. Any other pause
-// would discard the input that came before the failure, but this pause is not the user's choice.
-func (c *Conn) servesLastInput() bool {
-	return c.stage == broken && c.pauses == pausedForServe && !c.closing()
-}
 
 // feedReader moves a chunk of input to the connection's job. If there was no job, feedReader
 // returns a new one for the caller to start. It takes mu.

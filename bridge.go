@@ -41,7 +41,7 @@ const (
 )
 
 // bridge is takeIn for a connection that cannot move.
-func (l *Loop) bridge(nc net.Conn, cfg *socketConfig) error {
+func (l *Loop) bridge(nc net.Conn, cfg *socketConfig, why error) error {
 	b := &bridge{nc: nc, tls: cfg.session, taken: make(chan struct{}, 1), output: outbox{account: &l.account}}
 	if bare, found := beneath[syscall.Conn](nc); found {
 		b.socket, _ = bare.SyscallConn()
@@ -58,7 +58,7 @@ func (l *Loop) bridge(nc net.Conn, cfg *socketConfig) error {
 	})
 	if err == nil {
 		l.log.once("reactor: a connection cannot move to a loop, so goroutines serve it; "+
-			"to save them, serve from reactor.Adoptable or Reactor.Listener with no other wrapper", "type", fmt.Sprintf("%T", nc))
+			"to save them, serve from reactor.Adoptable or Reactor.Listener with no other wrapper", "type", fmt.Sprintf("%T", nc), "why", why)
 	}
 	return err
 }

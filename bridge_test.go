@@ -178,7 +178,7 @@ func TestUpgradeWorksOnAnyListener(t *testing.T) {
 			}
 			equal(t, strings.Count(logged.String(), "level=WARN"), 1)
 			contains(t, logged.String(), "Adoptable")
-			contains(t, logged.String(), "Conn\n") // the wrapper's type
+			contains(t, logged.String(), map[bool]string{true: "*tls.Conn", false: "reactor_test."}[kind == "TLS"])
 		})
 	}
 }

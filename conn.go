@@ -68,17 +68,17 @@ func (c *Conn) form() form {
 // connExtras is what most connections never need, kept apart so that they do not
 // pay for it. Only the file that declares a part's type touches that type's fields.
 type connExtras struct {
-	causes   causeList
-	timers   timerGroup
-	controls int // calls of Control under way
-	flow     *flowControl
-	work     *connWork
-	pace     *readPace
-	splicer  *splicer
-	groups   *otherGroups           // for a connection that is in several
-	mark     *sentMark              // the latest mark that WaitSent has queued
-	detached func(net.Conn, []byte) // for a Detach that is under way
-	value    any                    // the argument of SetValue
+	causes     causeList
+	timers     timerGroup
+	controls   int // calls of Control under way
+	flow       *flowControl
+	work       *connWork
+	pace       *readPace
+	splicer    *splicer
+	groups     *otherGroups // for a connection that is in several
+	mark       *sentMark    // the latest mark that WaitSent has queued
+	detachment *detachment
+	value      any // the argument of SetValue
 }
 
 func (c *Conn) ensureExtras() *connExtras {

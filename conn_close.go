@@ -3,7 +3,7 @@ package reactor
 import "net"
 
 // This file is how a connection ends. The graceful way comes first, from Close to
-// Conn.finish. Abort and failures, Detach, and Drain or Shutdown follow, and each of those
+// Conn.finish. Abort and failures follow, and then Drain or Shutdown. Each of those
 // leads to Conn.finish too.
 
 // Close ends the connection without losing output, and returns at once. From now on input is
@@ -94,12 +94,16 @@ func (c *Conn) canSendFIN() bool {
 		c.flushed() && c.loss != lostUnseen && !c.awaitsAnswer()
 }
 
-func (c *Conn) canAdvanceClosing() bool { return c.bothEnded() || c.canSendFIN() }
+func (c *Conn) canAdvanceClosing() bool {
+	return c.bothEnded() || c.canSendFIN() || c.detachment().isDue()
+}
 
 // advanceClosing is the step of a visit that sends the FIN, once the kernel has all the output.
 func (c *Conn) advanceClosing() {
 	if c.bothEnded() {
 		c.close(nil)
+	} else if d := c.detachment(); d.isDue() {
+		d.takeSocket()
 	}
 	if c.canSendFIN() && c.transport.end() {
 		c.send()
@@ -128,14 +132,14 @@ func (c *Conn) finished() bool {
 		working := c.inFlight() > 0 && c.loss == lostNothing // Go was called while it was parting.
 		return (c.input == inputFinished || c.watchdog.foundQuiet()) && !working
 	}
-	return c.output == outputDetaching && c.flushed() && !c.serving()
+	return c.output == outputDetaching && c.detachment().nc != nil
 }
 
 // finish closes the socket, releases mu and calls OnClose.
 func (c *Conn) finish() {
 	var handOver func()
 	if c.output == outputDetaching && c.stage == established {
-		handOver = c.takeForDetach()
+		handOver = c.detachment().handOver()
 	}
 	c.apply(socketClosed)
 	if c.sock() != noSocket {
@@ -196,7 +200,7 @@ func (c *Conn) release() {
 	c.chargeInput()
 	c.account()
 	if x := c.extras; x != nil {
-		x.detached = nil
+		x.detachment = nil
 		x.timers.stop(c.ch.loop)
 		c.releaseWork()
 		c.leaveFlowControl()
@@ -278,65 +282,6 @@ func (c *Conn) dropOutput(how loss, cause error) {
 	c.out.clear()
 	c.transport.stop()
 	c.cancelWork()
-}
-
-// Detach takes the connection off its loop, and returns at once. Reading stops and queued
-// output is sent, within the close timeout. Then OnClose gets nil, and f is called on a new
-// goroutine. Its arguments are a blocking connection, which f must close, and the input that
-// OnData had not consumed. If the connection fails first, OnClose gets the error and f is not
-// called.
-//
-// Without TLS, nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options. It reports
-// the socket's own addresses, so ask c for addresses that came from a PROXY header. The
-// exception is a connection that came from [Reactor.Listener], for which nc has the type that
-// the listener's Accept returns.
-//
-// Under TLS, nc is a *tls.Conn that continues the session, and unread is decrypted text. With
-// or without TLS, nc can be adopted again. On a WebSocket, Detach is an error.
-func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
-	if f == nil {
-		return errNoFunc
-	}
-	return c.detach(func(nc net.Conn, unread []byte) { go f(nc, unread) })
-}
-
-// detach is Detach for a function that is to run on the loop. It takes mu.
-func (c *Conn) detach(f func(nc net.Conn, unread []byte)) error {
-	if c.protocol != nil {
-		return opError("Detach", errHasProtocol)
-	}
-	c.mu.Lock()
-	defer c.unlock()
-	if err := c.admit(); err != nil {
-		return err
-	}
-	c.apply(detachCalled)
-	c.ensureExtras().detached = f
-	return nil
-}
-
-// takeForDetach returns the call of the user's function, or nil after a failure.
-func (c *Conn) takeForDetach() func() {
-	netConn := c.sock().netConn
-	if c.cfg.pipe != nil {
-		netConn = c.cfg.pipe.newEnd
-	}
-	nc, err := netConn()
-	if err != nil {
-		c.abortWith(err)
-		return nil
-	}
-	f, nc, unread := c.extras.detached, c.transport.detach(nc), []byte(nil)
-	if c.cfg.followed {
-		if c.transport.direct() {
-			nc = &carrier{local: *c.local, remote: c.remote, socket: nc.(streamConn)}
-		}
-		carrierOf(nc).swapSource(c.cfg.source)
-	}
-	if c.in != nil {
-		unread = c.in.Bytes()
-	}
-	return func() { f(nc, unread) }
 }
 
 // shutdown is how the loop asks a connection to finish, at Drain or Shutdown. It takes mu.

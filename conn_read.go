@@ -75,8 +75,13 @@ func (c *Conn) receive() {
 			c.skim(n)
 			c.readPace().noteUnpaced(n)
 		}
-	case c.servesLastInput():
-	case c.discarding(), c.stage == broken: // A broken connection does not wait for a pause to end.
+	case c.keepsLastInput():
+	case c.outwaitsPause() && c.input == inputOpen: // It waits only if there is something to wait for.
+		if n := c.read(c.readLimit(readSize)); n > 0 {
+			c.lend(n, func(*Conn, *Buffer) error { return nil })
+			c.readPace().noteUnpaced(n)
+		}
+	case c.discarding(), c.stage == broken: // A broken connection does not wait for PauseRead or a sink.
 		c.discard()
 	}
 	if store := c.transport.takeCallback(); store != nil {
@@ -85,6 +90,11 @@ func (c *Conn) receive() {
 	if c.has(pendingEOF) && !c.has(pendingOffer) && c.delivering() {
 		c.announceEOF()
 	}
+}
+
+// keepsLastInput reports whether a broken connection has input that is waiting for a pause to end.
+func (c *Conn) keepsLastInput() bool {
+	return c.outwaitsPause() && (c.in != nil || c.pauses&pausesWithInput != 0)
 }
 
 // read puts up to limit bytes of decoded input in the loop's read area, and returns how many. It
@@ -210,8 +220,8 @@ func (c *Conn) announceEOF() {
 // PauseRead stops OnData and OnEOF until ResumeRead. Meanwhile input waits in the kernel, which
 // slows the peer. This pause is independent of the pauses for congestion and for Go. Calls do
 // not nest, so one ResumeRead undoes them all. When called from another goroutine, PauseRead
-// does not wait for a callback that is under way. If the peer resets the connection during any
-// kind of pause, the input that was waiting is lost.
+// does not wait for a callback that is under way. If the peer resets the connection meanwhile,
+// OnClose gets that error at once, and the input that was waiting is dropped.
 func (c *Conn) PauseRead() {
 	c.mu.Lock()
 	defer c.unlock()
@@ -241,7 +251,6 @@ func (c *Conn) ResumeRead() {
 //	func(n int) time.Duration { return limiter.ReserveN(time.Now(), n).Delay() }
 //
 // Like any pause, this one stops the read timeout but not the idle timeout, and delays OnEOF.
-// If the peer resets the connection during the pause, the input that was waiting is lost.
 func (c *Conn) PaceReads(pace func(n int) time.Duration) {
 	c.mu.Lock()
 	defer c.unlock()

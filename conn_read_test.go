@@ -4,6 +4,7 @@ package reactor_test
 
 import (
 	"bytes"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"math"
@@ -179,6 +180,48 @@ func TestInputThatCameBeforeAResetIsDelivered(t *testing.T) {
 	release()
 	wantErr(t, s.closeErr(), unix.ECONNRESET)
 	equal(t, got, "last words")
+}
+
+func TestInputThatCameBeforeAResetOutwaitsAPauseThatEndsByItself(t *testing.T) {
+	for _, name := range []string{"Go", "Await", "PaceReads"} {
+		t.Run(name, func(t *testing.T) {
+			eachTransport(t, func(t *testing.T, connect connectFunc) {
+				var got strings.Builder
+				paused, resume := make(chan struct{}), make(chan struct{})
+				s, p, c := connect(reactor.Handler{OnData: func(c *reactor.Conn, in *reactor.Buffer) error {
+					if got.Len() == 0 {
+						wsPauses[name](c, resume)
+						close(paused)
+					}
+					return errOf(in.WriteTo(&got))
+				}})
+				p.send("first, ")
+				await(t, paused)
+				p.send(prose(20 * KiB))
+				ctx := c.Context()
+				if session, secure := p.Conn.(*tls.Conn); secure {
+					p.Conn = session.NetConn()
+				}
+				p.reset()
+				await(t, ctx.Done())
+				fallsAsleep(t, c.Loop())
+				equal(t, len(s.closed), 0)
+				close(resume)
+				wantErr(t, s.closeErr(), unix.ECONNRESET)
+				equal(t, got.String(), "first, "+prose(20*KiB))
+			})
+		})
+	}
+}
+
+func TestWorkThatNeverEndsHoldsAResetConnectionOnlyForTheCloseTimeout(t *testing.T) {
+	s, never := serve(t, echoHandler, reactor.WithCloseTimeout(50*time.Millisecond)), make(chan struct{})
+	defer close(never)
+	p, c := s.connect()
+	wsPauses["Go"](c, never)
+	p.send("unheard")
+	p.reset()
+	wantErr(t, s.closeErr(), reactor.ErrCloseTimeout)
 }
 
 func TestInputSurvivesAFailureThatBothAWriteAndThePollerFind(t *testing.T) {

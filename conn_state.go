@@ -133,6 +133,13 @@ const (
 	pausedForSink                       // Input is waiting in the queue of a congested connection.
 )
 
+// A pause for one of these reasons ends by itself, so it is worth waiting for even after a reset.
+// The first two hold input of their own.
+const (
+	pausesWithInput = pausedForServe | pausedForProtocol
+	passingPauses   = pausesWithInput | pausedForWork | pausedForAwait | pausedForPace | pausedForGroup
+)
+
 // A pending is a set of steps that are due. Each waits for a visit in which it is possible.
 type pending uint8
 
@@ -209,6 +216,11 @@ func (s *connState) delivering() bool { return s.open() && !s.has(pendingOpen) &
 // discarding reports whether input is read only to be thrown away.
 func (s *connState) discarding() bool {
 	return s.output >= outputClosing && s.input != inputFinished && s.stage >= established && s.stage <= broken
+}
+
+// outwaitsPause reports whether a broken connection is in a pause after which input can be delivered.
+func (s *connState) outwaitsPause() bool {
+	return s.stage == broken && !s.closing() && s.pauses != 0 && s.pauses&^passingPauses == 0
 }
 
 // bothEnded reports whether CloseWrite and OnEOF have both come, after which a

@@ -67,7 +67,7 @@ func (c *Conn) phase() phase {
 	switch {
 	case c.stage < established && c.cfg.openTimeout > 0:
 		return phaseOpening
-	case c.closeBegun():
+	case c.closeBegun() || c.stage == broken:
 		return phaseClosing
 	case c.stage >= established && (c.cfg.idleTimeout > 0 || c.cfg.readTimeout > 0 || c.cfg.heartbeat > 0):
 		return phaseServing
@@ -85,7 +85,7 @@ func (c *Conn) timeoutsNeedVisit() bool {
 // checkTimeouts starts the timeouts afresh if the connection has changed phase,
 // and enforces them if the timer has run.
 func (c *Conn) checkTimeouts() {
-	if !c.timeoutsNeedVisit() || c.stage >= broken || c.finished() {
+	if !c.timeoutsNeedVisit() || c.finished() {
 		return
 	}
 	w := c.watchdog
@@ -160,7 +160,7 @@ func (c *Conn) earliestTimeout() int64 {
 		return deadline(w.began, c.cfg.openTimeout)
 	case w.phase == phaseServing:
 		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.silenceAt-w.silence, c.cfg.readTimeout), c.nextBeat())
-	case c.output == outputLingering && !w.waiting && !w.quiet:
+	case c.output == outputLingering && c.stage != broken && !w.waiting && !w.quiet:
 		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.withinCloseTimeout(lingerQuiet)))
 	default:
 		return deadline(w.began, c.cfg.closeTimeout)
@@ -182,7 +182,7 @@ func (c *Conn) setWatchdogTimer(now int64) {
 		next = min(next, deadline(now, c.cfg.idleTimeout/4))
 	case phaseClosing:
 		next = min(next, after(now, min(max(3*time.Duration(now-w.began), firstCloseCheck), slowestCloseCheck)))
-		if c.awaitsAnswer() {
+		if c.awaitsAnswer() && c.stage == established {
 			next = min(next, w.answerBy, after(now, answerWait/4))
 		}
 	}
@@ -251,6 +251,8 @@ func (c *Conn) checkClosing(now int64) {
 	progressed, known := c.askKernel()
 	if progressed {
 		w.began, w.lastMoved = now, now
+	} else if c.stage == broken { // Its last input is bounded, so reading that counts as progress.
+		w.began = max(w.began, w.lastMoved)
 	}
 	quiet := now >= after(w.lastMoved, c.withinCloseTimeout(lingerQuiet))
 	if !known && c.output == outputLingering {

@@ -76,7 +76,7 @@ func (c *Conn) visit(ready Events) {
 // OnDrain and a turn at a sink have none: a sinkQueue schedules those visits itself.
 func (c *Conn) needsVisit() bool {
 	if c.stage >= broken {
-		return c.stage != closed && !c.servesLastInput()
+		return c.stage != closed && (!c.keepsLastInput() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())
 	}
 	return c.canAdvanceOpening() ||
 		c.owesThen() ||

@@ -4,8 +4,10 @@ package reactor_test
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"encoding/gob"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net"
@@ -46,6 +48,33 @@ func ExampleBlocking() {
 	// Output:
 	// 3
 	// 70
+}
+
+// A json.Decoder reads ahead into a buffer of its own, where the connection cannot see the next
+// request. So it gets one request at a time, and all three pipelined requests are answered.
+func ExampleBlocking_json() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(*reactor.Conn) reactor.Handler {
+		return reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, c *reactor.Conn, in *bufio.Reader) error {
+			line, err := in.ReadBytes('\n') // A json.Encoder ends each value with a newline.
+			if err != nil {
+				return err
+			}
+			var terms [2]int
+			if err := json.NewDecoder(bytes.NewReader(line)).Decode(&terms); err != nil {
+				return err
+			}
+			return json.NewEncoder(c).Encode(terms[0] + terms[1])
+		})}
+	}))
+
+	fmt.Print(talk(a.Addr(), "[1, 2]\n[30, 40]\n[500, 600]\n"))
+	// Output:
+	// 3
+	// 70
+	// 1100
 }
 
 // A handler is tested without opening a port. For a test with fake time, see docs/testing.md.

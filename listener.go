@@ -1,10 +1,8 @@
 package reactor
 
 import (
-	"errors"
 	"net"
 	"sync"
-	"syscall"
 )
 
 // Listener is like [Adoptable], but adds what a public port needs: a connection limit and the
@@ -24,9 +22,8 @@ import (
 //
 // A connection keeps the addresses of its PROXY header, and counts towards WithMaxConns, until
 // it is closed, however often it is adopted or detached. While 128 connections wait for Accept,
-// newcomers wait in the backlog. Handing a connection to Accept takes two more descriptors for a
-// moment. If the process has none, the connection is reset and an error is logged, so set
-// WithMaxConns below the limit on descriptors. [Reactor.Conns] does not include these connections.
+// or the process is out of descriptors, newcomers wait in the backlog. [Reactor.Conns]
+// does not include these connections.
 //
 // Accept returns net.ErrClosed after the listener's Close, and after the Reactor's Drain,
 // Shutdown or Close. Each of those also closes the connections that Accept has not returned.
@@ -70,10 +67,8 @@ func (ln *listener) setup(*Conn) Handler {
 	return Handler{
 		OnOpen: func(c *Conn) error { return c.detach(ln.enqueue) },
 		OnClose: func(c *Conn, err error) {
-			if l := c.Loop(); errors.Is(err, syscall.EMFILE) {
-				l.log.limited("reactor: no descriptor to hand a connection to Accept", c.RemoteAddr().String(), err)
-			} else if err != nil {
-				l.log.slog().Debug("reactor: a connection failed to open", "addr", c.RemoteAddr().String(), "err", err)
+			if err != nil {
+				c.Loop().log.slog().Debug("reactor: a connection failed to open", "addr", c.RemoteAddr().String(), "err", err)
 			}
 		},
 	}

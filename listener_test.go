@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"os"
 	"slices"
+	"sync"
 	"testing"
 	"time"
 
@@ -369,4 +370,36 @@ func TestConnsLeavesOutAListenersConnections(t *testing.T) {
 	dial(t, ln.Addr()) // It stays in its handshake.
 	eventually(t, "it is on a loop", func() bool { return r.Stats().Conns == 1 })
 	equal(t, len(slices.Collect(r.Conns())), 0)
+}
+
+func TestAListenerThatIsShortOfDescriptorsServesItsClientsInTurn(t *testing.T) {
+	addr := must(net.ResolveTCPAddr("tcp", startChild(t, "Listener with few descriptors").expect("127.0.0.1:")))
+	var clients []peer
+	for range 100 {
+		clients = append(clients, dial(t, addr))
+	}
+	var served sync.WaitGroup
+	for _, p := range clients {
+		served.Go(func() { p.ping(); p.Close() })
+	}
+	served.Wait()
+}
+
+func TestTakingOverAUnixListenerLeavesItsPathAsItsOwnCloseWould(t *testing.T) {
+	r := newReactor(t)
+	for _, takeOver := range []func(net.Listener) io.Closer{
+		func(ln net.Listener) io.Closer { return must(r.Listener(ln)) },
+		func(ln net.Listener) io.Closer { return must(r.Serve(ln, use(echoHandler))) },
+	} {
+		for _, unlink := range []bool{true, false} {
+			ln := listen(t, "unix")
+			if !unlink {
+				ln.(*net.UnixListener).SetUnlinkOnClose(false)
+			}
+			ours := takeOver(ln)
+			ok(t, errOf(os.Lstat(ln.Addr().String())))
+			ok(t, ours.Close())
+			equal(t, os.IsNotExist(errOf(os.Lstat(ln.Addr().String()))), unlink)
+		}
+	}
 }

@@ -69,6 +69,20 @@ var children = map[string]func(){
 		})
 		awaitParent()
 	},
+	"Listener with few descriptors": func() {
+		ln := must(must(reactor.New(reactor.WithLoops(2), onLog(func() {}))).Listener(must(net.Listen("tcp", loopback))))
+		if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 40, Max: 40}); err != nil {
+			panic(err)
+		}
+		fmt.Println(ln.Addr())
+		go func() {
+			for {
+				nc := must(ln.Accept())
+				go func() { io.Copy(struct{ io.Writer }{nc}, nc); nc.Close() }()
+			}
+		}()
+		awaitParent()
+	},
 	"uploader": func() {
 		nc := must(net.Dial("tcp", os.Args[1]))
 		for p := make([]byte, MiB); errOf(nc.Write(p)) == nil; { // until the test's Reactor closes

@@ -62,7 +62,7 @@ func (l *Loop) open(nc net.Conn, cfg *socketConfig, greeting []byte, setup func(
 	})
 	_, err := l.takeIn(nc, cfg)
 	if _, immovable := errors.AsType[immovableError](err); immovable {
-		err = l.bridge(nc, cfg)
+		err = l.bridge(nc, cfg, err)
 	}
 	if err == nil {
 		<-returned

@@ -125,6 +125,10 @@ func spoilsOneConnection(err error) bool {
 	return false
 }
 
+func lacksDescriptors(err error) bool {
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
+}
+
 // startConnecting returns a TCP socket that has begun to connect, with its options
 // set by prepare.
 func startConnecting(to netip.AddrPort, prepare func(socket) error) (socket, error) {

@@ -70,3 +70,5 @@ func (socket) askDestinations(bool) error { return nil }
 func threadID() int { return 0 }
 
 func (socket) silence() (_, _ time.Duration, known bool) { return 0, 0, false }
+
+func lacksDescriptors(error) bool { return false }

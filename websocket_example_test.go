@@ -133,3 +133,45 @@ func ExampleCloseError() {
 	// closed: 4401 bad token
 	// reactor: WebSocket closed with code 4401: "bad token"
 }
+
+// The server streams a long answer from a goroutine. It stops when the client says so, or leaves.
+func ExampleConn_Context() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	stopped := make(chan error)
+	answer := func(ctx context.Context, c *reactor.Conn) {
+		for word := 1; ctx.Err() == nil; word++ {
+			c.WriteMessage(reactor.Message{Data: fmt.Append(nil, "word ", word), Text: true})
+			c.WaitSent(ctx) // The answer comes only as fast as the client reads it.
+		}
+		stopped <- context.Cause(ctx)
+	}
+	srv := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().Upgrade(w, req, func(ws *reactor.WebSocket) reactor.WebSocketHandler {
+			ctx, stop := context.WithCancelCause(ws.Conn().Context())
+			go answer(ctx, ws.Conn())
+			return reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+				if string(m.Data) == "stop" {
+					stop(errors.New("the client said stop"))
+				}
+				return nil
+			}}
+		})
+	}))
+	defer srv.Close()
+
+	b := openBrowser(srv)
+	defer b.Close()
+	fmt.Println(b.hear(), b.hear())
+	b.say("stop")
+	fmt.Println(<-stopped)
+
+	leaver := openBrowser(srv)
+	leaver.Close()
+	fmt.Println("stopped for the one that left:", <-stopped != nil)
+	// Output:
+	// word 1 word 2
+	// the client said stop
+	// stopped for the one that left: true
+}
