@@ -60,6 +60,9 @@ func (r *room) serve(c *reactor.Conn) reactor.Handler {
 				if r.members.Behind() { // Read no more from this member until the loops have caught up.
 					return c.Await(r.members.Wait, func(err error) error { return err })
 				}
+			case strings.HasPrefix(strings.ToLower(text), "host:"):
+				// Any web page can make a browser send HTTP here, with a name and lines in the body.
+				dismiss(c, "this is not an HTTP server")
 			case utf8.RuneCountInString(text) > maxName || strings.ContainsFunc(text, unicode.IsSpace):
 				c.WriteString("* a name is one short word; try another\n")
 			case !r.claim(text):

@@ -122,6 +122,20 @@ func TestNames(t *testing.T) {
 	login(t, addr, "a", b)
 }
 
+// Any web page can make a browser send such a request, to any port of loopback.
+func TestTheBodyOfAnHTTPRequestDoesNotJoin(t *testing.T) {
+	addr, _ := start(t)
+	a := login(t, addr, "a")
+	for _, host := range []string{"Host: a.test", "host:a.test"} {
+		page := connect(t, addr)
+		page.say("POST / HTTP/1.1\r\n" + host + "\r\nContent-Length: 11\r\n\r\npage\nhello")
+		page.expect("* a name is one short word; try another")
+		page.expectGoodbye("this is not an HTTP server")
+	}
+	login(t, addr, "b", a).say("Host: a member may say this")
+	a.expect("<b> Host: a member may say this")
+}
+
 func TestControlCharactersAreReplaced(t *testing.T) {
 	addr, _ := start(t)
 	a, b := login(t, addr, "a"), connect(t, addr)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"math"
@@ -110,6 +111,11 @@ func (s *store) execute(c *reactor.Conn, peer *session, name []byte, args [][]by
 		c.WriteString("+OK\r\n")
 		c.Close() // This delivers the replies so far, and drops any later requests.
 	default:
+		if string(command) == "POST" || bytes.HasPrefix(command, []byte("HOST:")) {
+			// Any web page can make a browser send HTTP here, with commands in the body.
+			c.Close()
+			return
+		}
 		unknown(c, "command", name)
 	}
 }

@@ -113,6 +113,24 @@ func TestBadRequestGetsAReplyAndAClose(t *testing.T) {
 	}
 }
 
+// Any web page can make a browser send such a request, to any port of loopback.
+func TestTheBodyOfAnHTTPRequestIsNotRun(t *testing.T) {
+	addr, _ := start(t)
+	const body = "Content-Length: 13\r\n\r\nSET k owned\r\n"
+	for head, want := range map[string]string{
+		"POST / HTTP/1.1\r\nHost: a\r\n": "",
+		"post / HTTP/1.0\r\n":            "",
+		"PUT / HTTP/1.1\r\nHost: a\r\n":  "-ERR unknown command \"PUT\"\r\n",
+		"GET / HTTP/1.1\r\nhost:a\r\n":   "-ERR wrong number of arguments\r\n",
+	} {
+		c := dial(t, addr)
+		io.WriteString(c, head+body+"QUIT\r\n")
+		expectRest(t, c, want)
+		exchange(t, dial(t, addr), "GET k\r\n", "$-1\r\n")
+	}
+	exchange(t, dial(t, addr), "SET POST Host:\r\nGET POST\r\n", "+OK\r\n$5\r\nHost:\r\n")
+}
+
 func TestShutdownDeliversASlowReply(t *testing.T) {
 	addr, stop := start(t)
 	c := dial(t, addr)
