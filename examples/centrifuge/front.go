@@ -46,24 +46,7 @@ func newFront(node *centrifuge.Node, ln net.Listener, config *tls.Config, origin
 		options = append(options, reactor.WithTLS(config))
 	}
 	f.listener, err = loops.Listener(ln, options...)
-	for range ballastGoroutines {
-		go ballast(loops.Done(), 0)
-	}
 	return f, err
-}
-
-const ballastGoroutines = 256 // These take 1 MiB in all.
-
-// ballast waits with 2 KiB on its stack. Go starts each goroutine with a stack that would
-// fit the average one, and with no goroutine for a client, that is the least size. But
-// centrifuge starts a goroutine for every write, which would then have to grow its stack
-// at once. That shows in the benchmark's rows centrifuge-ws and centrifuge-wss.
-//
-//go:noinline
-func ballast(done <-chan struct{}, index int) byte {
-	var room [2 << 10]byte
-	<-done
-	return room[index]
 }
 
 func (f *front) close() { f.loops.Close() }

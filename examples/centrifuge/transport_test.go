@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"regexp"
 	"runtime"
-	"runtime/metrics"
 	"slices"
 	"strings"
 	"syscall"
@@ -29,12 +28,6 @@ func TestAnIdleClientHasNoGoroutine(t *testing.T) {
 	for _, c := range all {
 		c.Close()
 	}
-}
-
-func TestNewGoroutinesStartWithRoomForAWrite(t *testing.T) {
-	start(t)
-	size := []metrics.Sample{{Name: "/gc/stack/starting-size:bytes"}}
-	becomes(t, func() uint64 { runtime.GC(); metrics.Read(size); return size[0].Value.Uint64() }, 4<<10)
 }
 
 func TestCommandsKeepTheirOrderAndBadInputGetsItsCode(t *testing.T) {
