@@ -106,3 +106,17 @@ func TestThePageSubscribesPublishesAndShowsText(t *testing.T) {
 		page.shows("#status", "Closed (1001). Subscribe to try again.")
 	})
 }
+
+func TestThePageSendsTheTokenInItsField(t *testing.T) {
+	const send = `document.querySelector("#message").value = %q; document.querySelector("#send").click()`
+	s := start(t, "-token", "a+b&c")
+	other, page := s.subscribe("lobby"), openTab(t, s.url+"/")
+	page.shows("#status", "Subscribed to lobby")
+	page.eval(fmt.Sprintf(send, "forbidden"))
+	page.shows("#status", "Closed (1008). To publish, enter the token and subscribe again.")
+	page.eval(`document.querySelector("#token").value = "a+b&c"; document.querySelector("#subscribe button").click()`)
+	page.shows("#status", "Subscribed to lobby")
+	page.eval(fmt.Sprintf(send, "allowed"))
+	other.expect(gorilla.TextMessage, "allowed")
+	other.Close()
+}

@@ -21,7 +21,7 @@ const (
 	// smallMessage is a size that is not worth a budget, since a connection costs about as much.
 	smallMessage = 4 << 10
 
-	tryAgainLater = 1013 // a close code
+	policyViolation, tryAgainLater = 1008, 1013 // close codes
 )
 
 // A hub is the topics that have subscribers on this instance.
@@ -106,6 +106,15 @@ func (t *topic) join(ws *reactor.WebSocket) reactor.WebSocketHandler {
 	ws.Conn().ThrottleBy() // A client that is behind must still be heard.
 	t.members.Add(ws.Conn())
 	return t.handler
+}
+
+// listen is join for a client that may not publish.
+func (t *topic) listen(ws *reactor.WebSocket) reactor.WebSocketHandler {
+	handler := t.join(ws)
+	handler.OnMessage = func(*reactor.WebSocket, reactor.Message) error {
+		return &reactor.CloseError{Code: policyViolation, Reason: "publishing needs the token"}
+	}
+	return handler
 }
 
 func (t *topic) onMessage(ws *reactor.WebSocket, m reactor.Message) error {

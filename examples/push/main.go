@@ -42,6 +42,9 @@ SIGTERM. They then get what is queued for them, and close code 1001.
   GET  /healthz          gives 200, or 503 while Redis is away
   GET  /                 is a page to try it with
 
+With -token, a client that publishes needs the header Authorization: Bearer TOKEN.
+/ws also takes &token=TOKEN. A WebSocket that sends without it is closed with 1008.
+
 A 204 from /publish means that this instance's subscribers have the message queued.
 While Redis is away, /publish gives 503, and a WebSocket client that sends is closed
 with code 1013. The other subscribers stay connected, are not told, and are not sent
@@ -75,7 +78,7 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.IntVar(&s.loops, "loops", runtime.GOMAXPROCS(0), "serve subscribers on `N` event loops")
 	flags.StringVar(&s.cert, "cert", "", "serve HTTPS, HTTP/2 and wss with the certificate in `FILE`")
 	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
-	flags.StringVar(&s.token, "token", "", "make /publish require the bearer `TOKEN`; /ws stays open to all")
+	flags.StringVar(&s.token, "token", "", "let only the clients that show `TOKEN` publish")
 	flags.Func("origins", "also let in pages from this `LIST` with commas, such as https://app.example, or *", appendTo(&s.origins))
 	flags.Func("subprotocols", "choose the first subprotocol in this `LIST` with commas that a client offers", appendTo(&s.subprotocols))
 	flags.BoolVar(&s.compress, "compress", false, "compress messages for the clients that offer permessage-deflate")

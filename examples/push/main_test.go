@@ -87,7 +87,10 @@ type instance struct {
 	tls              *tls.Config // for clients; nil without TLS
 	client           *http.Client
 	stop             func() error
-	pid              int // if it is a process of its own
+
+	// These are set for a process of its own.
+	pid int
+	log *strings.Builder // to be read after stop
 }
 
 // withTLS returns the flags for a new certificate.
@@ -127,11 +130,13 @@ func spawn(t *testing.T, flags ...string) *instance {
 	cmd := exec.Command(must(os.Executable()), append(onFreePorts, flags...)...)
 	r, w := io.Pipe()
 	cmd.Env, cmd.Stdout = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0"), w
+	log := new(strings.Builder)
+	cmd.Stderr = log
 	equal(t, cmd.Start(), nil)
 	done := make(chan error, 1)
 	go func() { done <- cmd.Wait(); w.Close() }()
 	s := newInstance(t, flags, r, func() error { cmd.Process.Signal(syscall.SIGTERM); return <-done })
-	s.pid = cmd.Process.Pid
+	s.pid, s.log = cmd.Process.Pid, log
 	return s
 }
 
@@ -156,12 +161,18 @@ func newInstance(t *testing.T, flags []string, stdout io.Reader, stop func() err
 	return s
 }
 
-// ask makes a request with headers, given as names and values in turn.
+// header takes names and values in turn.
+func header(pairs []string) http.Header {
+	h := http.Header{}
+	for ; len(pairs) > 0; pairs = pairs[2:] {
+		h.Set(pairs[0], pairs[1])
+	}
+	return h
+}
+
 func (s *instance) ask(method, path, body string, headers ...string) (*http.Response, string) {
 	request := must(http.NewRequest(method, s.url+path, strings.NewReader(body)))
-	for ; len(headers) > 0; headers = headers[2:] {
-		request.Header.Set(headers[0], headers[1])
-	}
+	request.Header = header(headers)
 	response := must(s.client.Do(request))
 	defer response.Body.Close()
 	return response, string(must(io.ReadAll(response.Body)))
@@ -196,14 +207,14 @@ type subscriber struct {
 	*gorilla.Conn
 }
 
-func (s *instance) dial(topic string) (*gorilla.Conn, error) {
+func (s *instance) dial(topic string, headers ...string) (*gorilla.Conn, error) {
 	dialer := gorilla.Dialer{TLSClientConfig: s.tls, HandshakeTimeout: patience}
-	c, _, err := dialer.Dial(strings.Replace(s.url, "http", "ws", 1)+"/ws?topic="+topic, nil)
+	c, _, err := dialer.Dial(strings.Replace(s.url, "http", "ws", 1)+"/ws?topic="+topic, header(headers))
 	return c, err
 }
 
-func (s *instance) subscribe(topic string) subscriber {
-	c := must(s.dial(topic))
+func (s *instance) subscribe(topic string, headers ...string) subscriber {
+	c := must(s.dial(topic, headers...))
 	s.t.Cleanup(func() { c.NetConn().Close() })
 	c.SetReadDeadline(time.Now().Add(patience))
 	return subscriber{s.t, c}

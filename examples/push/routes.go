@@ -65,6 +65,19 @@ func topicOf(w http.ResponseWriter, r *http.Request) string {
 	return name
 }
 
+// accepts reports whether a client that shows token may publish.
+func (s *server) accepts(token string) bool {
+	return s.token == "" || subtle.ConstantTimeCompare([]byte(token), []byte(s.token)) == 1
+}
+
+func bearerToken(r *http.Request) string {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		return ""
+	}
+	return strings.TrimLeft(token, " ")
+}
+
 func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 	name := topicOf(w, r)
 	if name == "" {
@@ -77,7 +90,11 @@ func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 		case <-r.Context().Done(): // The upgrade will fail.
 		}
 	}
-	if _, err := s.loops.NextLoop().Upgrade(w, r, t.join, s.options...); err != nil {
+	setup := t.listen
+	if s.accepts(bearerToken(r)) || s.accepts(r.URL.Query().Get("token")) { // A browser cannot set the header.
+		setup = t.join
+	}
+	if _, err := s.loops.NextLoop().Upgrade(w, r, setup, s.options...); err != nil {
 		t.release() // Upgrade has answered the request.
 	}
 }
@@ -102,8 +119,7 @@ func (s *server) mayPublish(r *http.Request) bool {
 }
 
 func (s *server) publish(w http.ResponseWriter, r *http.Request) {
-	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	if s.token != "" && (!strings.EqualFold(scheme, "Bearer") || subtle.ConstantTimeCompare([]byte(token), []byte(s.token)) != 1) {
+	if !s.accepts(bearerToken(r)) {
 		w.Header().Set("WWW-Authenticate", "Bearer")
 		http.Error(w, "want the header Authorization: Bearer TOKEN", http.StatusUnauthorized)
 		return
