@@ -1,19 +1,31 @@
 package main
 
 import (
-	"expvar"
+	"encoding/json"
 	"net/http"
-	_ "net/http/pprof" // It adds itself to http.DefaultServeMux, as expvar does.
+	"net/http/pprof"
 	"runtime"
 )
 
-// vars is "push" in /debug/vars.
-var vars = expvar.NewMap("push")
-
-// debugRoutes are for operators alone. They show the command line, and so any token.
+// debugRoutes are for operators. They are not http.DefaultServeMux, where expvar and pprof
+// would serve the command line, with any secret in it.
 func (s *server) debugRoutes() http.Handler {
-	vars.Set("reactor", expvar.Func(func() any { return s.loops.Stats() }))
-	vars.Set("topics", expvar.Func(func() any { return s.hub.count() }))
-	vars.Set("goroutines", expvar.Func(func() any { return runtime.NumGoroutine() }))
-	return http.DefaultServeMux
+	mux := http.NewServeMux()
+	mux.HandleFunc("/debug/vars", s.vars)
+	mux.HandleFunc("/debug/pprof/", pprof.Index)
+	mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
+	mux.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
+	mux.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	return mux
+}
+
+// vars gives the server's figures in expvar's format.
+func (s *server) vars(w http.ResponseWriter, _ *http.Request) {
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	w.Header().Set("Content-Type", "application/json; charset=utf-8")
+	json.NewEncoder(w).Encode(map[string]any{
+		"memstats": &memory,
+		"push":     map[string]any{"reactor": s.loops.Stats(), "topics": s.hub.count(), "goroutines": runtime.NumGoroutine()},
+	})
 }

@@ -84,7 +84,7 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.BoolVar(&s.compress, "compress", false, "compress messages for the clients that offer permessage-deflate")
 	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL")
 	flags.Int64Var(&s.memory, "memory", 1024, "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit")
-	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`, which must be private")
+	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`")
 	flags.SetOutput(io.Discard) // main reports errors
 	switch err := flags.Parse(args); {
 	case err == flag.ErrHelp:

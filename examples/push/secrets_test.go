@@ -49,3 +49,22 @@ func TestOnlyASocketThatShowedTheTokenMaySend(t *testing.T) {
 	t.Run("alone", func(t *testing.T) { check(t, spawn(t, "-token", token)) })
 	eachRedis(t, nil, func(t *testing.T, l *link) { check(t, l.spawn(t, "-token", token)) })
 }
+
+func TestNoDebugRouteShowsASecret(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr, "--requirepass", "swordfish")
+	s := spawn(t, "-token", "sesame", "-redis", "redis://:swordfish@"+addr)
+	becomes(t, func() int { return s.status("GET", "/healthz", "") }, 200)
+	s.subscribe("a&token=sesame")
+	equal(t, s.figures().Topics, 1)
+	s.url = strings.TrimSuffix(s.debug, "/vars")
+	for path, want := range map[string]string{
+		"/vars": `"memstats"`, "/pprof/": "goroutine", "/pprof/cmdline": "Unknown profile", "/pprof/symbol": "num_symbols",
+		"/pprof/goroutine?debug=2": "goroutine 1 ", "/pprof/heap?debug=1": "heap profile", "/pprof/trace?seconds=0.01": " trace",
+	} {
+		_, body := s.ask("GET", path, "")
+		if hides(t, path, body, "sesame", "swordfish"); !strings.Contains(body, want) {
+			t.Errorf("%s: got %.100q, want %q in it", path, body, want)
+		}
+	}
+}
