@@ -245,7 +245,7 @@ func TestHelpAndBadCommandLines(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel() // so that run returns even if it sees nothing wrong
 	for args, want := range map[string]string{
-		"-nope": "-nope", "stray": `"stray"`, "-cert a": "together", "-cert a -key b": "no such file", "-loops -1": "-loops",
+		"-nope": "-nope", "stray": "argument 3", "-cert a": "together", "-cert a -key b": "no such file", "-loops -1": "-loops",
 		"-origins a.test": "WithOrigins", "-subprotocols a/b": "WithSubprotocols",
 		"-memory -1": "-memory", "-redis ftp://a": "-redis", "-addr " + taken: "in use", "-debug " + taken: "-debug",
 	} {

@@ -70,12 +70,28 @@ var errRedisAway = errors.New("redis is away")
 
 func init() { logging.Disable() } // The bridge logs each outage once.
 
-// newBridge takes HOST:PORT, or a URL such as rediss://user:password@host.
-func newBridge(address string, deliver func(string, reactor.Message)) (*bridge, error) {
+// errRedisAddress stands for any parser's error, since those quote the address and its password.
+var errRedisAddress = errors.New("want HOST:PORT or redis[s]://[USER:PASSWORD@]HOST:PORT[/DATABASE][?OPTIONS], with the password and any other @ percent-encoded")
+
+// parseRedis takes HOST:PORT, or a URL such as rediss://user:password@host.
+func parseRedis(address string) (*redis.Options, error) {
 	if !strings.Contains(address, "://") {
 		address = "redis://" + address
 	}
+	// A password with a bare /, ? or # ends the host early, and a part of it could pass for an address.
+	_, rest, _ := strings.Cut(address, "://")
+	if end := strings.IndexAny(rest, "/?#"); end >= 0 && strings.Contains(rest[end:], "@") {
+		return nil, errRedisAddress
+	}
 	options, err := redis.ParseURL(address)
+	if err != nil {
+		return nil, errRedisAddress
+	}
+	return options, nil
+}
+
+func newBridge(address string, deliver func(string, reactor.Message)) (*bridge, error) {
+	options, err := parseRedis(address)
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,9 @@
 package main
 
 import (
+	"context"
+	"errors"
+	"io"
 	"net/url"
 	"strings"
 	"testing"
@@ -67,4 +70,40 @@ func TestNoDebugRouteShowsASecret(t *testing.T) {
 			t.Errorf("%s: got %.100q, want %q in it", path, body, want)
 		}
 	}
+}
+
+func TestABadCommandLineDoesNotShowASecret(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel() // so that run returns even if it sees nothing wrong
+	for _, args := range []string{
+		"-redis redis://:sword/fish@ADDR", "-redis :sword/fish@ADDR", "-redis redis://:sword%fish@ADDR",
+		"-redis redis://:sword?fish@ADDR", "-redis redis://:sword#fish@ADDR", "-redis redis://:swordfish",
+		"-redis redis://:swordfish@ADDR:x", "-redis redis://:swordfish@ADDR/x", "-redis sword://fish@ADDR",
+		// In these, the start of the password passes for a port or a host.
+		"-redis redis://ADDR/swordfish@ADDR", "-redis redis://ADDR?swordfish@ADDR", "-redis redis://ADDR#swordfish@ADDR",
+		"-redis redis://:sword@ADDR#fish@ADDR",
+		"redis://:swordfish@ADDR", "-token sword fish",
+	} {
+		err := run(ctx, strings.Fields("-addr 127.0.0.1:0 "+strings.ReplaceAll(args, "ADDR", addr)), io.Discard)
+		if err == nil {
+			t.Errorf("%s: got no error", args)
+		}
+		for ; err != nil; err = errors.Unwrap(err) {
+			hides(t, args, strings.ReplaceAll(err.Error(), "password", ""), "sword", "fish")
+		}
+	}
+}
+
+func TestARedisPasswordMayBePercentEncodedAndAWrongOneIsNotLogged(t *testing.T) {
+	eachRedis(t, []string{"--requirepass", "sword/@#fish"}, func(t *testing.T, l *link) {
+		wrong := spawn(t, "-redis", strings.Replace(l.url, "//", "//:catfish@", 1))
+		equal(t, wrong.stop(), nil)
+		if hides(t, "the log", wrong.log.String(), "fish"); !strings.Contains(wrong.log.String(), "WRONGPASS") {
+			t.Errorf("got the log %q, want WRONGPASS in it", wrong.log)
+		}
+		l.url = strings.Replace(l.url, "//", "//:sword%2F%40%23fish@", 1)
+		l.spawn(t).publish("a", "hello")
+	})
 }
