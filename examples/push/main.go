@@ -78,11 +78,11 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.IntVar(&s.loops, "loops", runtime.GOMAXPROCS(0), "serve subscribers on `N` event loops")
 	flags.StringVar(&s.cert, "cert", "", "serve HTTPS, HTTP/2 and wss with the certificate in `FILE`")
 	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
-	flags.StringVar(&s.token, "token", "", "let only the clients that show `TOKEN` publish")
+	flags.StringVar(&s.token, "token", "", "let only the clients that show `TOKEN` publish; by default $PUSH_TOKEN")
 	flags.Func("origins", "also let in pages from this `LIST` with commas, such as https://app.example, or *", appendTo(&s.origins))
 	flags.Func("subprotocols", "choose the first subprotocol in this `LIST` with commas that a client offers", appendTo(&s.subprotocols))
 	flags.BoolVar(&s.compress, "compress", false, "compress messages for the clients that offer permessage-deflate")
-	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL")
+	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL; by default $PUSH_REDIS")
 	flags.Int64Var(&s.memory, "memory", 1024, "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit")
 	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`")
 	flags.SetOutput(io.Discard) // main reports errors
@@ -101,6 +101,8 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	case s.loops < 0 || s.memory < 0 || s.memory > math.MaxInt64>>20:
 		return s, errors.New("-loops or -memory is out of range")
 	}
+	// These are not the flags' defaults, which -h would print.
+	s.token, s.redis = cmp.Or(s.token, os.Getenv("PUSH_TOKEN")), cmp.Or(s.redis, os.Getenv("PUSH_REDIS"))
 	return s, nil
 }
 

@@ -41,6 +41,8 @@ func TestMain(m *testing.M) {
 		main()
 		return
 	}
+	os.Unsetenv("PUSH_TOKEN")
+	os.Unsetenv("PUSH_REDIS") // The tests must not reach a developer's own Redis.
 	m.Run()
 }
 

@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"errors"
+	"flag"
 	"io"
 	"net/url"
 	"strings"
@@ -106,4 +107,24 @@ func TestARedisPasswordMayBePercentEncodedAndAWrongOneIsNotLogged(t *testing.T) 
 		l.url = strings.Replace(l.url, "//", "//:sword%2F%40%23fish@", 1)
 		l.spawn(t).publish("a", "hello")
 	})
+}
+
+func TestSecretsComeFromTheEnvironmentUnlessAFlagGivesThem(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr, "--requirepass", "swordfish")
+	t.Setenv("PUSH_TOKEN", "sesame")
+	t.Setenv("PUSH_REDIS", "redis://:swordfish@"+addr)
+	one, two := spawn(t), spawn(t, "-token", "other")
+	for _, s := range []*instance{one, two} {
+		becomes(t, func() int { return s.status("GET", "/healthz", "") }, 200)
+	}
+	c := two.subscribe("a")
+	equal(t, one.status("POST", "/publish?topic=a", "refused"), 401)
+	equal(t, two.status("POST", "/publish?topic=a", "refused", "Authorization", "Bearer sesame"), 401)
+	equal(t, one.status("POST", "/publish?topic=a", "shared", "Authorization", "Bearer sesame"), 204)
+	c.expect(gorilla.BinaryMessage, "shared")
+
+	var help strings.Builder
+	equal(t, run(t.Context(), []string{"-h"}, &help), flag.ErrHelp)
+	hides(t, "the help", help.String(), "sesame", "swordfish")
 }
