@@ -79,7 +79,7 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.cert, "cert", "", "serve HTTPS, HTTP/2 and wss with the certificate in `FILE`")
 	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
 	flags.StringVar(&s.token, "token", "", "let only the clients that show `TOKEN` publish; by default $PUSH_TOKEN")
-	flags.Func("origins", "also let in pages from this `LIST` with commas, such as https://app.example, or *", appendTo(&s.origins))
+	flags.Func("origins", "also let in pages from this `LIST` with commas, such as https://app.example, https://*.app.example or *", appendTo(&s.origins))
 	flags.Func("subprotocols", "choose the first subprotocol in this `LIST` with commas that a client offers", appendTo(&s.subprotocols))
 	flags.BoolVar(&s.compress, "compress", false, "compress messages for the clients that offer permessage-deflate")
 	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL; by default $PUSH_REDIS")

@@ -10,8 +10,6 @@ import (
 	"mime"
 	"net/http"
 	"net/http/httptest"
-	"net/url"
-	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -109,22 +107,13 @@ func (s *server) checkOptions() error {
 	return nil
 }
 
-// mayPublish keeps the pages of other sites out, unless -origins names them. Only browsers
-// send an Origin. A plain request may be from an https page, through a proxy that has ended its TLS.
-func (s *server) mayPublish(r *http.Request) bool {
-	origin := r.Header.Get("Origin")
-	u, err := url.Parse(origin)
-	own := err == nil && strings.EqualFold(u.Host, r.Host) && (r.TLS == nil || u.Scheme == "https")
-	return origin == "" || own || slices.Contains(s.origins, origin) || slices.Contains(s.origins, "*")
-}
-
 func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 	if !s.accepts(bearerToken(r)) {
 		w.Header().Set("WWW-Authenticate", "Bearer")
 		http.Error(w, "want the header Authorization: Bearer TOKEN", http.StatusUnauthorized)
 		return
 	}
-	if !s.mayPublish(r) {
+	if !allowsOrigin(s.origins, r) {
 		http.Error(w, "the Origin is another site", http.StatusForbidden)
 		return
 	}

@@ -72,9 +72,11 @@ func TestASubscriberIsInByTheEndOfItsUpgradeAndHasNoGoroutine(t *testing.T) {
 	})
 }
 
+// upgrade is the headers that ask for a WebSocket.
+var upgrade = []string{"Connection", "Upgrade", "Upgrade", "websocket", "Sec-WebSocket-Version", "13", "Sec-WebSocket-Key", "AAAAAAAAAAAAAAAAAAAAAA=="}
+
 func TestABadRequestIsToldWhy(t *testing.T) {
 	s := start(t, "-token", "secret")
-	upgrade := []string{"Connection", "Upgrade", "Upgrade", "websocket", "Sec-WebSocket-Version", "13", "Sec-WebSocket-Key", "AAAAAAAAAAAAAAAAAAAAAA=="}
 	with := func(headers []string, more ...string) []string {
 		return append(headers[:len(headers):len(headers)], more...)
 	}
