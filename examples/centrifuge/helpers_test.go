@@ -52,7 +52,7 @@ func must[T any](v T, err error) T {
 func equal[T comparable](t *testing.T, got, want T) {
 	t.Helper()
 	if got != want {
-		t.Fatalf("got %.200v, want %.200v", got, want)
+		t.Fatalf("got %.200s, want %.200s", fmt.Sprint(got), fmt.Sprint(want))
 	}
 }
 

@@ -14,6 +14,7 @@ import (
 	"encoding/json"
 	"encoding/pem"
 	"flag"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -56,7 +57,7 @@ func must[T any](v T, err error) T {
 func equal[T comparable](t *testing.T, got, want T) {
 	t.Helper()
 	if got != want {
-		t.Fatalf("got %.200v, want %.200v", got, want)
+		t.Fatalf("got %.200s, want %.200s", fmt.Sprint(got), fmt.Sprint(want))
 	}
 }
 
