@@ -22,7 +22,7 @@ import (
 )
 
 // A bridge shares topics with other instances through Redis pub/sub. A topic's
-// channel is its name behind channelPrefix, and a message is its kind, one byte,
+// channel is its name behind a prefix, and a message is its kind, one byte,
 // and then its data.
 //
 // Redis answers a ping only after the messages that it already had for the same
@@ -30,6 +30,7 @@ import (
 // been delivered, and a late pong proves nothing as long as messages keep coming.
 type bridge struct {
 	options  redis.Options
+	prefix   string
 	deliver  func(topic string, m reactor.Message)
 	queue    *queue
 	up       atomic.Bool   // Both the subscription and publishing work.
@@ -57,10 +58,9 @@ func (r *round) finish(err error) {
 }
 
 const (
-	channelPrefix = "push:"
-	redisSilence  = 2 * time.Second        // A connection that is silent for this long has failed.
-	redisCheck    = 250 * time.Millisecond // between pings, and between attempts to connect
-	maxChannels   = 128                    // in one command, so that even a slow link answers in time
+	redisSilence = 2 * time.Second        // A connection that is silent for this long has failed.
+	redisCheck   = 250 * time.Millisecond // between pings, and between attempts to connect
+	maxChannels  = 128                    // in one command, so that even a slow link answers in time
 )
 
 // The kinds of message are WebSocket's opcodes.
@@ -90,6 +90,14 @@ func parseRedis(address string) (*redis.Options, error) {
 	return options, nil
 }
 
+// prefixFor keeps deployments apart by their database numbers, which pub/sub itself ignores.
+func prefixFor(database int) string {
+	if database == 0 {
+		return "push:"
+	}
+	return fmt.Sprintf("push-%d:", database)
+}
+
 func newBridge(address string, deliver func(string, reactor.Message)) (*bridge, error) {
 	options, err := parseRedis(address)
 	if err != nil {
@@ -101,7 +109,8 @@ func newBridge(address string, deliver func(string, reactor.Message)) (*bridge, 
 	// go-redis's own timeouts cover a whole reply or pipeline, however large that is.
 	options.ReadTimeout, options.WriteTimeout, options.ContextTimeoutEnabled = -1, -1, true
 	return &bridge{
-		options: *options, deliver: deliver, queue: newQueue(), tried: make(chan struct{}), nudge: make(chan struct{}, 1),
+		options: *options, prefix: prefixFor(options.DB), deliver: deliver, queue: newQueue(),
+		tried: make(chan struct{}), nudge: make(chan struct{}, 1),
 		wanted: map[string]bool{}, changed: map[string]bool{},
 	}, nil
 }
@@ -111,12 +120,12 @@ func newBridge(address string, deliver func(string, reactor.Message)) (*bridge, 
 func (b *bridge) want(topic string, wanted bool) *round {
 	b.mu.Lock()
 	if wanted {
-		b.wanted[channelPrefix+topic] = true
+		b.wanted[b.prefix+topic] = true
 	} else {
-		delete(b.wanted, channelPrefix+topic)
+		delete(b.wanted, b.prefix+topic)
 	}
 	if b.next != nil {
-		b.changed[channelPrefix+topic] = true
+		b.changed[b.prefix+topic] = true
 	}
 	b.mu.Unlock()
 	return b.nextRound()
@@ -246,7 +255,7 @@ func (b *bridge) receive(ctx context.Context, s subscription) error {
 		case *redis.Message:
 			// Anyone can publish to Redis, so the message may be none of ours.
 			if p := []byte(news.Payload); len(p) > 0 && len(p) <= 1+maxMessage && (p[0] == kindText || p[0] == kindBinary) {
-				b.deliver(strings.TrimPrefix(news.Channel, channelPrefix), reactor.Message{Data: p[1:], Text: p[0] == kindText})
+				b.deliver(strings.TrimPrefix(news.Channel, b.prefix), reactor.Message{Data: p[1:], Text: p[0] == kindText})
 			}
 		}
 	}

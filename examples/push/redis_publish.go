@@ -106,7 +106,7 @@ func (b *bridge) post(topic string, m reactor.Message, done func(error)) error {
 	if m.Text {
 		kind = kindText
 	}
-	b.queue.add(outgoing{channelPrefix + topic, append([]byte{kind}, m.Data...), done})
+	b.queue.add(outgoing{b.prefix + topic, append([]byte{kind}, m.Data...), done})
 	return nil
 }
 
@@ -173,7 +173,7 @@ func (b *bridge) pipeline(ctx context.Context, client *redis.Client, batch []out
 		p.Publish(ctx, m.channel, m.payload)
 	}
 	if !b.up.Load() {
-		p.Publish(ctx, channelPrefix, "") // An ACL might allow a ping and not this.
+		p.Publish(ctx, b.prefix, "") // An ACL might allow a ping and not this.
 	} else if len(batch) == 0 {
 		p.Ping(ctx)
 	}

@@ -102,6 +102,38 @@ func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
 	a.expectClose(gorilla.CloseGoingAway)
 }
 
+func TestDeploymentsOnDifferentDatabasesAreApart(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr)
+	on := func(database string) *instance { return (&link{url: "redis://" + addr + database}).spawn(t) }
+	deployments := [][2]*instance{{on(""), on("/0")}, {on("/1"), on("?db=01")}, {on("/11"), on("/11/")}}
+	topics := []string{"t", "1t", "1:t", "-1:t"} // No topic's name reaches into another deployment.
+	clients := map[string]subscriber{}
+	for i, pair := range deployments {
+		for _, topic := range topics {
+			clients[fmt.Sprint(i, topic)] = pair[0].subscribe(topic)
+		}
+	}
+	for _, round := range []string{"first", "second"} {
+		for i, pair := range deployments {
+			for _, topic := range topics {
+				pair[1].publish(topic, round+fmt.Sprint(i, topic))
+			}
+		}
+		for name, c := range clients {
+			c.expect(gorilla.TextMessage, round+name)
+		}
+	}
+	admin := redis.NewClient(&redis.Options{Addr: addr})
+	defer admin.Close()
+	for _, channel := range []string{"push:t", "push-1:t", "push-11:t"} { // ACLs name these.
+		equal(t, admin.PubSubNumSub(t.Context(), channel).Val()[channel], 1)
+	}
+	for _, c := range clients {
+		c.Close()
+	}
+}
+
 func withRedis(t *testing.T) *instance {
 	addr := freeAddress()
 	startRedis(t, addr)
