@@ -120,3 +120,23 @@ func TestThePageSendsTheTokenInItsField(t *testing.T) {
 	other.expect(gorilla.TextMessage, "allowed")
 	other.Close()
 }
+
+func TestThePageReconnectsAfterAGapAndSaysSo(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr)
+	l := newLink(t, "redis", addr)
+	s := l.spawn(t)
+	page := openTab(t, s.url+"/")
+	page.shows("#status", "Subscribed to lobby")
+	s.publish("lobby", "before")
+	page.shows("#messages li", "before")
+
+	page.eval(`var attempts = 0; WebSocket = class extends WebSocket { constructor(url) { super(url); attempts++; } }`)
+	l.cut()
+	page.shows("#status", "Messages may have been missed. Reconnecting…")
+	becomes(t, func() string { return page.eval("attempts > 1") }, "true") // A refusal does not stop it.
+	l.down.Store(false)
+	page.shows("#status", "Reconnected to lobby. Messages may have been missed.")
+	s.publish("lobby", "after")
+	page.shows("#messages", "after(messages may be missing here)before")
+}

@@ -6,8 +6,11 @@ import (
 	"errors"
 	"log/slog"
 	"math"
+	"math/rand/v2"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 
@@ -22,6 +25,8 @@ const (
 	smallMessage = 4 << 10
 
 	policyViolation, tryAgainLater = 1008, 1013 // close codes
+
+	closeSpread = 3 * time.Second // over which subscribers are closed after a gap
 )
 
 // A hub is the topics that have subscribers on this instance.
@@ -41,33 +46,80 @@ type topic struct {
 	handler reactor.WebSocketHandler // shared by all its subscribers
 	ready   *round                   // tells Redis of the topic; nil if there is nothing to wait for
 	users   int                      // subscribers, and upgrades under way; guarded by hub.mu
+
+	abandoned atomic.Bool // The subscription to Redis that fed it has ended.
 }
 
-// acquire returns a topic, which is remembered until the matching release.
-func (h *hub) acquire(name string) *topic {
+// acquire returns a topic that gets every message from now on, and is remembered until the
+// matching release. It fails while Redis is away.
+func (h *hub) acquire(ctx context.Context, name string) (*topic, error) {
+	t, err := h.use(name)
+	if err != nil || t.ready == nil {
+		return t, err
+	}
+	select {
+	case <-t.ready.done:
+		err = t.ready.err
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		t.release()
+		return nil, err
+	}
+	return t, nil
+}
+
+// use is acquire without the wait for Redis.
+func (h *hub) use(name string) (*topic, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	t := h.topics[name]
 	if t == nil {
 		t = &topic{hub: h, name: strings.Clone(name)} // The name must not keep its request alive.
 		t.handler = reactor.WebSocketHandler{OnMessage: t.onMessage, OnClose: t.onClose}
-		if h.topics[t.name] = t; h.bridge != nil {
-			t.handler.OnMessage, t.ready = t.forward, h.bridge.want(t.name, true)
+		if h.bridge != nil {
+			if t.handler.OnMessage, t.ready = t.forward, h.bridge.want(t.name, true); t.ready == nil {
+				return nil, errRedisAway
+			}
 		}
+		h.topics[t.name] = t
 	}
 	t.users++
-	return t
+	return t, nil
 }
 
 func (t *topic) release() {
 	h := t.hub
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if t.users--; t.users == 0 {
+	if t.users--; t.users == 0 && h.topics[t.name] == t {
 		if delete(h.topics, t.name); h.bridge != nil {
 			h.bridge.want(t.name, false)
 		}
 	}
+}
+
+// abandonTopics closes all subscribers, since they may have missed a message. Their topics are
+// forgotten at once, so that nobody gets a message from after the gap.
+func (h *hub) abandonTopics() {
+	h.mu.Lock()
+	topics := h.topics
+	h.topics = map[string]*topic{}
+	h.mu.Unlock()
+	for _, t := range topics {
+		t.abandoned.Store(true)
+		for c := range t.members.Members() {
+			closeForGap(c)
+		}
+	}
+}
+
+// closeForGap picks a random moment, so that the clients do not all return at once.
+func closeForGap(c *reactor.Conn) {
+	c.AfterFunc(rand.N(closeSpread), func() {
+		c.CloseWithError(&reactor.CloseError{Code: tryAgainLater, Reason: "messages may have been missed"})
+	})
 }
 
 func (h *hub) count() int {
@@ -105,6 +157,9 @@ func (h *hub) deliver(name string, m reactor.Message) {
 func (t *topic) join(ws *reactor.WebSocket) reactor.WebSocketHandler {
 	ws.Conn().ThrottleBy() // A client that is behind must still be heard.
 	t.members.Add(ws.Conn())
+	if t.abandoned.Load() { // It was abandoned during the upgrade.
+		closeForGap(ws.Conn())
+	}
 	return t.handler
 }
 
@@ -181,7 +236,7 @@ func (h *hub) connect(address string, memoryLimit int64) (stop func(), err error
 	h.waiting = semaphore.NewWeighted(cmp.Or(memoryLimit/2, math.MaxInt64))
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() { h.bridge.run(ctx) })
+	running.Go(func() { h.bridge.run(ctx, h.abandonTopics) })
 	<-h.bridge.tried
 	return func() { cancel(); running.Wait() }, nil
 }

@@ -15,6 +15,7 @@ import (
 type link struct {
 	url  string       // for -redis
 	rate atomic.Int64 // bytes a second, each way on each connection; 0 for no limit
+	down atomic.Bool  // New connections are closed at once.
 
 	mu    sync.Mutex
 	wires []*wire // in the order in which they were dialled
@@ -62,6 +63,10 @@ func newLink(t *testing.T, scheme, redisAddr string) *link {
 			if err != nil {
 				return
 			}
+			if l.down.Load() {
+				near.Close()
+				continue
+			}
 			far, err := net.Dial("tcp", redisAddr)
 			if err != nil {
 				near.Close()
@@ -102,9 +107,22 @@ func (l *link) dialled() []*wire {
 	return l.wires
 }
 
+// cut ends all connections, and takes the link down.
+func (l *link) cut() {
+	l.down.Store(true)
+	for _, w := range l.dialled() {
+		w.cut()
+	}
+}
+
 // spawn returns an instance that has reached Redis through the link.
 func (l *link) spawn(t *testing.T, flags ...string) *instance {
 	s := spawn(t, append(flags, "-redis", l.url)...)
-	becomes(t, func() int { return s.status("GET", "/healthz", "") }, http.StatusOK)
+	s.healthBecomes(http.StatusOK)
 	return s
+}
+
+func (s *instance) healthBecomes(status int) {
+	s.t.Helper()
+	becomes(s.t, func() int { return s.status("GET", "/healthz", "") }, status)
 }

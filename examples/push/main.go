@@ -47,9 +47,9 @@ With -token, a client that publishes needs the header Authorization: Bearer TOKE
 
 A 204 from /publish means that this instance's subscribers have the message queued.
 While Redis is away, /publish gives 503, and a WebSocket client that sends is closed
-with code 1013. The other subscribers stay connected, are not told, and are not sent
-later what other instances published meanwhile. A message that was on its way as
-Redis went may arrive though /publish gave 503.
+with code 1013. If the subscription to Redis fails, so are all subscribers, within 3
+seconds, and /ws gives 503. A message that was on its way as Redis went may arrive
+though /publish gave 503.
 
 `
 

@@ -3,11 +3,11 @@ package main
 // This file is the bridge's subscription: the way in from Redis.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"net"
 	"os"
 	"slices"
@@ -39,8 +39,7 @@ type bridge struct {
 	firstTry sync.Once
 
 	mu      sync.Mutex
-	wanted  map[string]bool // channels
-	changed map[string]bool // channels wanted or given up since the last round began
+	changes map[string]bool // whether each channel is wanted, if that has changed since the last round began
 	next    *round          // nil while there is no subscription
 }
 
@@ -111,24 +110,19 @@ func newBridge(address string, deliver func(string, reactor.Message)) (*bridge, 
 	return &bridge{
 		options: *options, prefix: prefixFor(options.DB), deliver: deliver, queue: newQueue(),
 		tried: make(chan struct{}), nudge: make(chan struct{}, 1),
-		wanted: map[string]bool{}, changed: map[string]bool{},
 	}, nil
 }
 
 // want subscribes to a topic or unsubscribes, without blocking. It returns the round
-// that will tell Redis, or nil if the next subscription will begin by doing so.
+// that will tell Redis. If there is no subscription, it does nothing and returns nil.
 func (b *bridge) want(topic string, wanted bool) *round {
 	b.mu.Lock()
-	if wanted {
-		b.wanted[b.prefix+topic] = true
-	} else {
-		delete(b.wanted, b.prefix+topic)
-	}
+	defer b.mu.Unlock()
 	if b.next != nil {
-		b.changed[b.prefix+topic] = true
+		b.changes[b.prefix+topic] = wanted
+		notify(b.nudge)
 	}
-	b.mu.Unlock()
-	return b.nextRound()
+	return b.next
 }
 
 // nextRound asks for a round that has not begun yet. It returns nil if there is no subscription.
@@ -147,21 +141,18 @@ func notify(wake chan<- struct{}) {
 	}
 }
 
-// beginRound returns what Redis has to be told: on a new connection, everything.
+// beginRound returns what Redis has to be told.
 func (b *bridge) beginRound() (r *round, add, drop []string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.next == nil {
-		b.next, b.changed = newRound(), maps.Clone(b.wanted)
-	}
-	for channel := range b.changed {
-		if b.wanted[channel] {
+	for channel, wanted := range b.changes {
+		if wanted {
 			add = append(add, channel)
 		} else {
 			drop = append(drop, channel)
 		}
 	}
-	r, b.next, b.changed = b.next, newRound(), map[string]bool{}
+	r, b.next, b.changes = cmp.Or(b.next, newRound()), newRound(), map[string]bool{}
 	return r, add, drop
 }
 
@@ -171,7 +162,7 @@ func (b *bridge) endRounds(err error) {
 	defer b.mu.Unlock()
 	if b.next != nil {
 		b.next.finish(err)
-		b.next = nil
+		b.next, b.changes = nil, nil
 	}
 }
 
@@ -190,14 +181,16 @@ func (b *bridge) setState(err error) {
 	}
 }
 
-// run keeps a subscription open until ctx ends.
-func (b *bridge) run(ctx context.Context) {
+// run keeps a subscription open until ctx ends. Redis keeps nothing for one that has failed,
+// so run then calls lost, and the next subscription begins with no topics.
+func (b *bridge) run(ctx context.Context, lost func()) {
 	for ctx.Err() == nil {
 		err := b.subscribe(ctx)
+		b.endRounds(err)
 		if ctx.Err() == nil {
 			b.setState(err)
+			lost()
 		}
-		b.endRounds(err)
 		b.queue.failAll(err)
 		select {
 		case <-time.After(redisCheck):

@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"os/exec"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -39,7 +38,7 @@ func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
 	healthIs := func(status int, all ...*instance) {
 		t.Helper()
 		for _, s := range all {
-			becomes(t, func() int { return s.status("GET", "/healthz", "") }, status)
+			s.healthBecomes(status)
 		}
 	}
 	healthIs(http.StatusServiceUnavailable, one)
@@ -83,18 +82,25 @@ func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
 	kill()
 	healthIs(http.StatusServiceUnavailable, one, two)
 	equal(t, one.status("POST", "/publish?topic=t", "refused"), http.StatusServiceUnavailable)
-	late := two.subscribe("late")
+	equal(t, two.status("GET", "/ws?topic=t", "", upgrade...), http.StatusServiceUnavailable)
+	bothReturn := func() {
+		t.Helper()
+		healthIs(http.StatusOK, one, two)
+		a.expectClose(gorilla.CloseTryAgainLater)
+		b.expectClose(gorilla.CloseTryAgainLater)
+		a, b = one.subscribe("t"), two.subscribe("t")
+		bothHearBoth()
+	}
 	signal, _ := startRedis(t, addr)
-	healthIs(http.StatusOK, one, two)
-	bothHearBoth()
-	one.publish("late", "it joined while Redis was away")
-	late.expect(gorilla.TextMessage, "it joined while Redis was away")
+	bothReturn()
 
 	signal(syscall.SIGSTOP) // A Redis that hangs is away too.
+	for _, s := range []*instance{one, two} {
+		becomes(t, func() int { return s.figures().Topics }, 0)
+	}
 	healthIs(http.StatusServiceUnavailable, one, two)
 	signal(syscall.SIGCONT)
-	healthIs(http.StatusOK, one, two)
-	bothHearBoth()
+	bothReturn()
 
 	one.publish("t", "the last")
 	go one.stop()
@@ -138,7 +144,7 @@ func withRedis(t *testing.T) *instance {
 	addr := freeAddress()
 	startRedis(t, addr)
 	s := spawn(t, "-redis", addr)
-	becomes(t, func() int { return s.status("GET", "/healthz", "") }, http.StatusOK)
+	s.healthBecomes(http.StatusOK)
 	return s
 }
 
@@ -194,9 +200,9 @@ func TestSlowDeliveryIsNoOutage(t *testing.T) {
 	addr := freeAddress()
 	startRedis(t, addr)
 	b := must(newBridge(addr, func(string, reactor.Message) { time.Sleep(redisSilence * 3 / 2) }))
-	b.want("t", true)
-	go b.run(t.Context())
+	go b.run(t.Context(), func() {})
 	becomes(t, b.up.Load, true)
+	<-b.want("t", true).done
 	done := make(chan error)
 	equal(t, b.post("t", reactor.Message{}, func(err error) { done <- err }), nil)
 	equal(t, <-done, nil)
@@ -216,7 +222,7 @@ func TestAMessageMayTakeLongerThanTheSilenceThatIsAllowed(t *testing.T) {
 func TestPublishConfirmsOnlyWhatIsDelivered(t *testing.T) {
 	eachRedis(t, nil, func(t *testing.T, l *link) {
 		s := l.spawn(t)
-		c, sent := s.subscribe("t"), 0
+		var dropped []subscriber
 		for _, fault := range []struct {
 			name string
 			do   func(subscription, publishing *wire)
@@ -226,26 +232,107 @@ func TestPublishConfirmsOnlyWhatIsDelivered(t *testing.T) {
 			{"both are silent", func(a, b *wire) { a.silent.Store(true); b.silent.Store(true) }},
 			{"both are cut", func(a, b *wire) { a.cut(); b.cut() }},
 		} {
-			wires := l.dialled()
+			c, wires := s.subscribe("t"), l.dialled()
+			s.publish("t", fault.name)
+			c.expect(gorilla.TextMessage, fault.name)
+			l.down.Store(true)
 			fault.do(wires[len(wires)-2], wires[len(wires)-1])
-			for confirmed := 0; confirmed < 10; sent++ {
-				if status := s.status("POST", "/publish?topic=t", fmt.Sprint(sent)); status != http.StatusNoContent {
-					equal(t, status, http.StatusServiceUnavailable)
-					time.Sleep(10 * time.Millisecond)
-					continue
-				}
-				confirmed++
-				// A message that was refused may have arrived all the same, but never a later one.
-				for got := -1; got != sent; {
-					_, message, err := c.ReadMessage()
-					if err != nil {
-						t.Fatalf("%s: message %d was confirmed, but got %v", fault.name, sent, err)
-					}
-					got = must(strconv.Atoi(string(message)))
-				}
+			if status := s.status("POST", "/publish?topic=t", "lost"); status != http.StatusServiceUnavailable {
+				t.Fatalf("%s: got status %d, want 503", fault.name, status)
 			}
+			becomes(t, func() int { return s.figures().Topics }, 0)
+			l.down.Store(false)
+			s.healthBecomes(http.StatusOK)
+			dropped = append(dropped, c)
+		}
+		for _, c := range dropped {
+			c.expectClose(gorilla.CloseTryAgainLater)
 		}
 	})
+}
+
+func TestSubscribersThatMayHaveMissedAMessageGet1013AndNothingAfterTheGap(t *testing.T) {
+	const clients = 40
+	addr := freeAddress()
+	startRedis(t, addr)
+	l := newLink(t, "redis", addr)
+	s, other := l.spawn(t), (&link{url: addr}).spawn(t)
+	bystander := other.subscribe("t")
+	var all []subscriber
+	for range clients {
+		all = append(all, s.subscribe("t"))
+	}
+	other.publish("t", "before")
+	type ending struct {
+		text string
+		at   time.Time
+	}
+	endings := make(chan ending, clients)
+	for _, c := range all {
+		c.expect(gorilla.TextMessage, "before")
+		go func() {
+			_, m, err := c.ReadMessage()
+			c.Close()
+			endings <- ending{fmt.Sprint(string(m), err), time.Now()}
+		}()
+	}
+
+	l.cut()
+	s.healthBecomes(http.StatusServiceUnavailable)
+	other.publish("t", "missed")
+	l.down.Store(false)
+	s.healthBecomes(http.StatusOK)
+	fresh := s.subscribe("t")
+	other.publish("t", "after")
+	fresh.expect(gorilla.TextMessage, "after")
+
+	var times []time.Time
+	for range clients {
+		e := <-endings
+		equal(t, e.text, "websocket: close 1013: messages may have been missed")
+		times = append(times, e.at)
+	}
+	if spread := slices.MaxFunc(times, time.Time.Compare).Sub(slices.MinFunc(times, time.Time.Compare)); spread < time.Second {
+		t.Errorf("all closed within %v, want a few seconds", spread)
+	}
+	becomes(t, func() int64 { return s.figures().Reactor.Conns }, 1)
+	other.publish("t", "last") // Those that have left did not take the topic with them.
+	fresh.expect(gorilla.TextMessage, "last")
+	for _, message := range []string{"before", "missed", "after", "last"} {
+		bystander.expect(gorilla.TextMessage, message)
+	}
+	equal(t, s.figures().Topics, 1)
+}
+
+func TestAClientThatJoinsAsTheLinkIsCutIsRefusedOrClosed(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr)
+	l := newLink(t, "redis", addr)
+	s := l.spawn(t)
+	const joiners, most = 4, 200
+	joined := make(chan *gorilla.Conn, joiners*most)
+	var joining sync.WaitGroup
+	for i := range joiners {
+		joining.Go(func() {
+			for n := range most {
+				c, err := s.dial(fmt.Sprint(i % 2 * n)) // Some topics are new, and one is not.
+				if err != nil {
+					return
+				}
+				joined <- c
+			}
+		})
+	}
+	becomes(t, func() bool { return len(joined) > 20 }, true)
+	l.cut()
+	joining.Wait()
+	close(joined)
+	for c := range joined {
+		c.SetReadDeadline(time.Now().Add(patience))
+		subscriber{t, c}.expectClose(gorilla.CloseTryAgainLater)
+		c.Close()
+	}
+	equal(t, s.figures().Topics, 0)
 }
 
 func TestWhenOnlyPublishingFailsTheSenderIsToldAndTheSubscriptionStays(t *testing.T) {

@@ -81,12 +81,10 @@ func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 	if name == "" {
 		return
 	}
-	t := s.hub.acquire(name)
-	if t.ready != nil {
-		select {
-		case <-t.ready.done:
-		case <-r.Context().Done(): // The upgrade will fail.
-		}
+	t, err := s.hub.acquire(r.Context(), name)
+	if err != nil {
+		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
+		return
 	}
 	setup := t.listen
 	if s.accepts(bearerToken(r)) || s.accepts(r.URL.Query().Get("token")) { // A browser cannot set the header.

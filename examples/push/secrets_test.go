@@ -58,7 +58,7 @@ func TestNoDebugRouteShowsASecret(t *testing.T) {
 	addr := freeAddress()
 	startRedis(t, addr, "--requirepass", "swordfish")
 	s := spawn(t, "-token", "sesame", "-redis", "redis://:swordfish@"+addr)
-	becomes(t, func() int { return s.status("GET", "/healthz", "") }, 200)
+	s.healthBecomes(200)
 	s.subscribe("a&token=sesame")
 	equal(t, s.figures().Topics, 1)
 	s.url = strings.TrimSuffix(s.debug, "/vars")
@@ -116,7 +116,7 @@ func TestSecretsComeFromTheEnvironmentUnlessAFlagGivesThem(t *testing.T) {
 	t.Setenv("PUSH_REDIS", "redis://:swordfish@"+addr)
 	one, two := spawn(t), spawn(t, "-token", "other")
 	for _, s := range []*instance{one, two} {
-		becomes(t, func() int { return s.status("GET", "/healthz", "") }, 200)
+		s.healthBecomes(200)
 	}
 	c := two.subscribe("a")
 	equal(t, one.status("POST", "/publish?topic=a", "refused"), 401)
