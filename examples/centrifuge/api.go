@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"crypto/subtle"
 	"encoding/json"
 	"errors"
@@ -21,8 +22,9 @@ const (
 
 // An api is the route by which the application's backend publishes.
 type api struct {
-	node *centrifuge.Node
-	key  string
+	node  *centrifuge.Node
+	rules *rules
+	key   string
 }
 
 type publishRequest struct {
@@ -45,12 +47,15 @@ func (a api) publish(w http.ResponseWriter, r *http.Request) {
 	if err == nil {
 		err = request.parse(body)
 	}
+	if err == nil && a.rules.reserves(request.Channel) {
+		err = fmt.Errorf("with Redis, a channel cannot begin with %q", reservedPrefix)
+	}
 	if err != nil {
 		http.Error(w, `want {"channel": NAME, "data": JSON}: `+err.Error(), http.StatusBadRequest)
 		return
 	}
 	result, err := a.node.Publish(request.Channel, request.Data,
-		centrifuge.WithHistory(historySize, historyTTL), centrifuge.WithIdempotencyKey(request.IdempotencyKey))
+		centrifuge.WithHistory(historySize, historyTTL), centrifuge.WithIdempotencyKey(fixedLength(request.IdempotencyKey)))
 	if err != nil {
 		slog.Error("cannot publish", "err", err)
 		http.Error(w, "the broker is away, and may or may not have the message", http.StatusServiceUnavailable)
@@ -58,6 +63,15 @@ func (a api) publish(w http.ResponseWriter, r *http.Request) {
 	}
 	w.Header().Set("Content-Type", "application/json")
 	json.NewEncoder(w).Encode(map[string]any{"result": map[string]any{"offset": result.Offset, "epoch": result.Epoch}})
+}
+
+// fixedLength returns a digest of an idempotency key, or "" for none. centrifuge joins the key to
+// its channel with "_" or ".", so keys of different lengths could make two channels collide.
+func fixedLength(key string) string {
+	if key == "" {
+		return ""
+	}
+	return fmt.Sprintf("%x", sha256.Sum256([]byte(key)))
 }
 
 func (p *publishRequest) parse(body []byte) error {

@@ -95,12 +95,13 @@ func program(t *testing.T, name string) string {
 }
 
 // startRedis runs a real server on a port of loopback.
-func startRedis(t *testing.T) (addr string, process *os.Process) {
+func startRedis(t *testing.T, flags ...string) (addr string, process *os.Process) {
 	ln := must(net.Listen("tcp", "127.0.0.1:0"))
 	addr = ln.Addr().String()
 	ln.Close()
 	_, port, _ := net.SplitHostPort(addr)
 	cmd := exec.Command(program(t, "redis-server"), "--bind", "127.0.0.1", "--port", port, "--dir", t.TempDir(), "--save", "")
+	cmd.Args = append(cmd.Args, flags...)
 	equal(t, cmd.Start(), nil)
 	t.Cleanup(func() { cmd.Process.Kill(); cmd.Wait() })
 	becomes(t, func() bool { nc, err := net.Dial("tcp", addr); return err == nil && nc.Close() == nil }, true)
@@ -129,6 +130,11 @@ func trusting(certFile string) *tls.Config {
 func eachScheme(t *testing.T, f func(t *testing.T, flags []string)) {
 	t.Run("ws", func(t *testing.T) { f(t, nil) })
 	t.Run("wss", func(t *testing.T) { f(t, withTLS(t)) })
+}
+
+func eachBroker(t *testing.T, f func(t *testing.T, flags []string)) {
+	t.Run("memory", func(t *testing.T) { f(t, nil) })
+	t.Run("redis", func(t *testing.T) { addr, _ := startRedis(t); f(t, []string{"-redis", addr}) })
 }
 
 // An instance is a server in a process of its own.

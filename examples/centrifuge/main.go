@@ -92,7 +92,8 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		}
 		secure = "s"
 	}
-	node, err := newNode(secret, set.redis)
+	rules := &rules{secret: secret, withRedis: set.redis != ""}
+	node, err := newNode(rules, set.redis)
 	if err != nil {
 		return err
 	}
@@ -114,7 +115,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 
 	mux := http.NewServeMux()
 	mux.Handle("GET /connection/websocket", front)
-	mux.HandleFunc("POST /api/publish", api{node, apiKey}.publish)
+	mux.HandleFunc("POST /api/publish", api{node, rules, apiKey}.publish)
 	web := &http.Server{
 		Handler: mux, MaxHeaderBytes: 16 << 10,
 		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute,

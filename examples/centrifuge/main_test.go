@@ -120,6 +120,41 @@ func TestABadRequestToPublishIsToldWhyAndPublishesNothing(t *testing.T) {
 	c.expect(`"data":"last"`)
 }
 
+func TestAnIdempotencyKeyBelongsToItsChannel(t *testing.T) {
+	eachBroker(t, func(t *testing.T, flags []string) {
+		s := spawn(t, flags...)
+		c := s.login("ann", "chat", "chat_1", "chat.1")
+		publish := func(channel, key, data string) {
+			status, _ := s.post(testKey, fmt.Sprintf(`{"channel":%q,"idempotency_key":%q,"data":%q}`, channel, key, data))
+			equal(t, status, http.StatusOK)
+		}
+		for _, m := range [][2]string{{"chat", "1_2"}, {"chat_1", "2"}, {"chat", "1.2"}, {"chat.1", "2"}, {"chat", "2"}} {
+			publish(m[0], m[1], fmt.Sprint(m))
+			publish(m[0], m[1], "a repeat")
+			publish(m[0], "", "without a key")
+			c.expect(fmt.Sprint(m))
+			c.expect("without a key")
+		}
+	})
+}
+
+func TestAChannelCannotTakeTheRedisKeyOfAnother(t *testing.T) {
+	eachBroker(t, func(t *testing.T, flags []string) {
+		s := spawn(t, flags...)
+		status, _ := s.post(testKey, `{"channel":"meta.news","data":1}`)
+		c := s.login("ann", "news")
+		s.publish("news", `"hello"`)
+		c.expect("hello")
+		if c.call("subscribe", `{"channel":"meta.news"}`); flags == nil {
+			c.expect(`"subscribe":`)
+			equal(t, status, http.StatusOK)
+		} else {
+			c.expect(`"code":102`)
+			equal(t, status, http.StatusBadRequest)
+		}
+	})
+}
+
 func TestOnlyListedOriginsAreLetIn(t *testing.T) {
 	s := spawn(t, "-origins", "https://a.test, https://b.test")
 	for origin, want := range map[string]int{"https://b.test": 101, "http://" + s.addr: 101, "https://c.test": 403} {

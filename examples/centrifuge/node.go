@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"time"
 
 	"github.com/centrifugal/centrifuge"
@@ -20,8 +21,22 @@ const (
 	historyTTL  = 5 * time.Minute
 )
 
+// reservedPrefix is how centrifuge names a channel's position in Redis. The history of the
+// channel "meta.news" would have the same key as the position of "news", and break that channel.
+const reservedPrefix = "meta."
+
+// rules are what the operator has set.
+type rules struct {
+	secret    []byte
+	withRedis bool
+}
+
+func (r *rules) reserves(channel string) bool {
+	return r.withRedis && strings.HasPrefix(channel, reservedPrefix)
+}
+
 // newNode returns a running node. Without a Redis address, it keeps everything in memory.
-func newNode(secret []byte, redisAddress string) (*centrifuge.Node, error) {
+func newNode(rules *rules, redisAddress string) (*centrifuge.Node, error) {
 	node, err := centrifuge.New(centrifuge.Config{
 		LogLevel:   centrifuge.LogLevelWarn,
 		LogHandler: func(e centrifuge.LogEntry) { slog.Warn(e.Message, "fields", e.Fields) },
@@ -39,13 +54,13 @@ func newNode(secret []byte, redisAddress string) (*centrifuge.Node, error) {
 		}
 	}
 	node.OnConnecting(func(_ context.Context, e centrifuge.ConnectEvent) (centrifuge.ConnectReply, error) {
-		user, err := checkToken(secret, e.Token)
+		user, err := rules.checkToken(e.Token)
 		return centrifuge.ConnectReply{
 			Credentials: user, ClientSideRefresh: true,
 			WriteDelay: time.Millisecond, WriteWithTimer: true, // so that an idle client needs no goroutine
 		}, err
 	})
-	node.OnConnect(func(client *centrifuge.Client) { setRules(client, secret) })
+	node.OnConnect(rules.apply)
 	return node, node.Run()
 }
 
@@ -68,9 +83,9 @@ func useRedis(node *centrifuge.Node, address string) error {
 	return nil
 }
 
-func setRules(client *centrifuge.Client, secret []byte) {
+func (r *rules) apply(client *centrifuge.Client) {
 	client.OnRefresh(func(e centrifuge.RefreshEvent, reply centrifuge.RefreshCallback) {
-		switch user, err := checkToken(secret, e.Token); {
+		switch user, err := r.checkToken(e.Token); {
 		case err == centrifuge.ErrorTokenExpired:
 			reply(centrifuge.RefreshReply{Expired: true}, nil)
 		case err != nil || user.UserID != client.UserID():
@@ -81,6 +96,10 @@ func setRules(client *centrifuge.Client, secret []byte) {
 	})
 	// To keep users out of some channels, check client.UserID() and e.Channel here.
 	client.OnSubscribe(func(e centrifuge.SubscribeEvent, reply centrifuge.SubscribeCallback) {
+		if r.reserves(e.Channel) {
+			reply(centrifuge.SubscribeReply{}, centrifuge.ErrorUnknownChannel)
+			return
+		}
 		reply(centrifuge.SubscribeReply{Options: centrifuge.SubscribeOptions{EnableRecovery: true, EmitPresence: true}}, nil)
 	})
 	client.OnPublish(func(_ centrifuge.PublishEvent, reply centrifuge.PublishCallback) {
@@ -106,9 +125,9 @@ func mustBeSubscribed(client *centrifuge.Client, channel string) error {
 
 // checkToken returns whom a token names. Its error makes an SDK fetch a new token if
 // this one has only expired, and give up otherwise.
-func checkToken(secret []byte, token string) (*centrifuge.Credentials, error) {
+func (r *rules) checkToken(token string) (*centrifuge.Credentials, error) {
 	var claims jwt.RegisteredClaims
-	_, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return secret, nil },
+	_, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return r.secret, nil },
 		jwt.WithValidMethods([]string{jwt.SigningMethodHS256.Alg()}), jwt.WithExpirationRequired())
 	switch {
 	case errors.Is(err, jwt.ErrTokenExpired):
