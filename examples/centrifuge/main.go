@@ -70,8 +70,8 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 		return s, err
 	case err != nil:
 		return s, fmt.Errorf("%w; try -h", err)
-	case flags.NArg() > 0:
-		return s, fmt.Errorf("unexpected argument %q; try -h", flags.Arg(0))
+	case flags.NArg() > 0: // It may be a secret that has lost its flag.
+		return s, fmt.Errorf("argument %d is not a flag; try -h", len(args)-flags.NArg()+1)
 	case (s.cert == "") != (s.key == ""):
 		return s, errors.New("-cert and -key go together")
 	}

@@ -27,7 +27,7 @@ func TestHelpAndBadCommandLines(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel() // so that run returns even if it sees nothing wrong
 	for args, want := range map[string]string{
-		"-nope": "-nope", "stray": `"stray"`, "-cert a": "together", "-cert a -key b": "no such file",
+		"-nope": "-nope", "stray": "argument 3", "-cert a": "together", "-cert a -key b": "no such file",
 		"-redis nonsense": "-redis", "-origins app.test": "-origins", "-addr " + spawn(t).addr: "in use",
 	} {
 		var out strings.Builder

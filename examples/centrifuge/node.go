@@ -21,10 +21,6 @@ const (
 	historyTTL  = 5 * time.Minute
 )
 
-// reservedPrefix is how centrifuge names a channel's position in Redis. The history of the
-// channel "meta.news" would have the same key as the position of "news", and break that channel.
-const reservedPrefix = "meta."
-
 // rules are what the operator has set.
 type rules struct {
 	secret    []byte
@@ -62,25 +58,6 @@ func newNode(rules *rules, redisAddress string) (*centrifuge.Node, error) {
 	})
 	node.OnConnect(rules.apply)
 	return node, node.Run()
-}
-
-func useRedis(node *centrifuge.Node, address string) error {
-	shard, err := centrifuge.NewRedisShard(node, centrifuge.RedisShardConfig{Address: address})
-	if err != nil {
-		return err
-	}
-	shards := []*centrifuge.RedisShard{shard}
-	broker, err := centrifuge.NewRedisBroker(node, centrifuge.RedisBrokerConfig{Shards: shards})
-	if err != nil {
-		return err
-	}
-	presence, err := centrifuge.NewRedisPresenceManager(node, centrifuge.RedisPresenceManagerConfig{Shards: shards})
-	if err != nil {
-		return err
-	}
-	node.SetBroker(broker)
-	node.SetPresenceManager(presence)
-	return nil
 }
 
 func (r *rules) apply(client *centrifuge.Client) {
