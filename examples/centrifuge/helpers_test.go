@@ -24,6 +24,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/golang-jwt/jwt/v5"
 	"github.com/gorilla/websocket"
 )
 
@@ -32,7 +33,7 @@ const patience = time.Minute // reached only by a test that fails
 // With this set, the test binary is the program.
 const asProgram = "CENTRIFUGE_TEST_AS_PROGRAM"
 
-const testSecret, testKey = "the secret", "the key"
+const testSecret, testKey = "a secret that has just 32 bytes.", "the key"
 
 func TestMain(m *testing.M) {
 	if os.Getenv(asProgram) != "" {
@@ -215,6 +216,12 @@ func (s *instance) publish(channel, data string) {
 
 func tokenFor(user string, life time.Duration) string {
 	return must(newToken([]byte(testSecret), user, life))
+}
+
+// tokenWith returns a token of ann's that has one more claim.
+func tokenWith(claim string, value any) string {
+	claims := jwt.MapClaims{"sub": "ann", "exp": time.Now().Add(time.Hour).Unix(), claim: value}
+	return must(jwt.NewWithClaims(jwt.SigningMethodHS256, claims).SignedString([]byte(testSecret)))
 }
 
 // A rawClient speaks the JSON protocol by hand, for what the SDKs hide.

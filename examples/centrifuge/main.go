@@ -41,6 +41,10 @@ SIGTERM. It then closes them over 5 seconds, with a code that makes them reconne
 
 const grace, requestGrace = 15 * time.Second, 2 * time.Second
 
+// minSecret is the size of HS256's hash, in bytes. Any user can test guesses at the secret against
+// a token of their own.
+const minSecret = 32
+
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // so that a second signal kills
@@ -50,7 +54,7 @@ func main() {
 	}
 }
 
-type settings struct{ addr, cert, key, origins, redis, secret, apiKey string }
+type settings struct{ addr, cert, key, origins, redis, secret, audience, apiKey string }
 
 func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags := flag.NewFlagSet("centrifuge", flag.ContinueOnError)
@@ -59,7 +63,8 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
 	flags.StringVar(&s.origins, "origins", "", "also let in pages from this `LIST` with commas, such as https://app.example, or *")
 	flags.StringVar(&s.redis, "redis", "", "share channels, history and presence through the Redis at `HOST:PORT`, or at a redis:// URL")
-	flags.StringVar(&s.secret, "secret", "", "check clients' JWTs (HS256, with sub and exp) with `SECRET`; by default a random one")
+	flags.StringVar(&s.secret, "secret", "", "check clients' JWTs (HS256, with sub and exp) with `SECRET`, of 32 bytes or more; by default a random one")
+	flags.StringVar(&s.audience, "audience", "", "accept JWTs whose aud has `NAME`, beside those with no aud")
 	flags.StringVar(&s.apiKey, "api-key", "", "make /api/publish require `KEY`; by default a random one")
 	flags.SetOutput(io.Discard) // main reports errors
 	switch err := flags.Parse(args); {
@@ -74,6 +79,8 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 		return s, fmt.Errorf("argument %d is not a flag; try -h", len(args)-flags.NArg()+1)
 	case (s.cert == "") != (s.key == ""):
 		return s, errors.New("-cert and -key go together")
+	case s.secret != "" && len(s.secret) < minSecret:
+		return s, fmt.Errorf("the secret must have at least %d bytes; make one with: openssl rand -hex 32", minSecret)
 	}
 	return s, nil
 }
@@ -92,7 +99,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		}
 		secure = "s"
 	}
-	rules := &rules{secret: secret, withRedis: set.redis != ""}
+	rules := &rules{secret: secret, audience: set.audience, withRedis: set.redis != ""}
 	node, err := newNode(rules, set.redis)
 	if err != nil {
 		return err

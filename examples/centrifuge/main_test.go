@@ -28,6 +28,7 @@ func TestHelpAndBadCommandLines(t *testing.T) {
 	cancel() // so that run returns even if it sees nothing wrong
 	for args, want := range map[string]string{
 		"-nope": "-nope", "stray": "argument 3", "-cert a": "together", "-cert a -key b": "no such file",
+		"-secret x": "32 bytes", "-secret " + strings.Repeat("x", 31): "32 bytes",
 		"-redis nonsense": "-redis", "-origins app.test": "-origins", "-addr " + spawn(t).addr: "in use",
 	} {
 		var out strings.Builder
@@ -66,16 +67,18 @@ func TestOnlyAGoodTokenLogsInOrRefreshes(t *testing.T) {
 	}
 	good, secret := jwt.MapClaims{"sub": "ann", "exp": later}, []byte(testSecret)
 	for name, tc := range map[string]struct{ token, login, refresh string }{
-		"good":           {signed(jwt.SigningMethodHS256, secret, good), `"expires":true`, `"expires":true`},
-		"another user's": {tokenFor("bob", time.Hour), `"expires":true`, "close 3500"},
-		"expired":        {tokenFor("ann", -time.Hour), `"code":109`, "close 3005"},
-		"none":           {"", "close 3500", "close 3501"},
-		"garbage":        {"a.b.c", "close 3500", "close 3500"},
-		"another secret": {signed(jwt.SigningMethodHS256, []byte("other"), good), "close 3500", "close 3500"},
-		"HS512":          {signed(jwt.SigningMethodHS512, secret, good), "close 3500", "close 3500"},
-		"unsigned":       {signed(jwt.SigningMethodNone, jwt.UnsafeAllowNoneSignatureType, good), "close 3500", "close 3500"},
-		"no exp":         {signed(jwt.SigningMethodHS256, secret, jwt.MapClaims{"sub": "ann"}), "close 3500", "close 3500"},
-		"no sub":         {signed(jwt.SigningMethodHS256, secret, jwt.MapClaims{"exp": later}), "close 3500", "close 3500"},
+		"good":              {signed(jwt.SigningMethodHS256, secret, good), `"expires":true`, `"expires":true`},
+		"another user's":    {tokenFor("bob", time.Hour), `"expires":true`, "close 3500"},
+		"expired":           {tokenFor("ann", -time.Hour), `"code":109`, "close 3005"},
+		"none":              {"", "close 3500", "close 3501"},
+		"garbage":           {"a.b.c", "close 3500", "close 3500"},
+		"another secret":    {signed(jwt.SigningMethodHS256, []byte("other"), good), "close 3500", "close 3500"},
+		"HS512":             {signed(jwt.SigningMethodHS512, secret, good), "close 3500", "close 3500"},
+		"unsigned":          {signed(jwt.SigningMethodNone, jwt.UnsafeAllowNoneSignatureType, good), "close 3500", "close 3500"},
+		"no exp":            {signed(jwt.SigningMethodHS256, secret, jwt.MapClaims{"sub": "ann"}), "close 3500", "close 3500"},
+		"another service's": {tokenWith("aud", "billing"), "close 3500", "close 3500"},
+		"also for nobody":   {tokenWith("aud", []string{"billing", ""}), "close 3500", "close 3500"},
+		"no sub":            {signed(jwt.SigningMethodHS256, secret, jwt.MapClaims{"exp": later}), "close 3500", "close 3500"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			fresh, known := s.dial(), s.login("ann")
@@ -84,6 +87,26 @@ func TestOnlyAGoodTokenLogsInOrRefreshes(t *testing.T) {
 			fresh.expect(tc.login)
 			known.call("refresh", `{"token":%q}`, tc.token)
 			known.expect(tc.refresh)
+		})
+	}
+}
+
+func TestATokenWithAnAudienceMustNameOurs(t *testing.T) {
+	s := spawn(t, "-audience", "realtime")
+	for _, tc := range []struct {
+		audience any
+		want     string
+	}{
+		{nil, `"expires":true`}, {"realtime", `"expires":true`}, {[]string{"billing", "realtime"}, `"expires":true`},
+		{"billing", "close 3500"}, {[]string{"billing", "Realtime"}, "close 3500"}, {7, "close 3500"},
+	} {
+		t.Run(fmt.Sprint(tc.audience), func(t *testing.T) {
+			fresh, known := s.dial(), s.login("ann") // whose token has no aud
+			fresh.t, known.t = t, t
+			fresh.call("connect", `{"token":%q}`, tokenWith("aud", tc.audience))
+			fresh.expect(tc.want)
+			known.call("refresh", `{"token":%q}`, tokenWith("aud", tc.audience))
+			known.expect(tc.want)
 		})
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"time"
 
@@ -24,6 +25,7 @@ const (
 // rules are what the operator has set.
 type rules struct {
 	secret    []byte
+	audience  string // that a token must name, if it names any
 	withRedis bool
 }
 
@@ -107,6 +109,8 @@ func (r *rules) checkToken(token string) (*centrifuge.Credentials, error) {
 	_, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return r.secret, nil },
 		jwt.WithValidMethods([]string{jwt.SigningMethodHS256.Alg()}), jwt.WithExpirationRequired())
 	switch {
+	case len(claims.Audience) > 0 && (r.audience == "" || !slices.Contains(claims.Audience, r.audience)):
+		return nil, centrifuge.DisconnectInvalidToken // It is for another service that has the same secret.
 	case errors.Is(err, jwt.ErrTokenExpired):
 		return nil, centrifuge.ErrorTokenExpired
 	case err != nil || claims.Subject == "":

@@ -19,7 +19,7 @@ import (
 )
 
 // CentrifugeSecret is both the -secret and the -api-key that examples/centrifuge must have.
-const CentrifugeSecret = "benchmark"
+const CentrifugeSecret = "the benchmark's secret, of over 32 bytes"
 
 // centrifugeChannels is how many channels each client subscribes to.
 const centrifugeChannels = 5
