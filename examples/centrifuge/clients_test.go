@@ -45,7 +45,7 @@ func goClient(t *testing.T, endpoint, format string, config sdk.Config) (*sdk.Su
 func nodeClient(t *testing.T, endpoint, format, certFile string) <-chan string {
 	_, err := os.Stat("node_modules")
 	need(t, "npm ci", err)
-	cmd := exec.Command(program(t, "node"), "client.mjs", endpoint, format, tokenFor("node", time.Hour))
+	cmd := exec.Command(program(t, "node"), "client.mjs", endpoint, format, tokenFor("node", time.Hour, "numbers"))
 	cmd.Env, cmd.Stderr = append(os.Environ(), "NODE_EXTRA_CA_CERTS="+certFile), t.Output()
 	lines, events := bufio.NewScanner(must(cmd.StdoutPipe())), make(chan string, 10_000)
 	equal(t, cmd.Start(), nil)
@@ -67,7 +67,7 @@ func TestAClientRefreshesSeesPresenceAndMayNotPublish(t *testing.T) {
 				s, asked := spawn(t, flags...), make(chan struct{}, 100)
 				numbers, events := goClient(t, s.endpoint, format, sdk.Config{TLSConfig: s.tls, GetToken: func(sdk.ConnectionTokenEvent) (string, error) {
 					asked <- struct{}{}
-					return tokenFor("ann", 3*time.Second), nil
+					return tokenFor("ann", 3*time.Second, "numbers"), nil
 				}})
 				equal(t, await(t, events), "subscribed")
 				for range 3 { // The SDK asks for the third only once the server has taken the second.
@@ -145,7 +145,7 @@ func TestEveryClientGetsEveryMessageOnceThroughResetsAndAKilledInstance(t *testi
 		for format := range formats {
 			clients["node "+format] = nodeClient(t, endpoint, format, certFile)
 			for i := range 4 {
-				_, clients[fmt.Sprint("go ", format, i)] = goClient(t, endpoint, format, sdk.Config{Token: tokenFor("go", time.Hour), TLSConfig: survivor.tls})
+				_, clients[fmt.Sprint("go ", format, i)] = goClient(t, endpoint, format, sdk.Config{Token: tokenFor("go", time.Hour, "numbers"), TLSConfig: survivor.tls})
 			}
 		}
 		for _, events := range clients {

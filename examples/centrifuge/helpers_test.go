@@ -214,8 +214,8 @@ func (s *instance) publish(channel, data string) {
 	equal(s.t, status, http.StatusOK)
 }
 
-func tokenFor(user string, life time.Duration) string {
-	return must(newToken([]byte(testSecret), user, life))
+func tokenFor(user string, life time.Duration, channels ...string) string {
+	return must(newToken([]byte(testSecret), user, life, channels...))
 }
 
 // tokenWith returns a token of ann's that has one more claim.
@@ -239,11 +239,16 @@ func (s *instance) dial() *rawClient {
 	return &rawClient{t: s.t, Conn: c}
 }
 
+func (s *instance) connect(token string) *rawClient {
+	c := s.dial()
+	c.call("connect", `{"token":%q}`, token)
+	c.expect(`"connect":`)
+	return c
+}
+
 // login returns a client that is subscribed to channels.
 func (s *instance) login(user string, channels ...string) *rawClient {
-	c := s.dial()
-	c.call("connect", `{"token":%q}`, tokenFor(user, time.Hour))
-	c.expect(`"connect":`)
+	c := s.connect(tokenFor(user, time.Hour, channels...))
 	for _, channel := range channels {
 		c.call("subscribe", `{"channel":%q}`, channel)
 		c.expect(`"subscribe":`)

@@ -5,7 +5,7 @@
 //
 // The protocol and the client SDKs are those of github.com/centrifugal/centrifuge. The
 // connections live on reactor's loops (transport.go). The application consists of the rules for
-// clients (node.go) and an HTTP route for publishing (api.go).
+// clients (node.go), their tokens (token.go), and an HTTP route for publishing (api.go).
 package main
 
 import (
@@ -33,7 +33,8 @@ Centrifuge serves the clients of github.com/centrifugal/centrifuge until SIGINT 
 SIGTERM. It then closes them over 5 seconds, with a code that makes them reconnect.
 
   GET  /connection/websocket  is for clients, in JSON or Protobuf. They log in with a
-                              JWT, may subscribe to any channel, and may not publish
+                              JWT, may read the channels that -public or the JWT's
+                              claim "channels" names, and may not publish
   POST /api/publish           takes {"channel": NAME, "data": JSON}, and the header
                               X-API-Key
 
@@ -54,7 +55,7 @@ func main() {
 	}
 }
 
-type settings struct{ addr, cert, key, origins, redis, secret, audience, apiKey string }
+type settings struct{ addr, cert, key, origins, redis, secret, audience, public, apiKey string }
 
 func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags := flag.NewFlagSet("centrifuge", flag.ContinueOnError)
@@ -65,6 +66,7 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.redis, "redis", "", "share channels, history and presence through the Redis at `HOST:PORT`, or at a redis:// URL")
 	flags.StringVar(&s.secret, "secret", "", "check clients' JWTs (HS256, with sub and exp) with `SECRET`, of 32 bytes or more; by default a random one")
 	flags.StringVar(&s.audience, "audience", "", "accept JWTs whose aud has `NAME`, beside those with no aud")
+	flags.StringVar(&s.public, "public", "news", "let every user read the channels in this `LIST` with commas, or all with *")
 	flags.StringVar(&s.apiKey, "api-key", "", "make /api/publish require `KEY`; by default a random one")
 	flags.SetOutput(io.Discard) // main reports errors
 	switch err := flags.Parse(args); {
@@ -85,6 +87,16 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	return s, nil
 }
 
+// list splits a flag at its commas.
+func list(value string) (items []string) {
+	for item := range strings.SplitSeq(value, ",") {
+		if item = strings.TrimSpace(item); item != "" {
+			items = append(items, item)
+		}
+	}
+	return items
+}
+
 func run(ctx context.Context, args []string, stdout io.Writer) error {
 	set, err := parse(args, stdout)
 	if err != nil {
@@ -99,7 +111,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		}
 		secure = "s"
 	}
-	rules := &rules{secret: secret, audience: set.audience, withRedis: set.redis != ""}
+	rules := &rules{secret: secret, audience: set.audience, public: list(set.public), withRedis: set.redis != ""}
 	node, err := newNode(rules, set.redis)
 	if err != nil {
 		return err
@@ -135,7 +147,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	fmt.Fprintln(stdout, "centrifuge: listening on", addr)
 	fmt.Fprintf(stdout, "connect to: ws%s://%s/connection/websocket\n", secure, addr)
 	if set.secret == "" { // What the operator chose stays out of the logs.
-		token, err := newToken(secret, "demo", 24*time.Hour)
+		token, err := newToken(secret, "demo", 24*time.Hour, "news")
 		if err != nil {
 			return err
 		}

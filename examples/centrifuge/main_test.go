@@ -40,7 +40,7 @@ func TestHelpAndBadCommandLines(t *testing.T) {
 
 func TestThePrintedTokenAndCommandWork(t *testing.T) {
 	program(t, "curl")
-	s := spawn(t, "-secret", "", "-api-key", "")
+	s := spawn(t, "-secret", "", "-api-key", "", "-public", "other") // The token itself names "news".
 	c := s.dial()
 	c.call("connect", `{"token":%q}`, s.printed("token, for a day: "))
 	c.expect(`"connect":`)
@@ -163,7 +163,7 @@ func TestAnIdempotencyKeyBelongsToItsChannel(t *testing.T) {
 
 func TestAChannelCannotTakeTheRedisKeyOfAnother(t *testing.T) {
 	eachBroker(t, func(t *testing.T, flags []string) {
-		s := spawn(t, flags...)
+		s := spawn(t, append(flags, "-public", "*")...)
 		status, _ := s.post(testKey, `{"channel":"meta.news","data":1}`)
 		c := s.login("ann", "news")
 		s.publish("news", `"hello"`)

@@ -4,15 +4,14 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/centrifugal/centrifuge"
-	"github.com/golang-jwt/jwt/v5"
 )
 
 // A client can recover the last historySize messages of a channel, unless nothing has
@@ -25,7 +24,8 @@ const (
 // rules are what the operator has set.
 type rules struct {
 	secret    []byte
-	audience  string // that a token must name, if it names any
+	audience  string   // that a token must name, if it names any
+	public    []string // channels that every user may read, or "*"
 	withRedis bool
 }
 
@@ -41,7 +41,7 @@ func newNode(rules *rules, redisAddress string) (*centrifuge.Node, error) {
 		// A whole history is recovered in one reply, and a client whose reply did not fit
 		// would be closed at every attempt. The transport is what limits a slow client.
 		ClientQueueMaxSize: (historySize + 100) * maxRequest,
-		HistoryMetaTTL:     24 * time.Hour, // Clients choose channels, and each leaves a record for this long.
+		HistoryMetaTTL:     24 * time.Hour, // Each channel leaves a record for this long.
 	})
 	if err != nil {
 		return nil, err
@@ -51,35 +51,64 @@ func newNode(rules *rules, redisAddress string) (*centrifuge.Node, error) {
 			return nil, fmt.Errorf("-redis: %w", err)
 		}
 	}
-	node.OnConnecting(func(_ context.Context, e centrifuge.ConnectEvent) (centrifuge.ConnectReply, error) {
-		user, err := rules.checkToken(e.Token)
-		return centrifuge.ConnectReply{
-			Credentials: user, ClientSideRefresh: true,
-			WriteDelay: time.Millisecond, WriteWithTimer: true, // so that an idle client needs no goroutine
-		}, err
-	})
+	node.OnConnecting(rules.login)
 	node.OnConnect(rules.apply)
 	return node, node.Run()
 }
 
+// A grant is the channels that a client's latest token names. The client's context holds it.
+type grant struct{ channels atomic.Pointer[[]string] }
+
+type grantKey struct{}
+
+func (g *grant) set(channels []string) { g.channels.Store(&channels) }
+
+func (r *rules) mayRead(g *grant, channel string) bool {
+	return slices.Contains(r.public, "*") || slices.Contains(r.public, channel) || slices.Contains(*g.channels.Load(), channel)
+}
+
+func (r *rules) login(ctx context.Context, e centrifuge.ConnectEvent) (centrifuge.ConnectReply, error) {
+	token, err := r.checkToken(e.Token)
+	if err != nil {
+		return centrifuge.ConnectReply{}, err
+	}
+	g := new(grant)
+	g.set(token.Channels)
+	return centrifuge.ConnectReply{
+		Context:     context.WithValue(ctx, grantKey{}, g),
+		Credentials: &centrifuge.Credentials{UserID: token.Subject, ExpireAt: token.ExpiresAt.Unix()}, ClientSideRefresh: true,
+		WriteDelay: time.Millisecond, WriteWithTimer: true, // so that an idle client needs no goroutine
+	}, nil
+}
+
+// apply sets what a client that has logged in may do.
 func (r *rules) apply(client *centrifuge.Client) {
+	g := client.Context().Value(grantKey{}).(*grant)
 	client.OnRefresh(func(e centrifuge.RefreshEvent, reply centrifuge.RefreshCallback) {
-		switch user, err := r.checkToken(e.Token); {
+		switch token, err := r.checkToken(e.Token); {
 		case err == centrifuge.ErrorTokenExpired:
 			reply(centrifuge.RefreshReply{Expired: true}, nil)
-		case err != nil || user.UserID != client.UserID():
+		case err != nil || token.Subject != client.UserID():
 			reply(centrifuge.RefreshReply{}, centrifuge.DisconnectInvalidToken)
 		default:
-			reply(centrifuge.RefreshReply{ExpireAt: user.ExpireAt}, nil)
+			g.set(token.Channels)
+			for _, channel := range client.Channels() {
+				if !r.mayRead(g, channel) {
+					client.Unsubscribe(channel)
+				}
+			}
+			reply(centrifuge.RefreshReply{ExpireAt: token.ExpiresAt.Unix()}, nil)
 		}
 	})
-	// To keep users out of some channels, check client.UserID() and e.Channel here.
 	client.OnSubscribe(func(e centrifuge.SubscribeEvent, reply centrifuge.SubscribeCallback) {
-		if r.reserves(e.Channel) {
+		switch {
+		case !r.mayRead(g, e.Channel):
+			reply(centrifuge.SubscribeReply{}, centrifuge.ErrorPermissionDenied)
+		case r.reserves(e.Channel):
 			reply(centrifuge.SubscribeReply{}, centrifuge.ErrorUnknownChannel)
-			return
+		default:
+			reply(centrifuge.SubscribeReply{Options: centrifuge.SubscribeOptions{EnableRecovery: true, EmitPresence: true}}, nil)
 		}
-		reply(centrifuge.SubscribeReply{Options: centrifuge.SubscribeOptions{EnableRecovery: true, EmitPresence: true}}, nil)
 	})
 	client.OnPublish(func(_ centrifuge.PublishEvent, reply centrifuge.PublishCallback) {
 		reply(centrifuge.PublishReply{}, centrifuge.ErrorPermissionDenied)
@@ -100,27 +129,4 @@ func mustBeSubscribed(client *centrifuge.Client, channel string) error {
 		return centrifuge.ErrorPermissionDenied
 	}
 	return nil
-}
-
-// checkToken returns whom a token names. Its error makes an SDK fetch a new token if
-// this one has only expired, and give up otherwise.
-func (r *rules) checkToken(token string) (*centrifuge.Credentials, error) {
-	var claims jwt.RegisteredClaims
-	_, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return r.secret, nil },
-		jwt.WithValidMethods([]string{jwt.SigningMethodHS256.Alg()}), jwt.WithExpirationRequired())
-	switch {
-	case len(claims.Audience) > 0 && (r.audience == "" || !slices.Contains(claims.Audience, r.audience)):
-		return nil, centrifuge.DisconnectInvalidToken // It is for another service that has the same secret.
-	case errors.Is(err, jwt.ErrTokenExpired):
-		return nil, centrifuge.ErrorTokenExpired
-	case err != nil || claims.Subject == "":
-		return nil, centrifuge.DisconnectInvalidToken
-	}
-	return &centrifuge.Credentials{UserID: claims.Subject, ExpireAt: claims.ExpiresAt.Unix()}, nil
-}
-
-// newToken makes a token as an application's backend would, once the user has logged in.
-func newToken(secret []byte, user string, life time.Duration) (string, error) {
-	claims := jwt.RegisteredClaims{Subject: user, ExpiresAt: jwt.NewNumericDate(time.Now().Add(life))}
-	return jwt.NewWithClaims(jwt.SigningMethodHS256, claims).SignedString(secret)
 }

@@ -31,7 +31,7 @@ func TestAnIdleClientHasNoGoroutine(t *testing.T) {
 }
 
 func TestCommandsKeepTheirOrderAndBadInputGetsItsCode(t *testing.T) {
-	s := spawn(t)
+	s := spawn(t, "-public", "*")
 	c := s.dial()
 	c.call("connect", `{"token":%q}`, tokenFor("ann", time.Hour))
 	for i := range 50 {
@@ -59,7 +59,7 @@ func TestCommandsKeepTheirOrderAndBadInputGetsItsCode(t *testing.T) {
 func TestASlowClientGetsAnUnbrokenRunAndThen3008AndCanRecover(t *testing.T) {
 	eachScheme(t, func(t *testing.T, flags []string) {
 		const size, count = 128 << 10, 3 * maxLag / (128 << 10)
-		s, padding := spawn(t, flags...), strings.Repeat("x", size)
+		s, padding := spawn(t, append(flags, "-public", "a")...), strings.Repeat("x", size)
 		data := func(i int) string { return fmt.Sprintf(`"%d %s"`, i, padding) }
 		slow, quick := s.login("slow"), s.login("quick", "a")
 		slow.call("subscribe", `{"channel":"a"}`)
@@ -90,7 +90,7 @@ func TestASlowClientGetsAnUnbrokenRunAndThen3008AndCanRecover(t *testing.T) {
 func TestWhileRedisHangsTheLoopServesOthersAndPublishingGives503(t *testing.T) {
 	t.Setenv("GOMAXPROCS", "1") // so that there is one loop
 	addr, redis := startRedis(t)
-	s := spawn(t, "-redis", "redis://"+addr+"?io_timeout=1h")
+	s := spawn(t, "-redis", "redis://"+addr+"?io_timeout=1h", "-public", "b")
 	waiting, leaving := s.login("ann"), s.login("bob", "a")
 	equal(t, redis.Signal(syscall.SIGSTOP), nil)
 	waiting.call("subscribe", `{"channel":"b"}`)

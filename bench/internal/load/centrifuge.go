@@ -103,7 +103,7 @@ func (s *Subscribers) join() error {
 // token returns a JWT for a user.
 func token(user int) string {
 	encode := base64.RawURLEncoding.EncodeToString
-	signed := encode([]byte(`{"alg":"HS256"}`)) + "." + encode(fmt.Appendf(nil, `{"sub":"%d","exp":%d}`, user, time.Now().Add(time.Hour).Unix()))
+	signed := encode([]byte(`{"alg":"HS256"}`)) + "." + encode(fmt.Appendf(nil, `{"sub":"%d","exp":%d,"channels":["c0","c1","c2","c3","c4"]}`, user, time.Now().Add(time.Hour).Unix()))
 	mac := hmac.New(sha256.New, []byte(CentrifugeSecret))
 	mac.Write([]byte(signed))
 	return signed + "." + encode(mac.Sum(nil))
