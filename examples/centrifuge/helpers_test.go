@@ -40,6 +40,9 @@ func TestMain(m *testing.M) {
 		main()
 		return
 	}
+	for _, name := range []string{"CENTRIFUGE_REDIS", "CENTRIFUGE_SECRET", "CENTRIFUGE_API_KEY"} {
+		os.Unsetenv(name) // The tests must not reach a developer's own Redis.
+	}
 	m.Run()
 }
 

@@ -63,13 +63,18 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.cert, "cert", "", "serve HTTPS and wss with the certificate in `FILE`, which may be renewed meanwhile")
 	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
 	flags.StringVar(&s.origins, "origins", "", "also let in pages from this `LIST` with commas, such as https://app.example, or *")
-	flags.StringVar(&s.redis, "redis", "", "share channels, history and presence through the Redis at `HOST:PORT`, or at a redis:// URL")
-	flags.StringVar(&s.secret, "secret", "", "check clients' JWTs (HS256, with sub and exp) with `SECRET`, of 32 bytes or more; by default a random one")
+	flags.StringVar(&s.redis, "redis", "", "share channels, history and presence through the Redis at `HOST:PORT`, or at a redis:// URL; by default $CENTRIFUGE_REDIS")
+	flags.StringVar(&s.secret, "secret", "", "check clients' JWTs (HS256, with sub and exp) with `SECRET`, of 32 bytes or more; by default $CENTRIFUGE_SECRET, or a random one")
 	flags.StringVar(&s.audience, "audience", "", "accept JWTs whose aud has `NAME`, beside those with no aud")
 	flags.StringVar(&s.public, "public", "news", "let every user read the channels in this `LIST` with commas, or all with *")
-	flags.StringVar(&s.apiKey, "api-key", "", "make /api/publish require `KEY`; by default a random one")
+	flags.StringVar(&s.apiKey, "api-key", "", "make /api/publish require `KEY`; by default $CENTRIFUGE_API_KEY, or a random one")
 	flags.SetOutput(io.Discard) // main reports errors
-	switch err := flags.Parse(args); {
+	err = flags.Parse(args)
+	// These are not the flags' defaults, which -h would print.
+	s.redis = cmp.Or(s.redis, os.Getenv("CENTRIFUGE_REDIS"))
+	s.secret = cmp.Or(s.secret, os.Getenv("CENTRIFUGE_SECRET"))
+	s.apiKey = cmp.Or(s.apiKey, os.Getenv("CENTRIFUGE_API_KEY"))
+	switch {
 	case err == flag.ErrHelp:
 		fmt.Fprint(stdout, usage)
 		flags.SetOutput(stdout)

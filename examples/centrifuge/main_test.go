@@ -7,6 +7,7 @@ import (
 	"crypto/tls"
 	"flag"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -58,6 +59,35 @@ func TestThePrintedTokenAndCommandWork(t *testing.T) {
 	forged := s.dial()
 	forged.call("connect", `{"token":%q}`, must(newToken([]byte{}, "eve", time.Hour)))
 	forged.expect("close 3500")
+}
+
+func TestSecretsComeFromTheEnvironmentUnlessAFlagGivesThem(t *testing.T) {
+	addr, _ := startRedis(t, "--requirepass", "swordfish")
+	t.Setenv("CENTRIFUGE_REDIS", "redis://:swordfish@"+addr)
+	t.Setenv("CENTRIFUGE_SECRET", testSecret)
+	t.Setenv("CENTRIFUGE_API_KEY", testKey)
+	s := spawn(t, "-secret", "", "-api-key", "")
+	var help strings.Builder
+	equal(t, run(t.Context(), []string{"-h"}, &help), flag.ErrHelp)
+	for _, secret := range []string{"swordfish", testSecret, testKey} {
+		equal(t, strings.Contains(help.String(), secret), false)
+	}
+
+	t.Setenv("CENTRIFUGE_SECRET", "short")
+	t.Setenv("CENTRIFUGE_API_KEY", "another")
+	withFlags := spawn(t)
+	c := withFlags.login("ann", "news")
+	for _, publisher := range []*instance{s, withFlags} {
+		publisher.publish("news", `"shared"`)
+		c.expect("shared")
+	}
+	if _, err := parse(nil, io.Discard); err == nil || !strings.Contains(err.Error(), "32 bytes") {
+		t.Errorf("a short secret in the environment gave %v, want an error", err)
+	}
+
+	s.login("bob").Close()
+	s.terminate()
+	s.printed("stopping within") // and no token or key before it
 }
 
 func TestOnlyAGoodTokenLogsInOrRefreshes(t *testing.T) {
