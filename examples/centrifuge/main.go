@@ -62,7 +62,7 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.addr, "addr", "127.0.0.1:7005", "listen on `HOST:PORT`; port 0 picks a free one")
 	flags.StringVar(&s.cert, "cert", "", "serve HTTPS and wss with the certificate in `FILE`, which may be renewed meanwhile")
 	flags.StringVar(&s.key, "key", "", "the certificate's private key is in `FILE`")
-	flags.StringVar(&s.origins, "origins", "", "also let in pages from this `LIST` with commas, such as https://app.example, or *")
+	flags.StringVar(&s.origins, "origins", "", "also let in pages from this `LIST` with commas, such as https://app.example, https://*.app.example or *")
 	flags.StringVar(&s.redis, "redis", "", "share channels, history and presence through the Redis at `HOST:PORT`, or at a redis:// URL; by default $CENTRIFUGE_REDIS")
 	flags.StringVar(&s.secret, "secret", "", "check clients' JWTs (HS256, with sub and exp) with `SECRET`, of 32 bytes or more; by default $CENTRIFUGE_SECRET, or a random one")
 	flags.StringVar(&s.audience, "audience", "", "accept JWTs whose aud has `NAME`, beside those with no aud")
