@@ -213,8 +213,12 @@ func (b *bridge) subscribe(ctx context.Context) error {
 	defer client.Close()
 	s := subscription{client.Subscribe(ctx), make(chan struct{}, 1)}
 	defer s.Close()
+	// The ping connects. If receive did, it would be the only one to learn why Redis refused.
+	if err := s.Ping(ctx); err != nil {
+		return err
+	}
 	running.Go(func() { fail(b.receive(ctx, s)) })
-	if err := s.roundTrip(ctx); err != nil { // New subscribers do not wait for a Redis that has yet to answer.
+	if err := s.awaitPong(ctx); err != nil { // New subscribers do not wait for a Redis that has yet to answer.
 		return err
 	}
 
@@ -283,11 +287,15 @@ func (s subscription) change(ctx context.Context, command func(context.Context, 
 	return nil
 }
 
-// roundTrip has no timeout, since any number of messages may be ahead of the pong.
 func (s subscription) roundTrip(ctx context.Context) error {
 	if err := s.Ping(ctx); err != nil {
 		return err
 	}
+	return s.awaitPong(ctx)
+}
+
+// awaitPong has no timeout, since any number of messages may be ahead of the pong.
+func (s subscription) awaitPong(ctx context.Context) error {
 	select {
 	case <-s.pongs:
 		return nil
