@@ -14,9 +14,6 @@ import (
 	"github.com/reactor/reactor"
 )
 
-// memoryLimit bounds the input and output of all clients together, in bytes.
-const memoryLimit = 1 << 30
-
 // A front is the part of the server that holds connections.
 type front struct {
 	*LoopHandler
@@ -25,7 +22,7 @@ type front struct {
 
 // newFront takes ln over. config is nil without TLS.
 func newFront(node *centrifuge.Node, ln net.Listener, config *tls.Config, origins []string) (_ *front, err error) {
-	loops, err := reactor.New(reactor.WithMemoryLimit(memoryLimit), reactor.WithStallWarning(time.Second))
+	loops, err := reactor.New(reactor.WithStallWarning(time.Second))
 	if err != nil {
 		return nil, err
 	}

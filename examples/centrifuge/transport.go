@@ -25,8 +25,7 @@ const (
 	closeSpread = 5 * time.Second // over which clients are closed at shutdown
 )
 
-// A LoopHandler is the http.Handler for centrifuge's WebSocket endpoint. Under TLS, the
-// server's listener must come from Reactor.Listener or reactor.Adoptable.
+// A LoopHandler is the http.Handler for centrifuge's WebSocket endpoint.
 //
 // An idle client has no goroutine, provided that the node's OnConnecting replies with
 // WriteDelay and WriteWithTimer. Otherwise centrifuge starts one to write.
@@ -124,7 +123,7 @@ type transport struct {
 func (t *transport) setup(ws *reactor.WebSocket) reactor.WebSocketHandler {
 	t.protobuf = t.protobuf || ws.Subprotocol() == "centrifuge-protobuf"
 	t.ws.Store(ws)
-	ws.Conn().ThrottleBy() // A client that is behind must still have its pongs read.
+	ws.Conn().ThrottleBy() // A client that is behind must still have its pongs read, and it is in no Group.
 	return reactor.WebSocketHandler{
 		OnMessage: t.onMessage,
 		OnShutdown: func(ws *reactor.WebSocket) error {

@@ -35,9 +35,6 @@ type room struct {
 func (r *room) serve(c *reactor.Conn) reactor.Handler {
 	var name string // empty until login
 
-	// A member's output comes from the others, so pausing its input would not
-	// slow that, and would stop the read timeout's clock.
-	c.ThrottleBy()
 	c.WriteString("* what is your name?\n")
 	login := c.AfterFunc(loginTimeout, func() { dismiss(c, "no name given in time") })
 
@@ -57,9 +54,6 @@ func (r *room) serve(c *reactor.Conn) reactor.Handler {
 			case text == "": // a way to stay without speaking
 			case name != "":
 				r.broadcast(c, "<"+name+"> "+text+"\n")
-				if r.members.Behind() { // Read no more from this member until the loops have caught up.
-					return c.Await(r.members.Wait, func(err error) error { return err })
-				}
 			case strings.HasPrefix(strings.ToLower(text), "host:"):
 				// Any web page can make a browser send HTTP here, with a name and lines in the body.
 				dismiss(c, "this is not an HTTP server")

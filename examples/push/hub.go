@@ -155,7 +155,6 @@ func (h *hub) deliver(name string, m reactor.Message) {
 
 // join runs before the client can know that its upgrade has succeeded.
 func (t *topic) join(ws *reactor.WebSocket) reactor.WebSocketHandler {
-	ws.Conn().ThrottleBy() // A client that is behind must still be heard.
 	t.members.Add(ws.Conn())
 	if t.abandoned.Load() { // It was abandoned during the upgrade.
 		closeForGap(ws.Conn())
@@ -172,18 +171,8 @@ func (t *topic) listen(ws *reactor.WebSocket) reactor.WebSocketHandler {
 	return handler
 }
 
-func (t *topic) onMessage(ws *reactor.WebSocket, m reactor.Message) error {
-	err := t.members.WriteMessage(m)
-	if t.members.Behind() {
-		pauseFor(ws, t.members.Wait)
-	}
-	return err
-}
-
-// pauseFor stops reading from ws until wait has returned. Await fails only for a client
-// that has gone, and the messages that it left behind are still wanted.
-func pauseFor(ws *reactor.WebSocket, wait func(context.Context) error) {
-	ws.Conn().Await(wait, func(error) error { return nil })
+func (t *topic) onMessage(_ *reactor.WebSocket, m reactor.Message) error {
+	return t.members.WriteMessage(m)
 }
 
 // forward is onMessage with Redis. A client whose message may be lost is closed, since
@@ -209,13 +198,14 @@ func (t *topic) forward(ws *reactor.WebSocket, m reactor.Message) error {
 	if err := h.bridge.post(t.name, m, done); err != nil {
 		done(err)
 	} else if crowded { // So each client adds only one message to a crowded queue.
-		pauseFor(ws, func(ctx context.Context) error {
+		// Await fails only for a client that has gone, and the messages that it left behind are still wanted.
+		ws.Conn().Await(func(ctx context.Context) error {
 			select {
 			case <-finished:
 			case <-ctx.Done():
 			}
 			return nil
-		})
+		}, func(error) error { return nil })
 	}
 	return nil
 }
