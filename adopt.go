@@ -22,8 +22,10 @@ func Adoptable(ln net.Listener) net.Listener { return adoptableListener{ln} }
 
 type adoptableListener struct{ net.Listener }
 
-func (ln adoptableListener) Accept() (net.Conn, error) {
-	nc, err := ln.Listener.Accept()
+func (ln adoptableListener) Accept() (net.Conn, error) { return movable(ln.Listener.Accept()) }
+
+// movable puts a carrier on a bare socket, so that a TLS session over it can move.
+func movable(nc net.Conn, err error) (net.Conn, error) {
 	if isBareSocket(nc) {
 		return &carrier{local: nc.LocalAddr(), remote: nc.RemoteAddr(), socket: nc.(streamConn)}, err
 	}

@@ -41,26 +41,29 @@ const (
 )
 
 // bridge is takeIn for a connection that cannot move.
-func (l *Loop) bridge(nc net.Conn, cfg *socketConfig, why error) error {
+func (l *Loop) bridge(nc net.Conn, cfg *socketConfig, why error) (*Conn, error) {
 	b := &bridge{nc: nc, tls: cfg.session, taken: make(chan struct{}, 1), output: outbox{account: &l.account}}
 	if bare, found := beneath[syscall.Conn](nc); found {
 		b.socket, _ = bare.SyscallConn()
 	}
 	_, isTCP := nc.LocalAddr().(*net.TCPAddr)
 	cfg.unix = !isTCP
-	_, err := l.newConn(cfg, l.localAddrs.share(nc.LocalAddr()), nc.RemoteAddr(), func(c *Conn) {
+	_, isResponse := nc.(*responseBody) // Its handler's goroutine is the reader, and it has no cheaper way.
+	c, err := l.newConn(cfg, l.localAddrs.share(nc.LocalAddr()), nc.RemoteAddr(), func(c *Conn) {
 		b.c, c.transport = c, b
 		l.counters.bridged.Add(1)
 		b.control(noSocket, func(s socket) { cfg.tune(s) })
 		c.receiveFirst(cfg.input)
 		c.useSocket(noSocket, false)
-		l.spawn(b.read)
+		if !isResponse {
+			l.spawn(b.read)
+		}
 	})
-	if err == nil {
+	if err == nil && !isResponse {
 		l.log.once("reactor: a connection cannot move to a loop, so goroutines serve it; "+
 			"to save them, serve from reactor.Adoptable or Reactor.Listener with no other wrapper", "type", fmt.Sprintf("%T", nc), "why", why)
 	}
-	return err
+	return c, err
 }
 
 // beneath returns the first connection that is a T, from nc inwards. A wrapper shows what it
@@ -194,7 +197,12 @@ func (b *bridge) close(reset bool) {
 	if session, secure := nc.(*tls.Conn); secure && reset {
 		nc = session.NetConn() // A close_notify would hide the loss.
 	}
-	l.spawn(func() { nc.Close() })
+	l.spawn(func() {
+		if reset {
+			nc.SetWriteDeadline(time.Unix(1, 0)) // Close may wait for a Write that is under way.
+		}
+		nc.Close()
+	})
 }
 
 func (b *bridge) control(_ socket, f func(socket)) bool {

@@ -9,8 +9,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
-	"reflect"
-	"runtime"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -63,7 +61,7 @@ func (w wrappingHijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
 	overBridge = true
 	defer func() { overBridge = false }()
-	for _, test := range []func(*testing.T){
+	runAll(t,
 		TestTextThatIsNotUTF8IsAnErrorToWrite,
 		TestAFrameOfAppendFrameCanBeTheReplyOfGo,
 		TestOnlyAMessageThatGainsIsCompressedAndOnlyForThoseWhoAgreed,
@@ -122,10 +120,7 @@ func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
 		TestStatsAgreesWithOnCloseWhenAClientHangsUpAfterItsCloseFrame,
 		TestAConnectionFromListenerIsCountedOnce,
 		TestACallbackMayKeepItsThreadWhileAMessageIsHalfInflated,
-	} {
-		name := runtime.FuncForPC(reflect.ValueOf(test).Pointer()).Name()
-		t.Run(name[strings.LastIndex(name, ".")+1:], test)
-	}
+	)
 }
 
 func TestUpgradeWorksOnAnyListener(t *testing.T) {

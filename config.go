@@ -24,14 +24,18 @@ const (
 	byConnect
 	byAdopt
 	byUpgrade
+	byServeEvents
+	byDialWebSocket
+	byConnectWebSocket
 	byListenPacket
 	bySetOptions
 	notUnix // in SocketOption.fits: only for TCP and UDP
 
-	accepted  = byListen | byServe | byListener
-	dialled   = byDial | byConnect
-	anyStream = accepted | dialled | byAdopt
-	anyTime   = anyStream&^byListener | bySetOptions // A Listener's connections do not stay on a loop.
+	accepted     = byListen | byServe | byListener
+	dialled      = byDial | byConnect | byDialWebSocket | byConnectWebSocket
+	anyWebSocket = byUpgrade | byDialWebSocket | byConnectWebSocket
+	anyStream    = accepted | dialled | byAdopt
+	anyTime      = anyStream&^byListener | bySetOptions // A Listener's connections do not stay on a loop.
 )
 
 // A socketConfig holds the arguments and options of one call that makes sockets.

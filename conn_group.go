@@ -265,6 +265,13 @@ func siftDown(heap []span) {
 func (c *Conn) queueMessage(m *member, message *message) int {
 	switch e := message.encodingFor(m); {
 	case e == nil:
+	case m.form.masks() && m.latest != nil:
+		own := m.form.seal(e.bytes)
+		*m.latest = append(*m.latest, place{c.outbox().shareReplaceable(own, nil), len(own), c.transport.direct()})
+	case m.form.masks():
+		own := m.form.seal(e.bytes)
+		c.outbox().write(own)
+		return len(own)
 	case m.latest != nil:
 		queued := *m.latest
 		if last := len(queued) - 1; last >= 0 && c.out.extendReplaceable(queued[last].segment, e.bytes, e.block) {

@@ -38,8 +38,9 @@ const (
 // which can go on writing until [WithOutputLimit] aborts the connection. Slow such a producer
 // with [Conn.Congested], [Conn.ThrottleBy] or [Conn.BlockingWriter].
 //
-// On a WebSocket, p must be whole messages, framed as by [Message.AppendFrame]. Anything else is
-// an error, and the WebSocket stays open. The same holds for every other way to write bytes.
+// On a WebSocket, p must be whole messages, framed as by [Message.AppendFrame]. On an event stream
+// it must be whole events. Anything else is an error, and the connection stays open.
+// The same holds for every other way to write bytes.
 func (c *Conn) Write(p []byte) (int, error) {
 	if c.protocol != nil {
 		if err := c.form().checkRaw(p); err != nil {
@@ -51,19 +52,28 @@ func (c *Conn) Write(p []byte) (int, error) {
 
 // WriteMessage sends m in c's own protocol, as a [Group] would, and otherwise acts like Write.
 // Text that is not UTF-8 is an error, and nothing is sent.
-func (c *Conn) WriteMessage(m Message) (err error) {
-	if err := m.check(); err != nil {
+func (c *Conn) WriteMessage(m Message) error {
+	form, err := c.form(), m.check()
+	if form == eventForm && err == nil {
+		err = m.checkFields()
+	}
+	if err != nil {
 		return opError("WriteMessage", err)
 	}
 	s := newScratch()
 	defer s.recycle()
 	var rest []byte
-	if s.buf, rest = c.form().encode(s.buf, m); len(rest) > largestJoined {
+	if s.buf, rest = form.encode(s.buf, m); len(rest) > largestJoined && !form.masks() {
 		_, err = c.writeCopies(s.buf, rest)
-	} else {
-		s.buf = append(s.buf, rest...)
-		_, err = c.writeWhole(s.buf)
+		return err
 	}
+	s.buf = append(s.buf, rest...)
+	whole := s.buf
+	if form.masks() {
+		s.buf = appendMasked(s.buf, whole)
+		whole = s.buf[len(whole):]
+	}
+	_, err = c.writeWhole(whole)
 	return err
 }
 

@@ -13,9 +13,9 @@ import (
 // or an attempt fails. It stops at Close, or when its loop ends.
 type Connector struct {
 	// Fixed.
-	loop             *Loop
-	network, address string
-	cfg              *socketConfig
+	loop    *Loop
+	attempt func() error // starts one; it needs mu
+	cfg     *socketConfig
 
 	// mu guards what follows. Its holder may take a Conn's lock.
 	mu       sync.Mutex
@@ -25,6 +25,7 @@ type Connector struct {
 	news     chan struct{} // if not nil, closed when ready or closed is set
 	backoff  time.Duration
 	retry    *Timer
+	cancel   context.CancelFunc // ends an attempt that has no Conn yet; or nil
 	closed   bool
 }
 
@@ -40,7 +41,11 @@ func (l *Loop) Connect(network, address string, setup func(*Conn) Handler, opts 
 	if err != nil {
 		return nil, opError("Connect", err)
 	}
-	k := &Connector{loop: l, network: network, address: address, cfg: cfg}
+	k := &Connector{loop: l, cfg: cfg}
+	k.attempt = func() (err error) {
+		k.conn, err = l.dial(network, address, cfg)
+		return err
+	}
 	cfg.source = k
 	if err := k.dial(); err != nil {
 		return nil, opError("Connect", err)
@@ -73,7 +78,7 @@ func (k *Connector) Wait(ctx context.Context) (*Conn, error) {
 		}
 		select {
 		case <-news:
-		case <-k.loop.dialsRefused:
+		case <-k.loop.dialling.Done():
 			return nil, net.ErrClosed
 		case <-ctx.Done():
 			return nil, ctx.Err()
@@ -119,19 +124,53 @@ func (k *Connector) Close() error {
 	k.closed = true
 	k.tellWaiters()
 	k.retry.Stop()
+	if k.cancel != nil {
+		k.cancel()
+	}
 	if k.conn != nil {
 		k.conn.Close()
 	}
 	return nil
 }
 
-func (k *Connector) dial() (err error) {
+func (k *Connector) dial() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if !k.closed {
-		k.conn, err = k.loop.dial(k.network, k.address, k.cfg)
+	if k.closed {
+		return nil
 	}
-	return err
+	return k.attempt()
+}
+
+// attemptOffLoop starts an attempt that blocks, and that has a Conn only if it succeeds. It needs mu.
+func (k *Connector) attemptOffLoop(attempt func(context.Context) error) error {
+	l := k.loop
+	if l.dialling.Err() != nil {
+		return net.ErrClosed
+	}
+	ctx, cancel := l.openingContext(k.cfg)
+	k.cancel = cancel
+	l.spawn(func() {
+		defer cancel()
+		var err error
+		panicked := l.log.contain(func() any { return "a Connector" }, func() { err = attempt(ctx) })
+		if err != nil && ctx.Err() != context.Canceled {
+			l.log.slog().Warn("reactor: could not connect; will retry", "err", err)
+		}
+		if err != nil || panicked != nil {
+			k.connClosed()
+		}
+	})
+	return nil
+}
+
+// use gives the Connector the Conn of such an attempt, before its OnOpen.
+func (k *Connector) use(c *Conn) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.conn = c; k.closed {
+		c.Close()
+	}
 }
 
 func (k *Connector) connOpening() {

@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"cmp"
 	"context"
 	"iter"
 	"slices"
@@ -170,7 +171,7 @@ func (g *Group) Wait(ctx context.Context) error {
 
 // publish appends a message to every feed. If want is not nil, it chooses the recipients.
 func (g *Group) publish(d *draft, want func(*Conn) bool) error {
-	if err := d.message.check(); err != nil {
+	if err := cmp.Or(d.message.check(), d.message.checkFields()); err != nil {
 		return err
 	}
 	defer func() { d.scratch.recycle() }()

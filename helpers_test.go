@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"reflect"
 	"runtime"
 	"runtime/pprof"
 	"strings"
@@ -604,4 +605,12 @@ func program(t *testing.T, name string) string {
 
 func collect(got *strings.Builder) func(*reactor.Conn, *reactor.Buffer) error {
 	return func(_ *reactor.Conn, in *reactor.Buffer) error { return errOf(in.WriteTo(got)) }
+}
+
+// runAll runs other tests as subtests.
+func runAll(t *testing.T, tests ...func(*testing.T)) {
+	for _, test := range tests {
+		name := runtime.FuncForPC(reflect.ValueOf(test).Pointer()).Name()
+		t.Run(name[strings.LastIndex(name, ".")+1:], test)
+	}
 }

@@ -3,6 +3,7 @@ package reactor
 import (
 	"context"
 	"errors"
+	"net"
 	"runtime"
 	"runtime/pprof"
 	"sync"
@@ -28,7 +29,7 @@ type Loop struct {
 	name         string // in logs and profiles
 	workerLabels context.Context
 	poller       *poller         // closed, under mu, when state becomes loopEnded
-	dialsRefused <-chan struct{} // closed by refuseDials, at Shutdown or Quit
+	dialling     context.Context // ended by refuseDials, at Shutdown or Quit
 	refuseDials  func()
 	plainTimers  timerTraits
 
@@ -115,8 +116,8 @@ func newLoop(cfg *loopConfig, name string, memory *memoryGuard) (l *Loop, err er
 	}
 	l.plainTimers.loop, l.workers.loop = l, l
 	memory.watch(l)
-	refused := make(chan struct{})
-	l.dialsRefused, l.refuseDials = refused, sync.OnceFunc(func() { close(refused) })
+	dialling, refuse := context.WithCancelCause(context.Background())
+	l.dialling, l.refuseDials = dialling, func() { refuse(net.ErrClosed) }
 	l.poller, err = newPoller(l.chooseSleep(), cfg.lockOSThread)
 	if err != nil {
 		return nil, opError("new loop", err)

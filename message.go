@@ -2,16 +2,26 @@ package reactor
 
 import (
 	"errors"
+	"slices"
 	"sync"
 	"unicode/utf8"
 )
 
 // A Message is what a program sends without regard to the protocol that carries it. A WebSocket
 // sends it as one message, and a connection with no protocol sends Data as it is.
+//
+// An event stream sends it as one event. Text comes out of a browser's EventSource as it went in,
+// except that CR and CRLF become LF. Binary data is sent in base64, as the type "binary" unless Event
+// names another.
 type Message struct {
 	_    struct{} // Fields may be added.
 	Data []byte
 	Text bool // Data is UTF-8 text, which a browser gets as a string. Otherwise it is binary.
+
+	// These are for event streams, and a WebSocket ignores them. A CR, LF or NUL in either is an
+	// error for an event stream, and for any Group.
+	ID    string // A browser that reconnects sends the last one back, in the header Last-Event-ID.
+	Event string // the event's type, if it is not "message"
 }
 
 // AppendFrame appends m to b as one uncompressed WebSocket frame, which any client accepts. The
@@ -39,9 +49,12 @@ func (m Message) check() error {
 type form uint8
 
 const (
-	rawForm      form = iota // The connection has no protocol.
-	frameForm                // It is a WebSocket.
-	deflatedForm             // It is a WebSocket that has agreed to compression.
+	rawForm            form = iota // The connection has no protocol.
+	frameForm                      // It is a WebSocket.
+	deflatedForm                   // It is a WebSocket that has agreed to compression.
+	maskedForm                     // It is the client's end of a WebSocket.
+	maskedDeflatedForm             // It is such a client, and has agreed to compression.
+	eventForm                      // It is an event stream.
 	forms
 )
 
@@ -56,7 +69,9 @@ func (f form) encode(b []byte, m Message) (start, rest []byte) {
 	switch {
 	case f == rawForm:
 		return b, m.Data
-	case f == deflatedForm && len(m.Data) >= smallestCompressed:
+	case f == eventForm:
+		return appendEvent(b, m), nil
+	case (f == deflatedForm || f == maskedDeflatedForm) && len(m.Data) >= smallestCompressed:
 		if frame, shrank := appendDeflated(b, m); shrank {
 			return frame, nil
 		}
@@ -67,10 +82,26 @@ func (f form) encode(b []byte, m Message) (start, rest []byte) {
 // checkRaw returns an error unless bufs, taken together, are whole units of the form. Anything
 // less would corrupt the stream, because other writers' output can come between two writes.
 func (f form) checkRaw(bufs ...[]byte) error {
-	if f == rawForm {
+	switch {
+	case f == rawForm:
 		return nil
+	case f == eventForm:
+		return checkEvents(bufs)
+	case f.masks() && slices.ContainsFunc(bufs, func(p []byte) bool { return len(p) > 0 }):
+		return errors.New("a WebSocket client masks each frame, and so takes only WriteMessage")
 	}
 	return checkFrames(bufs)
+}
+
+// masks reports whether each connection of the form needs its own copy of an encoding.
+func (f form) masks() bool { return f == maskedForm || f == maskedDeflatedForm }
+
+// seal returns the bytes that one connection sends for an encoding.
+func (f form) seal(encoded []byte) []byte {
+	if f.masks() {
+		return appendMasked(nil, encoded)
+	}
+	return encoded
 }
 
 // A scratch is pooled space in which to encode messages.

@@ -13,7 +13,8 @@ import (
 )
 
 // A SocketOption configures the sockets of one call to Listen, Serve, Dial, Connect, Adopt,
-// Upgrade, Listener or ListenPacket. Unless its documentation says otherwise, an option applies
+// Listener or ListenPacket, or to a call that opens a WebSocket or an event stream.
+// Unless its documentation says otherwise, an option applies
 // to all of these calls except Listener and ListenPacket, and a zero timeout means no timeout.
 // [Conn.SetOptions] changes some options on a single connection. A call returns an error that
 // names the option if the value is bad, or if the option does not apply to that call.
@@ -146,7 +147,7 @@ func WithNagle() SocketOption {
 //
 // This is TCP_NOTSENT_LOWAT. It has no effect on a Unix socket, or on systems other
 // than Linux and macOS. A value of 0 is the system's own setting. That is the default, except for
-// [Loop.Upgrade] and [Group.AddLatest].
+// WebSockets, event streams and [Group.AddLatest].
 func WithUnsentLimit(n int) SocketOption {
 	return SocketOption{"WithUnsentLimit", anyTime, func(cfg *socketConfig) error {
 		cfg.unsentChosen = true
@@ -167,7 +168,7 @@ func WithTLS(cfg *tls.Config) SocketOption {
 	}}
 }
 
-// WithDialer makes Dial or Connect use a copy of d, for its source address,
+// WithDialer makes a call that dials use a copy of d, for its source address,
 // resolver or socket hook. SO_LINGER has no effect: use Close or Abort.
 func WithDialer(d *net.Dialer) SocketOption {
 	return SocketOption{"WithDialer", dialled, func(cfg *socketConfig) error {
@@ -179,11 +180,11 @@ func WithDialer(d *net.Dialer) SocketOption {
 	}}
 }
 
-// WithReconnectDelay sets how long Connect waits before it dials again. The delay starts at
+// WithReconnectDelay sets how long a Connector waits before it dials again. The delay starts at
 // first, and doubles with each failure up to limit. The actual wait is a random time between
 // half the delay and all of it. The defaults are 100ms and 30s.
 func WithReconnectDelay(first, limit time.Duration) SocketOption {
-	return SocketOption{"WithReconnectDelay", byConnect, func(cfg *socketConfig) error {
+	return SocketOption{"WithReconnectDelay", byConnect | byConnectWebSocket, func(cfg *socketConfig) error {
 		return cmp.Or(setAtLeast(&cfg.minBackoff, first, 1), setAtLeast(&cfg.maxBackoff, limit, first))
 	}}
 }

@@ -48,7 +48,7 @@ var errHasProtocol = errors.New("the connection carries a protocol, which that w
 
 // open is Adopt for a connection that speaks p, and returns when setup has. The greeting is
 // sent after that, ahead of all other output. A connection that cannot move is bridged.
-func (l *Loop) open(nc net.Conn, cfg *socketConfig, greeting []byte, setup func(*Conn) Handler) error {
+func (l *Loop) open(nc net.Conn, cfg *socketConfig, greeting []byte, setup func(*Conn) Handler) (*Conn, error) {
 	returned := make(chan struct{})
 	cfg.setup = new(func(c *Conn) Handler {
 		defer close(returned)
@@ -60,14 +60,14 @@ func (l *Loop) open(nc net.Conn, cfg *socketConfig, greeting []byte, setup func(
 		}
 		return h
 	})
-	_, err := l.takeIn(nc, cfg)
+	c, err := l.takeIn(nc, cfg)
 	if _, immovable := errors.AsType[immovableError](err); immovable {
-		err = l.bridge(nc, cfg, err)
+		c, err = l.bridge(nc, cfg, err)
 	}
 	if err == nil {
 		<-returned
 	}
-	return err
+	return c, err
 }
 
 // newProtocolConfig checks the arguments of a call that opens a connection with a protocol.
@@ -78,14 +78,18 @@ func newProtocolConfig(by origin, hasSetup bool, opts []SocketOption) (*socketCo
 		cfg.publishRate = 256 << 10
 	}
 	cfg.inputLimit = 0 // Its default depends on the message limit.
-	switch err := cfg.applyAll(by|byAdopt, opts); {
+	fits := by
+	if by&dialled == 0 {
+		fits |= byAdopt
+	}
+	switch err := cfg.applyAll(fits, opts); {
 	case err != nil:
 		return nil, err
 	case !hasSetup:
 		return nil, errNoSetup
-	case cfg.tls != nil || cfg.proxies != nil:
+	case by&dialled == 0 && (cfg.tls != nil || cfg.proxies != nil):
 		return nil, errors.New("WithTLS and WithProxyProtocol do not fit this call: give them to Reactor.Listener")
-	case currentLoop() != nil:
+	case by != byConnectWebSocket && currentLoop() != nil:
 		return nil, errOnLoop
 	}
 	if cfg.inputLimit == 0 { // The input holds an unfinished message, and perhaps an unfinished control frame.
@@ -99,7 +103,7 @@ func newProtocolConfig(by origin, hasSetup bool, opts []SocketOption) (*socketCo
 func (l *Loop) openHijacked(r *http.Request, nc net.Conn, rw *bufio.ReadWriter, cfg *socketConfig, response []byte, setup func(*Conn) Handler) error {
 	early, _ := rw.Peek(rw.Reader.Buffered()) // net/http may have read past the request.
 	cfg.input, cfg.session = slices.Concat(cfg.input, early), r.TLS
-	err := l.open(nc, cfg, response, setup)
+	_, err := l.open(nc, cfg, response, setup)
 	if err != nil {
 		status, reason := l.countRefusal(r, 0, err)
 		nc.SetWriteDeadline(time.Now().Add(5 * time.Second))
@@ -138,7 +142,7 @@ func (c *Conn) writeControl(p []byte) (ahead int64) {
 	if c.admit() != nil {
 		return 0
 	}
-	ahead = c.transport.wire().size()
+	p, ahead = c.form().seal(p), c.transport.wire().size()
 	if c.inFlight() > 0 {
 		return ahead + c.outbox().writeAhead(p)
 	}
@@ -151,6 +155,6 @@ func (c *Conn) writeControl(p []byte) (ahead int64) {
 // earlier Go can replace it without a loss.
 func (c *Conn) queueFarewell(output []byte) {
 	if len(output) > 0 {
-		c.outbox().fill(c.out.reserve(), output)
+		c.outbox().fill(c.out.reserve(), c.form().seal(output))
 	}
 }

@@ -73,7 +73,7 @@ const relayGrace = 500 * time.Millisecond
 func (c *Conn) ending() (closing, failed bool, cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.closing(), c.stage == broken, c.cause()
+	return c.closeBegun(), c.stage == broken, c.cause()
 }
 
 // endWithout ends c, a source, after a write to dst has failed. It takes mu.

@@ -26,7 +26,7 @@ type Stats struct {
 	Memory int64
 
 	Accepted int64         // connections that an Acceptor has given to the loop
-	Refused  int64         // requests that Upgrade answered with an error
+	Refused  int64         // requests that Upgrade or ServeEvents answered with an error
 	BytesIn  int64         // bytes received, counting TLS framing and datagrams
 	BytesOut int64         // bytes that the kernel took, counted in the same way
 	Busy     time.Duration // time spent working rather than waiting, a callback under way included

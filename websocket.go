@@ -6,8 +6,8 @@ import (
 
 // This file is a WebSocket's public face, and its part as the protocol of a Conn.
 
-// A WebSocket is the server's end of a connection that speaks RFC 6455. [Loop.Upgrade] makes
-// one. Its methods are safe from any goroutine, and none of them blocks.
+// A WebSocket is one end of a connection that speaks RFC 6455. [Loop.Upgrade] makes a server's,
+// and [Loop.DialWebSocket] a client's. Its methods are safe from any goroutine, and none of them blocks.
 type WebSocket struct {
 	// Fixed.
 	c     *Conn
@@ -26,6 +26,7 @@ type WebSocket struct {
 type webSocketExtras struct {
 	pongs     pongBacklog
 	inflation *inflation // nil unless a message is being inflated off the loop
+	window    []byte     // the end of the inflated messages, if the terms call for it
 
 	// Once the peer's close frame has come, a failure of the socket loses nothing that matters.
 	hasVerdict bool
@@ -43,7 +44,8 @@ func (ws *WebSocket) ensureExtras() *webSocketExtras {
 // same terms share one copy.
 type webSocketTerms struct {
 	subprotocol  string
-	compress     bool // The client has agreed to permessage-deflate.
+	compress     bool // Both sides have agreed to permessage-deflate.
+	keepsWindow  bool // The server's messages may refer to its earlier ones.
 	form         form
 	messageLimit int
 }
@@ -68,7 +70,7 @@ type WebSocketHandler struct {
 
 	// OnShutdown says that [Reactor.Shutdown] or [Reactor.Drain] is waiting for ws to
 	// close. If it is nil, the WebSocket is closed with code 1001. After that code or 1012,
-	// OnMessage still gets the messages that the client sent before its own close frame.
+	// OnMessage still gets the messages that the peer sent before its own close frame.
 	OnShutdown func(ws *WebSocket) error
 
 	// OnClose comes exactly once and last. err describes the first close frame, whichever
@@ -77,7 +79,7 @@ type WebSocketHandler struct {
 	// that too.
 	//
 	// If there was no close frame, or we closed first and output was lost, err says why: it is
-	// [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get. A client that
+	// [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get. A peer that
 	// closes first need not read what was still queued for it, and err does not report that.
 	OnClose func(ws *WebSocket, err error)
 }
@@ -136,11 +138,13 @@ var pingFrame = appendFrame(nil, opPing, nil)
 
 func (ws *WebSocket) keepAlive() (output []byte, answered bool) { return pingFrame, true }
 
-func (ws *WebSocket) heldInput() int64 {
-	if ws.extras == nil || ws.extras.inflation == nil {
-		return 0
+func (ws *WebSocket) heldInput() (size int64) {
+	if x := ws.extras; x != nil {
+		if size = int64(cap(x.window)); x.inflation != nil {
+			size += x.inflation.held
+		}
 	}
-	return ws.extras.inflation.held
+	return size
 }
 
 func (ws *WebSocket) end(err error) error {

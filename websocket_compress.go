@@ -24,32 +24,54 @@ func acceptDeflate(offers []string) string {
 
 var windowSizes = []string{"8", "9", "10", "11", "12", "13", "14", "15"}
 
-func answerOffer(offer string) (answer string) {
-	parts := slices.Collect(splitOutsideQuotes(offer, ';'))
+// withoutContext is a client's offer, and the start of a server's answer.
+const withoutContext = "permessage-deflate; server_no_context_takeover; client_no_context_takeover"
+
+// deflateParameters returns the parameters of an offer or an answer. ok is false unless that is for
+// permessage-deflate, and valid.
+func deflateParameters(extension string) (values map[string]string, ok bool) {
+	parts := slices.Collect(splitOutsideQuotes(extension, ';'))
 	if parts[0] != "permessage-deflate" {
-		return ""
+		return nil, false
 	}
-	answer = "permessage-deflate; server_no_context_takeover; client_no_context_takeover"
-	var seen []string
+	values = make(map[string]string)
 	for _, parameter := range parts[1:] {
 		name, value, hasValue := strings.Cut(parameter, "=")
 		name, value = trimSpace(name), trimSpace(value)
 		if len(value) > 2 && value[0] == '"' && value[len(value)-1] == '"' {
 			value = value[1 : len(value)-1]
 		}
-		switch {
-		case slices.Contains(seen, name):
-			return ""
-		case (name == "server_no_context_takeover" || name == "client_no_context_takeover") && !hasValue:
-		case name == "client_max_window_bits" && (!hasValue || slices.Contains(windowSizes, value)):
-		case name == "server_max_window_bits" && value == "15": // compress/flate has no smaller window.
-			answer += "; server_max_window_bits=15"
+		switch _, repeated := values[name]; {
+		case repeated:
+			return nil, false
+		case (name == "server_no_context_takeover" || name == "client_no_context_takeover" || name == "client_max_window_bits") && !hasValue:
+		case (name == "server_max_window_bits" || name == "client_max_window_bits") && slices.Contains(windowSizes, value):
 		default:
-			return ""
+			return nil, false
 		}
-		seen = append(seen, name)
+		values[name] = value
 	}
-	return answer
+	return values, true
+}
+
+func answerOffer(offer string) string {
+	values, ok := deflateParameters(offer)
+	switch bits := values["server_max_window_bits"]; {
+	case ok && bits == "":
+		return withoutContext
+	case ok && bits == "15": // compress/flate has no smaller window.
+		return withoutContext + "; server_max_window_bits=15"
+	}
+	return ""
+}
+
+// readDeflateAnswer reports whether a server's answer agrees to our offer. Some servers keep their
+// context although the offer asks them not to.
+func readDeflateAnswer(answer string) (agreed, keepsWindow bool) {
+	values, ok := deflateParameters(answer)
+	_, forgets := values["server_no_context_takeover"]
+	bits, limitsUs := values["client_max_window_bits"]
+	return ok && (!limitsUs || bits == "15"), !forgets
 }
 
 const (

@@ -52,6 +52,14 @@ func framingCases() (cases wsCases) {
 		cases.add(fmt.Sprint("text of ", n), masked(wsFin|wsText, prose(n)), 0, frameOf(wsText, prose(n)))
 		cases.add(fmt.Sprint("binary of ", n), masked(wsFin|wsBinary, string(noise(n))), 0, frameOf(wsBinary, string(noise(n))))
 	}
+	if testingClient {
+		cases.add("the RFC's example", "\x81\x05Hello", 0, frameOf(wsText, "Hello"))
+		cases.add("a mask", "\x81\x82key!hi", 1002)
+		cases.add("125 in two bytes", "\x82\x7e\x00\x7d", 1002)
+		cases.add("65535 in eight bytes", "\x82\x7f\x00\x00\x00\x00\x00\x00\xff\xff", 1002)
+		cases.add("the top bit of a length", "\x82\x7f\x80\x00\x00\x00\x00\x01\x00\x00", 1002)
+		return cases
+	}
 	cases.add("the RFC's example", "\x81\x85\x37\xfa\x21\x3d\x7f\x9f\x4d\x51\x58", 0, frameOf(wsText, "Hello"))
 	cases.add("a key of zeros", "\x81\x82\x00\x00\x00\x00hi", 0, frameOf(wsText, "hi"))
 	cases.add("no mask", "\x81\x02hi", 1002)
@@ -164,8 +172,8 @@ func sizeCases() (cases wsCases) {
 	cases.add("binary in fragments of 256 KiB", fragmented(wsBinary, data, 256*KiB), 0, frameOf(wsBinary, data))
 	cases.add("a header over the limit", maskedHeader(wsFin|wsBinary, conformanceLimit+1), 1009)
 	cases.add("fragments over the limit", masked(wsBinary, "a")+maskedHeader(wsContinue, conformanceLimit), 1009)
-	cases.add("the largest length", "\x82\xff\x7f\xff\xff\xff\xff\xff\xff\xffkey!", 1009)
-	cases.add("a length that wraps 32 bits", "\x82\xff\x00\x00\x00\x01\x00\x00\x00\x01key!", 1009)
+	cases.add("the largest length", maskedHeader(wsFin|wsBinary, 1<<16)[:2]+"\x7f\xff\xff\xff\xff\xff\xff\xffkey!", 1009)
+	cases.add("a length that wraps 32 bits", maskedHeader(wsFin|wsBinary, 1<<16)[:2]+"\x00\x00\x00\x01\x00\x00\x00\x01key!", 1009)
 	burst := wsCase{name: "a thousand messages"}
 	for i := range 1000 {
 		burst.input += masked(wsFin|wsText, fmt.Sprint(i))

@@ -11,6 +11,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"sync/atomic"
 
 	"github.com/reactor/reactor"
 )
@@ -174,4 +176,107 @@ func ExampleConn_Context() {
 	// word 1 word 2
 	// the client said stop
 	// stopped for the one that left: true
+}
+
+// A gateway relays an upstream WebSocket feed to WebSockets and event streams alike, and reconnects
+// whenever the feed ends.
+func ExampleLoop_ConnectWebSocket() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+
+	var subscribers reactor.Group
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /", func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().Upgrade(w, req, func(ws *reactor.WebSocket) reactor.WebSocketHandler {
+			subscribers.Add(ws.Conn())
+			return reactor.WebSocketHandler{}
+		})
+	})
+	mux.HandleFunc("GET /events", func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().ServeEvents(w, req, func(c *reactor.Conn) reactor.Handler {
+			subscribers.Add(c)
+			return reactor.Handler{}
+		})
+	})
+	gateway, upstream := httptest.NewServer(mux), flakyFeed(r)
+	defer gateway.Close()
+	defer upstream.Close()
+	socket, stream := openBrowser(gateway), must(http.Get(gateway.URL+"/events")).Body
+	defer socket.Close()
+	defer stream.Close()
+
+	feed := must(r.NextLoop().ConnectWebSocket(func(ctx context.Context) (*http.Request, error) {
+		return http.NewRequestWithContext(ctx, "GET", upstream.URL, nil) // This is the place for a fresh token.
+	}, func(*reactor.WebSocket) reactor.WebSocketHandler {
+		return reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+			return subscribers.WriteMessage(m)
+		}}
+	}))
+	defer feed.Close()
+
+	fmt.Println(socket.hear())
+	fmt.Println(socket.hear())
+	fmt.Print(must(bufio.NewReader(stream).ReadString('\n')))
+	// Output:
+	// news on connection 1
+	// news on connection 2
+	// data: news on connection 1
+}
+
+// flakyFeed is a server that sends one message on each connection, and then closes it.
+func flakyFeed(r *reactor.Reactor) *httptest.Server {
+	var connections atomic.Int64
+	return httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().Upgrade(w, req, func(ws *reactor.WebSocket) reactor.WebSocketHandler {
+			ws.Write(reactor.Message{Data: fmt.Append(nil, "news on connection ", connections.Add(1)), Text: true})
+			ws.Close(1012, "restarting")
+			return reactor.WebSocketHandler{}
+		})
+	}))
+}
+
+// A client says hello, and waits for the echo.
+func ExampleLoop_DialWebSocket() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+	srv := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().Upgrade(w, req, func(*reactor.WebSocket) reactor.WebSocketHandler {
+			return reactor.WebSocketHandler{OnMessage: (*reactor.WebSocket).Write}
+		})
+	}))
+	defer srv.Close()
+
+	heard := make(chan string, 1)
+	ws := must(r.NextLoop().DialWebSocket(must(http.NewRequest("GET", srv.URL, nil)), func(*reactor.WebSocket) reactor.WebSocketHandler {
+		return reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+			heard <- string(m.Data)
+			return nil
+		}}
+	}))
+	ws.Write(reactor.Message{Data: []byte("hello"), Text: true})
+	fmt.Println(<-heard)
+	// Output: hello
+}
+
+// The stream has one event, and then ends.
+func ExampleLoop_ServeEvents() {
+	r := must(reactor.New())
+	defer r.Shutdown(context.Background())
+	srv := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().ServeEvents(w, req, func(c *reactor.Conn) reactor.Handler {
+			c.WriteMessage(reactor.Message{ID: "7", Event: "poem", Data: []byte("two\nlines"), Text: true})
+			c.Close()
+			return reactor.Handler{}
+		})
+	}))
+	defer srv.Close()
+
+	stream := must(http.Get(srv.URL)).Body
+	defer stream.Close()
+	io.Copy(os.Stdout, stream)
+	// Output:
+	// id: 7
+	// event: poem
+	// data: two
+	// data: lines
 }

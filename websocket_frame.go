@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"crypto/rand"
 	"encoding/binary"
 	"errors"
 	"math"
@@ -140,7 +141,7 @@ func (ps *pieces) fill(p []byte) bool {
 	return len(p) == 0
 }
 
-// A frameHeader is the start of a client's frame.
+// A frameHeader is the start of a frame.
 type frameHeader struct {
 	length            int64
 	key               maskKey
@@ -150,7 +151,7 @@ type frameHeader struct {
 
 // parseHeader returns the header at the start of p and its size, which is 0 if p does
 // not hold all of it yet. It refuses whatever is wrong regardless of earlier frames.
-func parseHeader(p []byte) (h frameHeader, size int, err error) {
+func parseHeader(p []byte, masked bool) (h frameHeader, size int, err error) {
 	if len(p) < 2 {
 		return h, 0, nil
 	}
@@ -161,8 +162,10 @@ func parseHeader(p []byte) (h frameHeader, size int, err error) {
 		return h, 0, protocolError("a reserved bit is set")
 	case h.op > opBinary && h.op < opClose, h.op > opPong:
 		return h, 0, protocolError("the opcode is reserved")
-	case p[1]&maskedBit == 0:
+	case masked && p[1]&maskedBit == 0:
 		return h, 0, protocolError("the frame is not masked")
+	case !masked && p[1]&maskedBit != 0:
+		return h, 0, protocolError("the server's frame is masked")
 	case h.op.isControl() && (!h.final || h.length > maxShortLength):
 		return h, 0, protocolError("a control frame is fragmented or too long")
 	}
@@ -173,7 +176,10 @@ func parseHeader(p []byte) (h frameHeader, size int, err error) {
 	case length64:
 		keyAt, least = 10, math.MaxUint16+1
 	}
-	if len(p) < keyAt+4 {
+	if size = keyAt; masked {
+		size += 4
+	}
+	if len(p) < size {
 		return h, 0, nil
 	}
 	switch h.length {
@@ -185,8 +191,26 @@ func parseHeader(p []byte) (h frameHeader, size int, err error) {
 	if h.length < least {
 		return h, 0, protocolError("the length is not in its shortest form")
 	}
-	h.key = maskKey(binary.LittleEndian.Uint32(p[keyAt:]))
-	return h, keyAt + 4, nil
+	if masked {
+		h.key = maskKey(binary.LittleEndian.Uint32(p[keyAt:]))
+	}
+	return h, size, nil
+}
+
+// appendMasked appends a client's copy of a server's frames to b, each with a fresh key.
+func appendMasked(b, frames []byte) []byte {
+	for len(frames) > 0 {
+		h, size, _ := parseHeader(frames, false)
+		var random [4]byte
+		rand.Read(random[:])
+		start := len(b)
+		b = append(append(slices.Grow(b, size+len(random)+int(h.length)), frames[:size]...), random[:]...)
+		b[start+1] |= maskedBit
+		b, frames = append(b, frames[size:][:h.length]...), frames[size+int(h.length):]
+		key := maskKey(binary.LittleEndian.Uint32(random[:]))
+		key.unmask(b[len(b)-int(h.length):]) // Masking is the same operation.
+	}
+	return b
 }
 
 // A maskKey is a frame's masking key, rotated so that its lowest byte applies to the next byte

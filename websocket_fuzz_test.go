@@ -14,13 +14,13 @@ import (
 
 // readInPieces gives input to a messageReader as OnData would, step bytes at a time. It
 // returns a line for each message and control frame, and for the error that ended them.
-func readInPieces(t *testing.T, input []byte, step int) (events []string) {
+func readInPieces(t *testing.T, input []byte, step int, role form) (events []string) {
 	const limit = 300
 	r, in := new(messageReader), new(Buffer)
 	for piece := range slices.Chunk(input, step) {
 		in.Write(piece)
 		for {
-			op, payload, err := r.readFrame(in, &webSocketTerms{compress: true, messageLimit: limit})
+			op, payload, err := r.readFrame(in, &webSocketTerms{form: role, compress: true, messageLimit: limit})
 			if err == errWouldBlock {
 				break
 			}
@@ -60,11 +60,21 @@ func FuzzWebSocketFrames(f *testing.F) {
 	f.Add([]byte("\x81\x85\x37\xfa\x21\x3d\x7f\x9f\x4d\x51\x58\x88\x82"+key+"\x03\xe8"), uint8(1))
 	f.Add([]byte("\x01\x82"+key+"a\xe4\x89\x81"+key+"p\x00\x80"+key+"\x80\x82"+key+"\xb8\x96"), uint8(3))
 	f.Add([]byte("\xc1\x87"+key+"\xf2\x48\xcd\xc9\xc9\x07\x00\xc2\x88"+key+"\xf3\x48\xcd\xc9\xc9\x07\x00\x00"), uint8(5))
+	f.Add([]byte("\x01\x02a\xe4\x89\x01p\x80\x02\xb8\x96\xc1\x07\xf2\x48\xcd\xc9\xc9\x07\x00\x88\x00"), uint8(2))
 	f.Add([]byte("\x82\xfe\x00\x80abcd"+strings.Repeat("x", 128)), uint8(70))
 	f.Fuzz(func(t *testing.T, input []byte, step uint8) {
-		whole, cut := readInPieces(t, input, len(input)+1), readInPieces(t, input, int(step)+1)
-		if !slices.Equal(whole, cut) {
-			t.Fatalf("at once: %q\nin pieces: %q", whole, cut)
+		for _, role := range []form{deflatedForm, maskedDeflatedForm} {
+			whole, cut := readInPieces(t, input, len(input)+1, role), readInPieces(t, input, int(step)+1, role)
+			if !slices.Equal(whole, cut) {
+				t.Fatalf("at once: %q\nin pieces: %q", whole, cut)
+			}
+		}
+		if checkFrames([][]byte{input}) == nil { // What a server may write raw, a client must be able to read.
+			for _, event := range readInPieces(t, input, len(input)+1, maskedForm) {
+				if strings.HasPrefix(event, "reactor:") && !strings.Contains(event, "1009") {
+					t.Fatalf("checkFrames let in %q, for which a client says %s", input, event)
+				}
+			}
 		}
 	})
 }

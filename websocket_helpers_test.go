@@ -97,16 +97,18 @@ func eachScheme(t *testing.T, f func(t *testing.T, secure bool)) {
 
 func (s *wsServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.before(w)
-	ws, err := s.r.NextLoop().Upgrade(w, r, func(ws *reactor.WebSocket) reactor.WebSocketHandler {
-		h := s.setup(ws)
-		h.OnClose = func(_ *reactor.WebSocket, err error) { s.closed <- err }
-		return h
-	}, s.opts...)
+	ws, err := s.r.NextLoop().Upgrade(w, r, s.watchedSetup, s.opts...)
 	if err != nil {
 		s.refused <- err
 	} else {
 		s.opened <- ws
 	}
+}
+
+func (s *wsServer) watchedSetup(ws *reactor.WebSocket) reactor.WebSocketHandler {
+	h := s.setup(ws)
+	h.OnClose = func(_ *reactor.WebSocket, err error) { s.closed <- err }
+	return h
 }
 
 func (s *wsServer) closeErr() error { s.t.Helper(); return await(s.t, s.closed) }
@@ -136,7 +138,8 @@ type wsClient struct {
 	peer
 	in        *bufio.Reader
 	response  *http.Response
-	sentClose bool // A second close frame could meet a closed socket, and draw a reset.
+	key       []byte // of the last frame, if it was masked
+	sentClose bool   // A second close frame could meet a closed socket, and draw a reset.
 }
 
 func (c *wsClient) sendClose(payload string) {
@@ -160,6 +163,9 @@ func (s *wsServer) ask(request string) *wsClient {
 // open returns both ends of a new WebSocket.
 func (s *wsServer) open(changes ...string) (*wsClient, *reactor.WebSocket) {
 	s.t.Helper()
+	if testingClient {
+		return s.openAsClient(strings.Join(changes, ""))
+	}
 	c := s.ask(wsRequest(changes...))
 	equal(s.t, c.response.StatusCode, http.StatusSwitchingProtocols)
 	return c, await(s.t, s.opened)
@@ -176,14 +182,22 @@ func maskedHeader(first byte, length int) string {
 	default:
 		b = binary.BigEndian.AppendUint64(append(b, 0x80|127), uint64(length))
 	}
+	if testingClient {
+		b[1] &^= 0x80
+		return string(b)
+	}
 	return string(b) + "\x37\xfa\x21\x3d"
 }
 
 func masked(first byte, payload string) string {
 	header, body := maskedHeader(first, len(payload)), []byte(payload)
-	subtle.XORBytes(body, body, bytes.Repeat([]byte(header[len(header)-4:]), len(body)/4+1))
+	if !testingClient {
+		applyMask(body, []byte(header[len(header)-4:]))
+	}
 	return header + string(body)
 }
+
+func applyMask(p, key []byte) { subtle.XORBytes(p, p, bytes.Repeat(key, len(p)/4+1)) }
 
 func closePayload(code int, reason string) string {
 	return string(binary.BigEndian.AppendUint16(nil, uint16(code))) + reason
@@ -208,7 +222,7 @@ func (f wsFrame) String() string {
 	return fmt.Sprintf("opcode %d with %d bytes: %.40q", f.Op, len(f.Payload), f.Payload)
 }
 
-// frame reads a frame, which must be final, unmasked and have the shortest form of length.
+// frame reads a frame, which must be final, masked only by a client, and have the shortest form of length.
 func (c *wsClient) frame() wsFrame {
 	c.t.Helper()
 	take := func(n int) []byte {
@@ -218,8 +232,9 @@ func (c *wsClient) frame() wsFrame {
 		return p
 	}
 	header := take(2)
-	equal(c.t, [2]byte{header[0] & 0xb0, header[1] & 0x80}, [2]byte{wsFin, 0})
-	length := int(header[1])
+	same(c.t, header[0]&0xb0, wsFin)
+	same(c.t, header[1]&0x80 != 0, testingClient)
+	length := int(header[1] &^ 0x80)
 	switch length {
 	case 126:
 		length = int(binary.BigEndian.Uint16(take(2)))
@@ -228,7 +243,13 @@ func (c *wsClient) frame() wsFrame {
 		length = int(binary.BigEndian.Uint64(take(8)))
 		atLeast(c.t, length, 1<<16)
 	}
+	if testingClient {
+		c.key = take(4)
+	}
 	payload, compressed := take(length), header[0]&wsDeflated != 0
+	if testingClient {
+		applyMask(payload, c.key)
+	}
 	if compressed {
 		payload = must(io.ReadAll(flate.NewReader(bytes.NewReader(append(payload, wsTail+"\x01"+wsTail...)))))
 	}

@@ -8,7 +8,7 @@ import (
 	"sync"
 )
 
-// This file inflates a client's messages. Inflating is slow, and a client can make it much
+// This file inflates a peer's messages. Inflating is slow, and a peer can make it much
 // slower by sending tiny blocks. So a long payload is inflated by a worker, while the
 // connection is paused. A loop has one such worker at a time, which bounds their memory.
 
@@ -32,7 +32,7 @@ func (ws *WebSocket) inflate(m Message) error {
 	if len(m.Data) <= mostInflatedOnLoop {
 		f := inflaters.Get().(*inflater)
 		defer f.recycle()
-		m, err := f.message(m, ws.terms.Value().messageLimit, nil)
+		m, err := ws.inflateWith(f, m, nil)
 		if err != nil {
 			return err
 		}
@@ -48,6 +48,23 @@ func (ws *WebSocket) inflate(m Message) error {
 		c.ch.loop.inflating.start(job, &c.ch.loop.workers)
 	}
 	return nil
+}
+
+// inflateWith is inflater.message under the WebSocket's terms. It takes c.mu.
+func (ws *WebSocket) inflateWith(f *inflater, m Message, goOn func() bool) (Message, error) {
+	terms := ws.terms.Value()
+	if terms.keepsWindow {
+		ws.c.mu.Lock()
+		x := ws.ensureExtras()
+		f.out = append(f.out, x.window...)
+		ws.c.mu.Unlock()
+		defer func() {
+			ws.c.mu.Lock()
+			defer ws.c.mu.Unlock()
+			x.window = append(x.window[:0], f.window()...)
+		}()
+	}
+	return f.message(m, terms.messageLimit, goOn)
 }
 
 // An inflation is a message that a worker is to inflate.
@@ -78,7 +95,7 @@ func (j *inflation) run(*worker) {
 		return
 	}
 	f := inflaters.Get().(*inflater)
-	inflated, err := f.message(m, j.ws.terms.Value().messageLimit, func() bool {
+	inflated, err := j.ws.inflateWith(f, m, func() bool {
 		c.mu.Lock()
 		defer c.unlock()
 		j.hold(len(m.Data) + cap(f.out))
@@ -134,8 +151,12 @@ var inflaters = sync.Pool{New: func() any {
 // asked now and then whether the result is still wanted.
 func (f *inflater) message(m Message, limit int, goOn func() bool) (Message, error) {
 	f.source = deflatedSource{later: m.Data, ending: flushMarker + emptyFinalBlock, goOn: goOn}
-	err := f.inflate(limit)
-	if m.Data = slices.Clip(f.out); err == nil && m.check() != nil {
+	start := len(f.out) // It may begin with the window of earlier messages.
+	err := f.inflate(start + limit)
+	if len(f.out) > start+limit {
+		err = tooBig(limit)
+	}
+	if m.Data = slices.Clip(f.out[start:]); err == nil && m.check() != nil {
 		err = badText()
 	}
 	return m, err
@@ -152,6 +173,8 @@ func (f *inflater) recycle() {
 	inflaters.Put(f)
 }
 
+func (f *inflater) window() []byte { return f.out[max(0, len(f.out)-deflateWindow):] }
+
 // inflate reads all the source into out. It stops as soon as that passes limit.
 func (f *inflater) inflate(limit int) error {
 	// What is left after a final block may be one byte, the start of an empty block.
@@ -159,7 +182,7 @@ func (f *inflater) inflate(limit int) error {
 		if finalBlocks == maxFinalBlocks {
 			return &CloseError{Code: closeTooBig, Reason: "the message has too many final blocks"}
 		}
-		f.flate.(flate.Resetter).Reset(&f.source, f.out[max(0, len(f.out)-deflateWindow):])
+		f.flate.(flate.Resetter).Reset(&f.source, f.window())
 		if err := f.readToFinalBlock(limit); err != nil {
 			return err
 		}

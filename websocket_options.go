@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// This file is the options of Upgrade, and the rule for origins that one of them extends.
+// This file is the options of WebSockets, and the rule for origins that one of them extends.
 
 // A webSocketConfig is what those options were given. A WebSocket does not keep it.
 type webSocketConfig struct {
@@ -24,10 +24,11 @@ type webSocketConfig struct {
 // WithSubprotocols makes Upgrade choose the first of these names that the client offers. If the
 // client offers none of them, the WebSocket opens with no subprotocol, and a browser that asked
 // for one fails the connection. A Sec-WebSocket-Protocol header that was set on the
-// ResponseWriter is treated as one more name, at the end of the list.
+// ResponseWriter is treated as one more name, at the end of the list. A client offers the names,
+// and those of that header in its request.
 func WithSubprotocols(names ...string) SocketOption {
 	names = slices.Clone(names)
-	return SocketOption{"WithSubprotocols", byUpgrade, func(cfg *socketConfig) error {
+	return SocketOption{"WithSubprotocols", anyWebSocket, func(cfg *socketConfig) error {
 		for _, name := range names {
 			if name == "" || strings.ContainsFunc(name, isNotInToken) {
 				return fmt.Errorf("%q is not an HTTP token", name)
@@ -43,14 +44,14 @@ func isNotInToken(r rune) bool {
 }
 
 // WithCompression makes Upgrade agree to permessage-deflate (RFC 7692) if the client offers
-// it. Each message is compressed on its own, so an idle connection holds nothing for it. A
+// it, and makes a client offer it. Each message is compressed on its own, so an idle connection holds nothing for it. A
 // message that is under 256 bytes, or does not shrink, is sent as it is. An offer that needs
 // a window below 32 KiB is declined, and the WebSocket opens without compression.
 //
 // The size of a compressed message tells an eavesdropper about its content. Do not
 // compress messages that mix a secret with text that others can choose.
 func WithCompression() SocketOption {
-	return SocketOption{"WithCompression", byUpgrade, func(cfg *socketConfig) error {
+	return SocketOption{"WithCompression", anyWebSocket, func(cfg *socketConfig) error {
 		cfg.compress = true
 		return nil
 	}}
@@ -63,18 +64,19 @@ func WithCompression() SocketOption {
 // through a backlog. Pings and pongs do not wait for [Conn.Go], [Conn.Await] or any other pause.
 //
 // The client's kernel acknowledges output before the client reads it, so d must be long enough
-// for the client to read its whole receive buffer. Only Upgrade accepts this option. The
-// default is 20s, and 0 turns the heartbeat off.
+// for the client to read its whole receive buffer. The default is 20s, and 0 turns the
+// heartbeat off. A dialled WebSocket treats its server in the same way. An event stream sends a
+// comment every d, which the client must only acknowledge. No other connection takes this option.
 func WithHeartbeat(d time.Duration) SocketOption {
-	return SocketOption{"WithHeartbeat", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.heartbeat, d, 0) }}
+	return SocketOption{"WithHeartbeat", anyWebSocket | byServeEvents, func(cfg *socketConfig) error { return setAtLeast(&cfg.heartbeat, d, 0) }}
 }
 
-// WithMessageLimit closes a WebSocket with code 1009 if its client sends a message of more than
+// WithMessageLimit closes a WebSocket with code 1009 if its peer sends a message of more than
 // n bytes, counted after inflating. A frame that is too long is refused as soon as its header
 // arrives, and inflating stops at the limit. The default of [WithInputLimit] rises to make room
-// for n. Only Upgrade accepts this option. The default is 1 MiB, and the maximum is 1 GiB.
+// for n. Only WebSockets take this option. The default is 1 MiB, and the maximum is 1 GiB.
 func WithMessageLimit(n int) SocketOption {
-	return SocketOption{"WithMessageLimit", byUpgrade, func(cfg *socketConfig) error {
+	return SocketOption{"WithMessageLimit", anyWebSocket, func(cfg *socketConfig) error {
 		return setBetween(&cfg.messageLimit, n, 1, 1<<30)
 	}}
 }
@@ -83,9 +85,10 @@ func WithMessageLimit(n int) SocketOption {
 // half of a group's other members are congested, a client whose callbacks publish to that group is
 // read at bytesPerSecond, after a burst of 1 MiB. The same holds if more than half, and at least
 // two, of the members with or without compression are congested. Bytes count after inflating.
-// Only Upgrade accepts this option. The default is 256 KiB, and 0 turns the rate off.
+// Only WebSockets take this option, and 0 turns it off. The default is 256 KiB for Upgrade, and 0 for
+// a dialled WebSocket, whose server is a feed that the program has chosen.
 func WithPublishRate(bytesPerSecond int) SocketOption {
-	return SocketOption{"WithPublishRate", byUpgrade, func(cfg *socketConfig) error { return setAtLeast(&cfg.publishRate, bytesPerSecond, 0) }}
+	return SocketOption{"WithPublishRate", anyWebSocket, func(cfg *socketConfig) error { return setAtLeast(&cfg.publishRate, bytesPerSecond, 0) }}
 }
 
 // WithOrigins makes Upgrade accept pages from these origins, such as "https://app.example", or

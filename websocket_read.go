@@ -7,7 +7,7 @@ import (
 	"net"
 )
 
-// This file turns a client's frames into messages, and answers its pings.
+// This file turns a peer's frames into messages, and answers its pings.
 
 // A messageReader puts a message together inside the connection's input, where it counts
 // towards the memory limit. Payload is unmasked and checked as it arrives, and stays in place
@@ -116,8 +116,9 @@ func (ws *WebSocket) skim(in *Buffer, closing bool) {
 	at, removed := max(r.skimmed, int64(r.next)+int64(r.owed)), int64(0)
 	var pongs, closePayload []byte
 	var bad error
+	masked := !ws.form().masks()
 	for r.sawClose = false; at < size && !r.sawClose; {
-		h, headerSize, err := parseHeader(input[at:])
+		h, headerSize, err := parseHeader(input[at:], masked)
 		end := at + int64(headerSize) + min(h.length, math.MaxInt64/2)
 		if bad = err; headerSize == 0 || h.op.isControl() && end > size {
 			break
@@ -174,7 +175,7 @@ func (ws *WebSocket) noteCloseAhead(payload []byte, isNext bool) {
 func (r *messageReader) readFrame(in *Buffer, terms *webSocketTerms) (op opcode, payload []byte, err error) {
 	if r.owed == 0 {
 		rest := in.Bytes()[r.next:]
-		h, headerSize, err := parseHeader(rest)
+		h, headerSize, err := parseHeader(rest, !terms.form.masks())
 		switch {
 		case err != nil:
 			return 0, nil, err

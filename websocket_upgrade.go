@@ -13,7 +13,7 @@ import (
 	"unique"
 )
 
-// This file is the opening handshake, from section 4.2 of RFC 6455.
+// This file is the server's opening handshake, from section 4.2 of RFC 6455.
 
 // Upgrade answers a WebSocket request, and moves its connection from net/http to the
 // loop, after which the connection has no goroutine. Call it from an http.Handler, and
@@ -101,6 +101,13 @@ func isKey(lines []string) bool {
 	return err == nil && len(key) == 16
 }
 
+// acceptKey returns the server's proof that it has read r as a request for a WebSocket.
+func acceptKey(r *http.Request) string {
+	const guid = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+	sum := sha1.Sum([]byte(r.Header.Get("Sec-Websocket-Key") + guid))
+	return base64.StdEncoding.EncodeToString(sum[:])
+}
+
 // ownHeaders are not taken from the user, since the handshake decides them or a 101 cannot have them.
 var ownHeaders = map[string]bool{
 	"Upgrade": true, "Connection": true, "Content-Length": true, "Transfer-Encoding": true,
@@ -110,11 +117,9 @@ var ownHeaders = map[string]bool{
 // negotiate chooses the subprotocol and compression, and returns the 101 response.
 func (cfg *webSocketConfig) negotiate(r *http.Request, extra http.Header) (webSocketTerms, []byte) {
 	terms := webSocketTerms{form: frameForm, messageLimit: cfg.messageLimit}
-	const guid = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
-	accept := sha1.Sum([]byte(r.Header.Get("Sec-Websocket-Key") + guid))
 	response := bytes.NewBuffer(make([]byte, 0, 256))
 	response.WriteString("HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n")
-	fmt.Fprintf(response, "Sec-WebSocket-Accept: %s\r\n", base64.StdEncoding.EncodeToString(accept[:]))
+	fmt.Fprintf(response, "Sec-WebSocket-Accept: %s\r\n", acceptKey(r))
 
 	ours := slices.Concat(cfg.subprotocols, extra.Values("Sec-Websocket-Protocol"))
 	if terms.subprotocol = firstOffered(ours, r.Header.Values("Sec-Websocket-Protocol")); terms.subprotocol != "" {
