@@ -264,7 +264,9 @@ func (a *Acceptor) deal(s socket, remote net.Addr) error {
 	}
 	_, err := l.newConn(a.cfg, local, remote, func(c *Conn) {
 		l.counters.accepted.Add(1)
-		c.exposed = shared
+		if shared {
+			c.traits |= exposed
+		}
 		c.useSocket(s, a.cfg.trusts(remote))
 	})
 	return err

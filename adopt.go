@@ -91,7 +91,7 @@ func (l *Loop) takeIn(nc net.Conn, cfg *socketConfig) (*Conn, error) {
 		return nil, err
 	}
 	if end != nil {
-		cfg.pipe, cfg.unix = end.pipeSide, true
+		cfg.unix = true
 	}
 	s, err := cfg.takeOver(plain)
 	if err != nil {
@@ -103,6 +103,7 @@ func (l *Loop) takeIn(nc net.Conn, cfg *socketConfig) (*Conn, error) {
 	}
 	c, err := l.newConn(cfg, l.localAddrs.share(nc.LocalAddr()), remote, func(c *Conn) {
 		if end != nil {
+			c.ensureExtras().pipe = end.pipeSide
 			end.moveTo(l)
 		} else {
 			plain.Close()
@@ -119,8 +120,8 @@ func (l *Loop) takeIn(nc net.Conn, cfg *socketConfig) (*Conn, error) {
 				cfg.source, cfg.followed = source, true
 			}
 		}
-		c.receiveFirst(input)
-		c.exposed = true
+		c.in.receiveFirst(input)
+		c.traits |= exposed
 		c.useSocket(s, cfg.trusts(c.remote))
 	})
 	if err != nil {
@@ -185,99 +186,4 @@ func (cfg *socketConfig) takeOver(nc net.Conn) (socket, error) {
 	}
 	cfg.tune(s) // This fails only if the peer has gone, which the first read reports.
 	return s, nil
-}
-
-// Detach takes the connection off its loop, and returns at once. Reading stops and queued
-// output is sent, within the close timeout. Then OnClose gets nil, and f is called on a new
-// goroutine. Its arguments are a blocking connection, which f must close, and the input that
-// OnData had not consumed. If the connection fails first, OnClose gets the error and f is not
-// called.
-//
-// Without TLS, nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options. The
-// exceptions are a connection from [Reactor.Listener] and one with the addresses of a PROXY header.
-// For those, nc keeps the addresses, and has the type that a Listener's Accept returns.
-//
-// Under TLS, nc is a *tls.Conn that continues the session, and unread is decrypted text. With
-// or without TLS, nc can be adopted again. On a WebSocket, Detach is an error.
-func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
-	if f == nil {
-		return errNoFunc
-	}
-	return c.detach(func(nc net.Conn, unread []byte) { go f(nc, unread) })
-}
-
-// detach is Detach for a function that is to run on the loop. It takes mu.
-func (c *Conn) detach(f func(nc net.Conn, unread []byte)) error {
-	if c.protocol != nil {
-		return opError("Detach", errHasProtocol)
-	}
-	c.mu.Lock()
-	defer c.unlock()
-	if err := c.admit(); err != nil {
-		return err
-	}
-	c.apply(detachCalled)
-	c.ensureExtras().detachment = &detachment{c: c, f: f}
-	return nil
-}
-
-// A detachment is a call of Detach that is under way. The Conn's mu guards it.
-type detachment struct {
-	c       *Conn
-	f       func(nc net.Conn, unread []byte)
-	nc      net.Conn // nil until the output has been sent
-	waiting bool     // The process has no descriptor to spare, and a timer will try again.
-}
-
-// detachment returns nil unless c is detaching.
-func (c *Conn) detachment() *detachment {
-	if c.output != outputDetaching || c.extras == nil {
-		return nil
-	}
-	return c.extras.detachment
-}
-
-func (d *detachment) isDue() bool {
-	return d != nil && d.nc == nil && !d.waiting && d.c.flushed() && !d.c.serving()
-}
-
-// takeSocket makes a net.Conn for the socket, which takes handOverCost descriptors for a moment.
-func (d *detachment) takeSocket() {
-	c := d.c
-	netConn := c.sock().netConn
-	if c.cfg.pipe != nil {
-		netConn = c.cfg.pipe.newEnd
-	}
-	var err error
-	if d.nc, err = netConn(); lacksDescriptors(err) {
-		d.waiting = true
-		c.afterFunc(minAcceptBackoff, false, func() {
-			c.mu.Lock()
-			defer c.unlock()
-			d.waiting = false
-		})
-	} else if err != nil {
-		c.abortWith(err)
-	}
-}
-
-const handOverCost = 2
-
-// handOver returns the call of f.
-func (d *detachment) handOver() func() {
-	c := d.c
-	peer, isTCP := c.remote.(*net.TCPAddr)
-	own, _ := d.nc.RemoteAddr().(*net.TCPAddr)
-	proxied := isTCP && peer.String() != own.String()
-	nc, unread := c.transport.detach(d.nc), []byte(nil)
-	if (c.cfg.followed || proxied) && c.transport.direct() {
-		nc = &carrier{local: *c.local, remote: c.remote, socket: nc.(streamConn)}
-	}
-	if c.cfg.followed {
-		carrierOf(nc).swapSource(c.cfg.source)
-	}
-	if c.in != nil {
-		unread = c.in.Bytes()
-	}
-	return func() { d.f(nc, unread) }
 }

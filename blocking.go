@@ -59,7 +59,7 @@ func Blocking(serve func(ctx context.Context, c *Conn, r *bufio.Reader) error) f
 		if serve == nil {
 			return errNoFunc
 		}
-		if job := c.feedReader(in, serve); job != nil {
+		if job := c.in.feedReader(in, serve); job != nil {
 			c.ch.loop.workers.start(job)
 		}
 		return nil
@@ -119,31 +119,32 @@ var (
 )
 
 // serveJob returns the job that is under way, or nil.
-func (c *Conn) serveJob() *serveJob {
-	if c.reader == nil {
+func (i *connInput) serveJob() *serveJob {
+	if i.reader == nil {
 		return nil
 	}
-	return c.reader.job
+	return i.reader.job
 }
 
-func (c *Conn) serving() bool { return c.serveJob() != nil }
+func (i *connInput) serving() bool { return i.serveJob() != nil }
 
 // feedReader moves a chunk of input to the connection's job. If there was no job, feedReader
 // returns a new one for the caller to start. It takes mu.
-func (c *Conn) feedReader(in *Buffer, serve serveFunc) (started *serveJob) {
+func (i *connInput) feedReader(in *Buffer, serve serveFunc) (started *serveJob) {
+	c := i.conn()
 	c.mu.Lock()
 	defer c.unlock()
-	j := c.serveJob()
+	j := i.serveJob()
 	switch {
 	case in.Len() == 0, j == nil && !c.delivering(), j != nil && j.input != nil:
 		return nil
 	case j == nil:
 		j = serveJobs.Get().(*serveJob)
 		j.c, j.serve, started = c, serve, j
-		if c.reader == nil {
-			c.reader = &connReader{Reader: idleReader}
+		if i.reader == nil {
+			i.reader = &connReader{Reader: idleReader}
 		}
-		c.reader.job = j
+		i.reader.job = j
 		c.setPause(pausedForServe, true)
 	}
 	p, _ := in.Next(min(in.Len(), maxChunk))
@@ -157,8 +158,8 @@ func (j *serveJob) conn() *Conn { return j.c }
 func (j *serveJob) run(*worker) {
 	c, err := j.c, errGoexit
 	j.spare = spareReaders.Get().(*bufio.Reader) // Taken this late, it is often still in the cache.
-	c.reader.Reader = *j.spare
-	c.reader.Reset(j)
+	c.in.reader.Reader = *j.spare
+	c.in.reader.Reset(j)
 	defer func() { j.finish(err) }()
 	if panicked := c.ch.loop.log.contain(c.peer, func() { err = j.serveAll() }); panicked != nil {
 		err = panicked
@@ -169,7 +170,7 @@ var errReadNothing = fmt.Errorf("reactor: Blocking: serve read nothing: %w", io.
 
 // serveAll calls serve until the input runs out or the loop has to decide what comes next.
 func (j *serveJob) serveAll() error {
-	c, r := j.c, &j.c.reader.Reader
+	c, r := j.c, &j.c.in.reader.Reader
 	for consumed := int64(0); ; {
 		if err := vetted(j.serve((*connContext)(c), c, r)); err != nil {
 			return err
@@ -250,7 +251,7 @@ func (j *serveJob) awaitInput() {
 	j.state, j.reading = serveWaiting, true
 	c.setPause(pausedForServe, false)
 	if !c.scheduled {
-		c.chargeInput()
+		c.in.charge()
 	}
 	c.unlock()
 	<-j.wake
@@ -262,8 +263,9 @@ func (j *serveJob) canRead() bool { return j.input != nil || j.eof || j.c.closin
 
 // settleReader is called before mu is released. It wakes a job that has something to read, and
 // ends a job that has finished, unless a visit may be using the connection's input.
-func (c *Conn) settleReader() {
-	switch j := c.serveJob(); {
+func (i *connInput) settleReader() {
+	c := i.conn()
+	switch j := i.serveJob(); {
 	case j == nil:
 	case j.state == serveWaiting && j.canRead():
 		j.state = serveRunning
@@ -278,17 +280,17 @@ func (c *Conn) settleReader() {
 // that waited for serve.
 func (j *serveJob) end() {
 	c, next := j.c, j.handler
-	if c.in = j.giveBack(c.in); c.output >= outputClosing || c.stage >= aborted {
-		c.in = nil
+	if c.in.buf = j.giveBack(c.in.buf); c.output >= outputClosing || c.stage >= aborted {
+		c.in.buf = nil
 	}
-	*c.reader = connReader{Reader: idleReader}
+	*c.in.reader = connReader{Reader: idleReader}
 	if !j.reading {
 		spareReaders.Put(j.spare)
 		*j = serveJob{}
 		serveJobs.Put(j)
 	}
 	c.setPause(pausedForServe, false)
-	c.chargeInput()
+	c.in.charge()
 	if next != nil {
 		c.setHandler(*next)
 	} else if c.handler.OnShutdown == nil {
@@ -298,7 +300,7 @@ func (j *serveJob) end() {
 
 // giveBack puts the input that serve has not consumed in front of rest, which may be nil.
 func (j *serveJob) giveBack(rest *Buffer) *Buffer {
-	r := &j.c.reader.Reader
+	r := &j.c.in.reader.Reader
 	ahead, _ := r.Peek(r.Buffered())
 	var behind []byte
 	if j.input != nil {
@@ -317,8 +319,8 @@ func (j *serveJob) giveBack(rest *Buffer) *Buffer {
 }
 
 // heldByReader returns the memory that a job takes for input.
-func (c *Conn) heldByReader() (size int64) {
-	if j := c.serveJob(); j != nil {
+func (i *connInput) heldByReader() (size int64) {
+	if j := i.serveJob(); j != nil {
 		size = readerSize
 		if j.input != nil {
 			size += int64(cap(j.input.buf))

@@ -53,7 +53,7 @@ func (l *Loop) bridge(nc net.Conn, cfg *socketConfig, why error) (*Conn, error) 
 		b.c, c.transport = c, b
 		l.counters.bridged.Add(1)
 		b.control(noSocket, func(s socket) { cfg.tune(s) })
-		c.receiveFirst(cfg.input)
+		c.in.receiveFirst(cfg.input)
 		c.useSocket(noSocket, false)
 		if !isResponse {
 			l.spawn(b.read)
@@ -164,9 +164,9 @@ func (b *bridge) run(*worker) {
 	case err == nil:
 		b.output.consume(n)
 		b.sending = segment{}
-		c.completeSend(n, n, nil)
+		c.out.completeSend(n, n, nil)
 		c.blocked = false
-		c.send()
+		c.out.send()
 	case b.readErr != nil:
 		c.failSocket(err)
 	default:

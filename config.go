@@ -44,6 +44,7 @@ type socketConfig struct {
 	maxConns, backlog      int
 	keepAlive              time.Duration // negative: as package net set it
 	minBackoff, maxBackoff time.Duration
+	isPipe                 bool
 	reusePort, nagle       bool
 	tls                    *tls.Config
 	dialer                 *net.Dialer
@@ -58,17 +59,16 @@ type socketConfig struct {
 	webSocketConfig
 }
 
-// A connConfig is the part of a socketConfig that a connection keeps.
+// A connConfig is the part of a socketConfig that a connection keeps. It has only what the call
+// and its options have set, so that the connections of alike calls can share it.
 type connConfig struct {
 	origin       origin
 	unix         bool
 	unsentChosen bool                 // WithUnsentLimit was given.
 	secure       bool                 // It speaks TLS from the first byte.
-	unthrottled  bool                 // Until a connection has a flowControl, this says that it is not its own sink.
 	followed     bool                 // It came from a Listener, so its source counts it even while it is off a loop.
 	host         string               // as dialled
 	source       connSource           // or nil
-	pipe         *pipeSide            // nil unless the socket is an end of a Pipe
 	setup        *func(*Conn) Handler // nil once it has been called; a pointer, so that configs can be compared
 
 	idleTimeout, readTimeout, openTimeout, closeTimeout time.Duration
@@ -107,7 +107,6 @@ func defaultSocketConfig(by origin) *socketConfig {
 	cfg := &socketConfig{
 		connConfig: connConfig{
 			origin:       by,
-			unthrottled:  by&dialled != 0,
 			openTimeout:  10 * time.Second,
 			closeTimeout: 30 * time.Second,
 			lowMark:      64 << 10,
@@ -135,7 +134,7 @@ func (cfg *socketConfig) applyAll(by origin, opts []SocketOption) error {
 			return errors.New("zero SocketOption")
 		case opt.fits&by == 0:
 			err = errors.New("does not fit this call")
-		case opt.fits&notUnix != 0 && cfg.unix && cfg.pipe == nil:
+		case opt.fits&notUnix != 0 && cfg.unix && !cfg.isPipe:
 			err = errors.New("does not fit a Unix socket")
 		default:
 			err = opt.apply(cfg)

@@ -4,51 +4,49 @@ import (
 	"errors"
 	"net"
 	"sync"
-	"sync/atomic"
 	"time"
 )
 
 // This file declares Conn, makes one, and has the methods that describe or configure it.
-// Each other conn_*.go file is one job of a connection.
 
 // A Conn is a TCP or Unix stream connection, served by one loop. Its methods are
 // safe from any goroutine, and only WaitSent and a BlockingWriter block. A Conn is
 // never reused: after it closes, methods return net.ErrClosed or do nothing.
 type Conn struct {
 	// Fixed.
-	ch Channel
+	ch       Channel
+	protocol protocol // nil if there is none
+	created  int64
 
-	// Written under mu, and read without it.
-	congested atomic.Bool
-
-	// mu guards all that follows. The loop holds it for a whole visit, except
-	// during callbacks. Its holder never takes another Conn's. Unexported methods
+	// mu guards all that follows. The loop holds it for a whole visit, except during callbacks.
+	// Its holder never takes another Conn's. The unexported methods of a Conn and of its parts
 	// need it held, unless they say otherwise.
 	mu sync.Mutex
 	connState
-
-	// The small fields stand together, which keeps a Conn within 256 bytes.
-	exposed      bool // Other code has had the socket or its listener, and may have made it block.
-	batcher      batcher
+	traits       traits
 	inputCharged uint32 // the input memory charged to the loop's account, capped at 4 GiB
 
-	// The fields that every message needs come first, so that they take few cache lines.
-	cfg               *connConfig // shared with others, so it is replaced and never changed
-	transport         transport
-	protocol          protocol // nil if there is none; it never changes, so it needs no lock
-	in                *Buffer  // what OnData left, or nil; during a callback, its argument
-	out               *outbox  // nil while nothing is queued
-	extras            *connExtras
-	watchdog          *watchdog // nil while there is no timeout to enforce
-	bytesIn, bytesOut int64
-	remote            net.Addr
-	handler           Handler
-
-	local   *net.Addr   // a pointer, which takes half the room
-	reader  *connReader // nil until Blocking has had input
-	member  *member     // its place in one of its groups, or nil
-	created int64
+	cfg       *connConfig // shared with others, so it is replaced and never changed
+	transport transport
+	out       connOutput
+	in        connInput
+	extras    *connExtras
+	watchdog  *watchdog // nil while there is no progress to watch
+	remote    net.Addr
+	local     *net.Addr // a pointer, which keeps a Conn within 256 bytes
+	handler   Handler
 }
+
+// traits are what has been done to a connection that changes how it is served.
+type traits uint8
+
+const (
+	exposed     traits = 1 << iota // Other code has had the socket or its listener, and may have made it block.
+	unthrottled                    // Until it has a flowControl, this says that it is not its own sink.
+	takesLatest                    // It has joined a group by AddLatest.
+)
+
+func (c *Conn) isExposed() bool { return c.traits&exposed != 0 }
 
 // sock returns the socket, or noSocket while a goroutine dials. The loop closes the socket,
 // unless Control is using it at that moment. The last call of Control then closes it.
@@ -66,7 +64,7 @@ func (c *Conn) form() form {
 }
 
 // connExtras is what most connections never need, kept apart so that they do not
-// pay for it. Only the file that declares a part's type touches that type's fields.
+// pay for it.
 type connExtras struct {
 	causes     causeList
 	timers     timerGroup
@@ -77,6 +75,7 @@ type connExtras struct {
 	splicer    *splicer
 	groups     *otherGroups // for a connection that is in several
 	mark       *sentMark    // the latest mark that WaitSent has queued
+	pipe       *pipeSide    // nil unless the socket is an end of a Pipe
 	detachment *detachment
 	value      any // the argument of SetValue
 }
@@ -89,6 +88,14 @@ func (c *Conn) ensureExtras() *connExtras {
 		}
 	}
 	return c.extras
+}
+
+// pipe returns nil unless the socket is an end of a Pipe.
+func (c *Conn) pipe() *pipeSide {
+	if c.extras == nil {
+		return nil
+	}
+	return c.extras.pipe
 }
 
 // An openWatcher is a connSource that is also called before and after each OnOpen.
@@ -107,7 +114,7 @@ func (l *Loop) newConn(cfg *socketConfig, local *net.Addr, remote net.Addr, begi
 	}
 	role := roleInbound
 	if cfg.origin&dialled != 0 {
-		role = roleOther
+		role, c.traits = roleOther, unthrottled
 	}
 	c.mu.Lock()
 	if err := l.attach(&c.ch, c, role, int(noSocket), 0); err != nil {
@@ -120,7 +127,7 @@ func (l *Loop) newConn(cfg *socketConfig, local *net.Addr, remote net.Addr, begi
 		c.transport = newTLSTransport(&c.ch, cfg.tls, cfg.tlsRole(), cfg.host)
 	}
 	if c.protocol != nil {
-		c.outbox().reserve() // for its greeting
+		c.out.outbox().reserve() // for its greeting
 	}
 	begin(c)
 	if role == roleInbound && l.isDraining() {
@@ -189,7 +196,7 @@ type ConnStats struct {
 func (c *Conn) Stats() ConnStats {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return ConnStats{BytesIn: c.bytesIn, BytesOut: c.bytesOut, Created: c.ch.loop.epoch.Add(time.Duration(c.created))}
+	return ConnStats{BytesIn: c.in.received, BytesOut: c.out.sent, Created: c.ch.loop.epoch.Add(time.Duration(c.created))}
 }
 
 // Control calls f with the socket's descriptor, to set options or read TCP_INFO. The descriptor
@@ -207,7 +214,7 @@ func (c *Conn) Control(f func(fd uintptr)) error {
 		return errors.New("reactor: Control: not connected yet")
 	}
 	c.ensureExtras().controls++
-	c.exposed = true
+	c.traits |= exposed
 	t, s := c.transport, c.sock()
 	c.mu.Unlock()
 	defer func() {
@@ -282,12 +289,12 @@ func (c *Conn) setHandler(h Handler) {
 		c.close(opError("SetHandler", errHasProtocol))
 		return
 	}
-	if j := c.serveJob(); j != nil {
+	if j := c.in.serveJob(); j != nil {
 		j.replaceHandlerLater(h)
 		return
 	}
 	c.handler = h
-	c.stopSplicing()
+	c.in.stopSplicing()
 	c.pending |= pendingOpen | pendingHandler
 	if c.input == inputEnded || c.input == inputFinished {
 		c.pending |= pendingEOF
@@ -295,7 +302,7 @@ func (c *Conn) setHandler(h Handler) {
 	if c.stopping {
 		c.pending |= pendingShutdown
 	}
-	c.offerAgain()
+	c.in.offerAgain()
 }
 
 // SetOptions changes this connection's timeouts, watermarks and limits, for example after a
@@ -308,29 +315,37 @@ func (c *Conn) setHandler(h Handler) {
 func (c *Conn) SetOptions(opts ...SocketOption) error {
 	c.mu.Lock()
 	defer c.unlock()
-	cfg := &socketConfig{connConfig: *c.cfg}
+	cfg := &socketConfig{connConfig: *c.cfg, isPipe: c.pipe() != nil}
 	if err := cfg.applyAll(bySetOptions, opts); err != nil {
 		return opError("SetOptions", err)
 	}
 	if c.stage >= aborted {
 		return net.ErrClosed
 	}
-	c.configure(&cfg.connConfig)
+	before := c.unsentLimit()
+	c.cfg = c.ch.loop.configs.share(&cfg.connConfig)
+	c.limitUnsent(before)
 	c.applyInFlightLimit()
 	c.restartWatchdog()
 	return nil
 }
 
-// configure replaces the connection's config with a copy of cfg.
-func (c *Conn) configure(cfg *connConfig) {
-	before := c.cfg.unsentLimit
-	c.cfg = c.ch.loop.configs.share(cfg)
-	c.limitUnsent(before)
+// unsentLimit returns how much unsent output the kernel is to hold, or 0 for the system's setting.
+func (c *Conn) unsentLimit() int {
+	if c.traits&takesLatest != 0 && !c.cfg.unsentChosen {
+		return latestBurst
+	}
+	return c.cfg.unsentLimit
 }
 
-// limitUnsent gives the socket the value of WithUnsentLimit, unless it has that already.
+// limitUnsent gives the socket that limit, unless it has it already.
 func (c *Conn) limitUnsent(present int) {
-	if limit := c.cfg.unsentLimit; limit != present && !c.cfg.unix {
+	if limit := c.unsentLimit(); limit != present && !c.cfg.unix {
 		c.transport.control(c.sock(), func(s socket) { s.setUnsentLimit(limit) })
 	}
+}
+
+// keptAlive returns the memory that c holds, or shares with others.
+func (c *Conn) keptAlive() int64 {
+	return int64(c.inputCharged) + c.out.box.keptAlive() + c.transport.wire().keptAlive()
 }

@@ -3,7 +3,7 @@ package reactor
 import "net"
 
 // This file is how a connection ends. The graceful way comes first, from Close to
-// Conn.finish. Abort and failures follow, and then Drain or Shutdown. Each of those
+// Conn.finish. Abort and failures, Detach, and Drain or Shutdown follow. Each of those
 // leads to Conn.finish too.
 
 // Close ends the connection without losing output, and returns at once. From now on input is
@@ -39,11 +39,19 @@ func (c *Conn) CloseWrite() error {
 	}
 	c.mu.Lock()
 	defer c.unlock()
-	if err := c.admit(); err != nil {
+	if err := c.out.admit(); err != nil {
 		return err
 	}
 	c.apply(closeWriteCalled)
 	return nil
+}
+
+// ending reports whether c is closing or its socket has failed, and why.
+// A connection that has failed may still be delivering input. It takes mu.
+func (c *Conn) ending() (closing, failed bool, cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.closeBegun(), c.stage == broken, c.cause()
 }
 
 // close begins a graceful close. If a Detach is under way, close replaces it only when cause
@@ -54,10 +62,10 @@ func (c *Conn) close(cause error) {
 		return
 	}
 	next := closeCalled
-	if c.admit() == nil && c.protocol != nil {
+	if c.out.admit() == nil && c.protocol != nil {
 		var farewell []byte
 		farewell, next, cause = c.protocol.farewell(cause, c.stopping)
-		c.queueFarewell(farewell)
+		c.out.queueFarewell(farewell)
 	} else if c.output == outputParting {
 		next = answerAwaited
 	}
@@ -66,13 +74,13 @@ func (c *Conn) close(cause error) {
 		return
 	}
 	if next == answerAwaited {
-		c.offerAgain() // The answer may have been read already.
+		c.in.offerAgain() // The answer may have been read already.
 	} else if next == partingBegun && c.input != inputOpen && !c.has(pendingEOF) {
 		next = closeCalled
 	}
 	c.apply(next)
 	switch {
-	case c.stage >= established || !c.out.empty():
+	case c.stage >= established || !c.out.box.empty():
 	case c.stage == handshaking && !c.cfg.secure: // Output from before StartTLS must still be sent.
 		c.giveUpTLS(lostUnseen, nil)
 	default:
@@ -91,7 +99,7 @@ func (c *Conn) awaitsAnswer() bool {
 // before the loss.
 func (c *Conn) canSendFIN() bool {
 	return (c.output == outputEnding || c.output == outputParting || c.output == outputClosing) &&
-		c.flushed() && c.loss != lostUnseen && !c.awaitsAnswer()
+		c.out.flushed() && c.loss != lostUnseen && !c.awaitsAnswer()
 }
 
 func (c *Conn) canAdvanceClosing() bool {
@@ -106,7 +114,7 @@ func (c *Conn) advanceClosing() {
 		d.takeSocket()
 	}
 	if c.canSendFIN() && c.transport.end() {
-		c.send()
+		c.out.send()
 	}
 	if !c.canSendFIN() {
 		return
@@ -147,8 +155,8 @@ func (c *Conn) finish() {
 		c.closeSocket()
 	}
 	c.transport.close(c.loss == lostUnseen)
-	if c.cfg.pipe != nil {
-		c.cfg.pipe.release(handOver != nil)
+	if c.pipe() != nil {
+		c.pipe().release(handOver != nil)
 	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
 	if c.protocol != nil {
@@ -181,7 +189,7 @@ func (c *Conn) closeSocket() {
 	if c.sock() == noSocket || c.extras != nil && c.extras.controls > 0 {
 		return
 	}
-	if reset := c.loss == lostUnseen; reset || c.exposed {
+	if reset := c.loss == lostUnseen; reset || c.isExposed() {
 		c.sock().resetOnClose(reset) // SO_LINGER would make close block or drop output.
 	}
 	c.sock().closeQuickly()
@@ -190,22 +198,22 @@ func (c *Conn) closeSocket() {
 // release frees a closed connection's buffers, and takes it out of its timers, queues and
 // groups.
 func (c *Conn) release() {
-	c.in, c.handler = nil, Handler{}
-	for c.member != nil {
-		c.dropMembership(c.member)
+	c.in.buf, c.handler = nil, Handler{}
+	for c.out.member != nil {
+		c.out.dropMembership(c.out.member)
 	}
 	c.stopWatchdog()
 	c.transport.stop()
 	c.transport.wire().clear()
-	c.chargeInput()
-	c.account()
+	c.in.charge()
+	c.out.account()
 	if x := c.extras; x != nil {
 		x.detachment = nil
 		x.timers.stop(c.ch.loop)
 		c.releaseWork()
 		c.leaveFlowControl()
-		c.stopSplicing()
-		c.stopPacing()
+		c.in.stopSplicing()
+		c.in.stopPacing()
 	}
 }
 
@@ -231,7 +239,7 @@ func (c *Conn) abortWith(cause error) {
 		if c.protocol != nil {
 			c.protocol.end(nil)
 		}
-		c.chargeInput()
+		c.in.charge()
 	}
 }
 
@@ -279,9 +287,104 @@ func (c *Conn) dropOutput(how loss, cause error) {
 	}
 	c.joinCause(cause)
 	c.loss = max(c.loss, how)
-	c.out.clear()
+	c.out.box.clear()
 	c.transport.stop()
 	c.cancelWork()
+}
+
+// Detach takes the connection off its loop, and returns at once. Reading stops and queued
+// output is sent, within the close timeout. Then OnClose gets nil, and f is called on a new
+// goroutine. Its arguments are a blocking connection, which f must close, and the input that
+// OnData had not consumed. If the connection fails first, OnClose gets the error and f is not
+// called.
+//
+// Without TLS, nc is a *net.TCPConn or *net.UnixConn whose socket keeps its options. The
+// exceptions are a connection from [Reactor.Listener] and one with the addresses of a PROXY header.
+// For those, nc keeps the addresses, and has the type that a Listener's Accept returns.
+//
+// Under TLS, nc is a *tls.Conn that continues the session, and unread is decrypted text. With
+// or without TLS, nc can be adopted again. On a WebSocket, Detach is an error.
+func (c *Conn) Detach(f func(nc net.Conn, unread []byte)) error {
+	if f == nil {
+		return errNoFunc
+	}
+	return c.detach(func(nc net.Conn, unread []byte) { go f(nc, unread) })
+}
+
+// detach is Detach for a function that is to run on the loop. It takes mu.
+func (c *Conn) detach(f func(nc net.Conn, unread []byte)) error {
+	if c.protocol != nil {
+		return opError("Detach", errHasProtocol)
+	}
+	c.mu.Lock()
+	defer c.unlock()
+	if err := c.out.admit(); err != nil {
+		return err
+	}
+	c.apply(detachCalled)
+	c.ensureExtras().detachment = &detachment{c: c, f: f}
+	return nil
+}
+
+// A detachment is a call of Detach that is under way. The Conn's mu guards it.
+type detachment struct {
+	c       *Conn
+	f       func(nc net.Conn, unread []byte)
+	nc      net.Conn // nil until the output has been sent
+	waiting bool     // The process has no descriptor to spare, and a timer will try again.
+}
+
+// detachment returns nil unless c is detaching.
+func (c *Conn) detachment() *detachment {
+	if c.output != outputDetaching || c.extras == nil {
+		return nil
+	}
+	return c.extras.detachment
+}
+
+func (d *detachment) isDue() bool {
+	return d != nil && d.nc == nil && !d.waiting && d.c.out.flushed() && !d.c.in.serving()
+}
+
+// takeSocket makes a net.Conn for the socket, which takes handOverCost descriptors for a moment.
+func (d *detachment) takeSocket() {
+	c := d.c
+	netConn := c.sock().netConn
+	if c.pipe() != nil {
+		netConn = c.pipe().newEnd
+	}
+	var err error
+	if d.nc, err = netConn(); lacksDescriptors(err) {
+		d.waiting = true
+		c.afterFunc(minAcceptBackoff, false, func() {
+			c.mu.Lock()
+			defer c.unlock()
+			d.waiting = false
+		})
+	} else if err != nil {
+		c.abortWith(err)
+	}
+}
+
+const handOverCost = 2
+
+// handOver returns the call of f.
+func (d *detachment) handOver() func() {
+	c := d.c
+	peer, isTCP := c.remote.(*net.TCPAddr)
+	own, _ := d.nc.RemoteAddr().(*net.TCPAddr)
+	proxied := isTCP && peer.String() != own.String()
+	nc, unread := c.transport.detach(d.nc), []byte(nil)
+	if (c.cfg.followed || proxied) && c.transport.direct() {
+		nc = &carrier{local: *c.local, remote: c.remote, socket: nc.(streamConn)}
+	}
+	if c.cfg.followed {
+		carrierOf(nc).swapSource(c.cfg.source)
+	}
+	if c.in.buf != nil {
+		unread = c.in.buf.Bytes()
+	}
+	return func() { d.f(nc, unread) }
 }
 
 // shutdown is how the loop asks a connection to finish, at Drain or Shutdown. It takes mu.
@@ -302,7 +405,7 @@ func (c *Conn) askToFinish() {
 func (c *Conn) owesShutdown() bool {
 	hasHandler := c.stage != awaitingHeader && !c.has(pendingSetup)
 	return c.has(pendingShutdown) && hasHandler && !c.owesOpen() && !c.closeBegun() &&
-		(c.handler.OnShutdown != nil || !c.awaiting() && !c.serving())
+		(c.handler.OnShutdown != nil || !c.awaiting() && !c.in.serving())
 }
 
 func (c *Conn) announceShutdown() {

@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"math"
 	"slices"
 )
 
@@ -35,7 +34,7 @@ func (c *Conn) flow() *flowControl {
 func (c *Conn) ensureFlow() *flowControl {
 	if x := c.ensureExtras(); x.flow == nil {
 		x.flow = &flowControl{input: waiter{ch: &c.ch}, drain: waiter{ch: &c.ch}}
-		if !c.cfg.unthrottled {
+		if c.traits&unthrottled == 0 {
 			x.flow.sinks = []sink{{sinkQueue: c.ownQueue()}}
 		}
 	}
@@ -58,18 +57,10 @@ func (c *Conn) sinks() []sink {
 	return nil
 }
 
-// Buffered returns how many bytes of output wait for the kernel to take them, including files
-// from SendFile and messages from c's groups.
-func (c *Conn) Buffered() int {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return int(min(c.out.size()+c.transport.wire().size()+c.unreadSize(), math.MaxInt))
-}
-
 // Congested reports whether queued output has passed the high watermark and not yet fallen to
 // the low one. If it returns true, OnDrain or OnClose will be called. So a producer on the loop
 // can write until Congested is true, and continue in OnDrain.
-func (c *Conn) Congested() bool { return c.congested.Load() }
+func (c *Conn) Congested() bool { return c.out.congested.Load() }
 
 // ThrottleBy pauses reading from c while any of sinks is congested. It replaces c's previous
 // sinks. A proxy calls a.ThrottleBy(b) and b.ThrottleBy(a). The sinks may be on any loop, and a
@@ -96,13 +87,11 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 		return
 	}
 	if len(queues) == 0 && c.flow() == nil { // This costs no memory.
-		cfg := *c.cfg
-		cfg.unthrottled = true
-		c.cfg = c.ch.loop.configs.share(&cfg)
+		c.traits |= unthrottled
 		return
 	}
 	if c.sinkIsFull() {
-		c.offerAgain()
+		c.in.offerAgain()
 	}
 	f := c.ensureFlow()
 	if !slices.ContainsFunc(queues, func(s sink) bool { return s.sinkQueue == f.input.queue }) {
@@ -111,45 +100,6 @@ func (c *Conn) ThrottleBy(sinks ...*Conn) {
 	c.advanceReadClock()
 	f.sinks = queues
 	c.timeSinksWereFull(c.clock())
-}
-
-// account is the one place that accounts for the queued output. It runs before mu is released,
-// updates the memory counts, and applies the watermarks.
-func (c *Conn) account() {
-	if c.stage >= broken {
-		c.transport.wire().clear() // TLS may have queued an answer to the last input.
-	}
-	c.out.pinShared()
-	weight, congested := c.weight(), c.Congested()
-	if c.scheduled && c.stage == established && !c.blocked && !congested && weight <= int64(c.cfg.highMark) {
-		return // A visit is about to send the output.
-	}
-	wire := c.transport.wire()
-	c.out.report()
-	wire.report()
-	if c.out != nil && c.out.empty() {
-		c.out.recycle()
-		c.out = nil
-	} else if c.out != nil {
-		c.out.copySparse(c.toleratedWaste())
-	}
-	c.noteIfStuck()
-	if c.waitsForSink() && c.ignores(c.flow().input.queue) {
-		c.stopWaitingForSink()
-	}
-	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
-		return
-	}
-	if c.congested.Store(!congested); congested {
-		c.tellGroups(-1)
-	} else {
-		c.tellGroups(+1)
-	}
-	queue, drain := c.ownQueue(), &c.flow().drain
-	queue.toggle(c.clock())
-	if queue.full() && drain.queue == nil {
-		queue.join(drain, false)
-	}
 }
 
 // announceDrain calls OnDrain if its turn in the connection's own queue has come.
@@ -181,7 +131,7 @@ func (c *Conn) takeInputTurn() (turn *sinkQueue) {
 // congested, the connection joins that sink's queue. So only a connection with something to do
 // ever waits.
 func (c *Conn) admitInput() bool {
-	if !c.delivering() || !c.hasInput() {
+	if !c.delivering() || !c.in.isReady() {
 		return false
 	}
 	for _, s := range c.sinks() {
@@ -226,7 +176,7 @@ func (c *Conn) sinkIsFull() bool {
 // ignores reports whether q is c's own queue, and full only because c is behind on its groups.
 // Its input does not cause that output, so a pause would save nothing.
 func (c *Conn) ignores(q *sinkQueue) bool {
-	return q == c.flow().queue && q.full() && c.out != nil && c.out.grouped > 0 && c.out.ownWeight() <= int64(c.cfg.lowMark)
+	return q == c.flow().queue && q.full() && c.out.box != nil && c.out.box.grouped > 0 && c.out.box.ownWeight() <= int64(c.cfg.lowMark)
 }
 
 // sinkChanges returns a number that differs after any sink has filled or recovered.

@@ -6,12 +6,11 @@ import (
 	"slices"
 )
 
-// This file is a connection's side of its groups. A message waits in a feed until the
-// connection catches up, which moves the message to the outbox. The loop makes each member
-// catch up soon. Any call that adds to the output or ends it also catches up first, which keeps
-// group messages in order with the connection's own output.
+// The rest of this file is a connection's side of its feeds. A message waits in a feed until the
+// connection takes it into its outbox. The loop makes each member do that soon. So does any call that
+// adds to the output or ends it, which keeps group messages in order with the connection's own.
 
-// otherGroups are a connection's places in groups, apart from Conn.member. Most connections are in
+// otherGroups are a connection's places in groups, apart from connOutput.member. Most connections are in
 // one group at the most.
 type otherGroups struct {
 	members []*member
@@ -19,9 +18,6 @@ type otherGroups struct {
 	index   map[*Group]int
 	scanned uint64 // the feedSet's sequence when these members were last checked for messages
 }
-
-func connOf(m *member) *Conn { return m.ch.owner.(*Conn) }
-func groupOf(f *feed) *Group { return f.group.(*Group) }
 
 func (o *otherGroups) all() []*member {
 	if o == nil {
@@ -31,21 +27,22 @@ func (o *otherGroups) all() []*member {
 }
 
 func (o *otherGroups) add(m *member) {
-	o.index[groupOf(m.feed)] = len(o.members)
+	o.index[m.feed.group] = len(o.members)
 	o.members, o.feedIDs = append(o.members, m), append(o.feedIDs, m.feed.id)
 }
 
 // remove puts the last member in m's place.
 func (o *otherGroups) remove(m *member) {
-	i, last := o.index[groupOf(m.feed)], len(o.members)-1
+	i, last := o.index[m.feed.group], len(o.members)-1
 	moved := o.members[last]
-	o.members[i], o.feedIDs[i], o.index[groupOf(moved.feed)] = moved, moved.feed.id, i
-	delete(o.index, groupOf(m.feed))
+	o.members[i], o.feedIDs[i], o.index[moved.feed.group] = moved, moved.feed.id, i
+	delete(o.index, m.feed.group)
 	o.members[last], o.members, o.feedIDs = nil, o.members[:last], o.feedIDs[:last]
 }
 
 // otherGroups returns nil unless c is in several groups.
-func (c *Conn) otherGroups() *otherGroups {
+func (o *connOutput) otherGroups() *otherGroups {
+	c := o.conn()
 	if c.extras == nil {
 		return nil
 	}
@@ -53,130 +50,91 @@ func (c *Conn) otherGroups() *otherGroups {
 }
 
 // memberOf returns c's place in g, or nil.
-func (c *Conn) memberOf(g *Group) *member {
-	if c.member != nil && groupOf(c.member.feed) == g {
-		return c.member
+func (o *connOutput) memberOf(g *Group) *member {
+	if o.member != nil && o.member.feed.group == g {
+		return o.member
 	}
-	if o := c.otherGroups(); o != nil {
-		if i, ok := o.index[g]; ok {
-			return o.members[i]
+	if others := o.otherGroups(); others != nil {
+		if i, ok := others.index[g]; ok {
+			return others.members[i]
 		}
 	}
 	return nil
 }
 
-// join adds c to g. latest is not nil for AddLatest. It takes mu.
-func (c *Conn) join(g *Group, latest *[]place) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.stage == closed || c.memberOf(g) != nil {
-		return
-	}
-	if latest != nil && !c.cfg.unsentChosen && c.stage < aborted {
-		cfg := *c.cfg
-		cfg.unsentLimit = latestBurst
-		c.configure(&cfg)
-	}
-	m := &member{ch: &c.ch, latest: latest, form: c.form()}
-	if g.enrol(m); c.member == nil {
-		c.member = m
-		return
-	}
-	if c.otherGroups() == nil {
-		c.ensureExtras().groups = &otherGroups{index: make(map[*Group]int)}
-	}
-	c.extras.groups.add(m)
-}
-
-// leave removes c from g, after queuing its unread messages. It takes mu.
-func (c *Conn) leave(g *Group) {
-	c.mu.Lock()
-	defer c.unlock()
-	m := c.memberOf(g)
-	if m == nil {
-		return
-	}
-	c.admit()
-	c.dropMembership(m)
-	if m.latest != nil && len(*m.latest) > 0 { // Nothing can replace its last message now.
-		last := (*m.latest)[0]
-		c.outboxOf(last).makeFinal(last.segment)
-		c.enforceOutputLimit(0)
-	}
-}
-
 // dropMembership takes c out of a group.
-func (c *Conn) dropMembership(m *member) {
-	groupOf(m.feed).dismiss(m)
-	o := c.otherGroups()
-	if o == nil {
-		c.member = nil
+func (o *connOutput) dropMembership(m *member) {
+	m.feed.group.dismiss(m)
+	others := o.otherGroups()
+	if others == nil {
+		o.member = nil
 		return
 	}
-	if m == c.member {
-		c.member = o.members[len(o.members)-1]
-		m = c.member
+	if m == o.member {
+		o.member = others.members[len(others.members)-1]
+		m = o.member
 	}
-	if o.remove(m); len(o.members) == 0 {
-		c.extras.groups = nil
+	if others.remove(m); len(others.members) == 0 {
+		o.conn().extras.groups = nil
 	}
 }
 
 // tellGroups counts c among its groups' congested members, or takes it off that count.
-func (c *Conn) tellGroups(delta int32) {
-	if c.member != nil {
-		groupOf(c.member.feed).congested[c.member.form].Add(delta)
+func (o *connOutput) tellGroups(delta int32) {
+	if o.member != nil {
+		o.member.feed.group.congested[o.member.form].Add(delta)
 	}
-	for _, m := range c.otherGroups().all() {
-		groupOf(m.feed).congested[m.form].Add(delta)
+	for _, m := range o.otherGroups().all() {
+		m.feed.group.congested[m.form].Add(delta)
 	}
 }
 
 // mayHaveUnread is false if there is certainly no message for c in any feed.
-func (c *Conn) mayHaveUnread() bool { return c.member != nil && !c.ch.loop.feeds.idle() }
+func (o *connOutput) mayHaveUnread() bool { return o.member != nil && !o.conn().ch.loop.feeds.idle() }
 
 // lookupCost is about how many feed IDs can be scanned in the time of one lookup in a map.
 const lookupCost = 16
 
 // unread appends a span for each group in which c has unread messages. It scans either c's groups or the loop's non-empty feeds, whichever is
 // quicker. It needs the feedSet's mu too.
-func (c *Conn) unread(spans []span) []span {
+func (o *connOutput) unread(spans []span) []span {
 	add := func(m *member) {
 		if m != nil && m.position != m.feed.tail {
 			spans = append(spans, m.unread())
 		}
 	}
-	o, feeds := c.otherGroups(), &c.ch.loop.feeds
-	if o == nil {
-		add(c.member)
+	others, feeds := o.otherGroups(), &o.conn().ch.loop.feeds
+	if others == nil {
+		add(o.member)
 		return spans
 	}
-	if o.scanned == feeds.sequence {
+	if others.scanned == feeds.sequence {
 		return spans
 	}
-	if waiting := int(feeds.waiting.Load()); waiting*lookupCost <= len(o.members) {
+	if waiting := int(feeds.waiting.Load()); waiting*lookupCost <= len(others.members) {
 		for f := feeds.turn; waiting > 0; f, waiting = f.next, waiting-1 {
-			add(c.memberOf(groupOf(f)))
+			add(o.memberOf(f.group))
 		}
 		return spans
 	}
-	add(c.member)
-	for i, id := range o.feedIDs {
+	add(o.member)
+	for i, id := range others.feedIDs {
 		if feeds.inRing[id] {
-			add(o.members[i])
+			add(others.members[i])
 		}
 	}
 	return spans
 }
 
 // unreadSize returns how many bytes of its groups' messages c has yet to take.
-func (c *Conn) unreadSize() (size int64) {
-	if !c.mayHaveUnread() || !c.writable() {
+func (o *connOutput) unreadSize() (size int64) {
+	c := o.conn()
+	if !o.mayHaveUnread() || !c.writable() {
 		return 0
 	}
 	feeds := &c.ch.loop.feeds
 	feeds.mu.Lock()
-	spans := c.unread(nil)
+	spans := o.unread(nil)
 	feeds.mu.Unlock()
 	for m, message := range inOrder(spans) {
 		if e := message.encodingFor(m); e != nil {
@@ -187,23 +145,25 @@ func (c *Conn) unreadSize() (size int64) {
 }
 
 // sendMessages is how the loop serves a member. It takes mu.
-func (c *Conn) sendMessages() {
+func (o *connOutput) sendMessages() {
+	c := o.conn()
 	c.mu.Lock()
 	defer c.unlock()
-	if c.mayHaveUnread() {
-		c.takeMessages(true)
+	if o.mayHaveUnread() {
+		o.takeMessages(true)
 	}
 }
 
-func (c *Conn) takeMessages(sendNow bool) {
+func (o *connOutput) takeMessages(sendNow bool) {
+	c := o.conn()
 	feeds := &c.ch.loop.feeds
 	feeds.mu.Lock()
-	spans := c.unread(make([]span, 0, 4))
+	spans := o.unread(make([]span, 0, 4))
 	for _, s := range spans {
 		s.advance()
 	}
-	if o := c.otherGroups(); o != nil {
-		o.scanned = feeds.sequence
+	if others := o.otherGroups(); others != nil {
+		others.scanned = feeds.sequence
 	}
 	feeds.mu.Unlock()
 	if len(spans) == 0 || !c.writable() {
@@ -212,22 +172,22 @@ func (c *Conn) takeMessages(sendNow bool) {
 
 	lastSize, hasLatest := 0, false
 	for m, message := range inOrder(spans) {
-		lastSize = cmp.Or(c.queueMessage(m, message), lastSize)
+		lastSize = cmp.Or(o.queueMessage(m, message), lastSize)
 		hasLatest = hasLatest || m.latest != nil
 	}
 
 	// Try to send first, so that only output that the kernel refuses counts towards the limits.
 	if sendNow {
-		c.send()
+		o.send()
 	}
-	c.sendWhile(func() bool { return hasLatest || c.weight() > int64(c.cfg.highMark) })
+	o.sendWhile(func() bool { return hasLatest || o.weight() > int64(c.cfg.highMark) })
 	if hasLatest {
 		for _, s := range spans {
-			c.keepOnlyNewest(s.member)
+			o.keepOnlyNewest(s.member)
 		}
 	}
 	if lastSize > 0 {
-		c.enforceOutputLimit(lastSize)
+		o.enforceLimit(lastSize)
 	}
 }
 
@@ -262,49 +222,51 @@ func siftDown(heap []span) {
 
 // queueMessage adds a message to the outbox, if it is for m. It returns how many bytes it has
 // added that count towards the output limit.
-func (c *Conn) queueMessage(m *member, message *message) int {
+func (o *connOutput) queueMessage(m *member, message *message) int {
+	c := o.conn()
 	switch e := message.encodingFor(m); {
 	case e == nil:
 	case m.form.masks() && m.latest != nil:
 		own := m.form.seal(e.bytes)
-		*m.latest = append(*m.latest, place{c.outbox().shareReplaceable(own, nil), len(own), c.transport.direct()})
+		*m.latest = append(*m.latest, place{o.outbox().shareReplaceable(own, nil), len(own), c.transport.direct()})
 	case m.form.masks():
 		own := m.form.seal(e.bytes)
-		c.outbox().write(own)
+		o.outbox().write(own)
 		return len(own)
 	case m.latest != nil:
 		queued := *m.latest
-		if last := len(queued) - 1; last >= 0 && c.out.extendReplaceable(queued[last].segment, e.bytes, e.block) {
+		if last := len(queued) - 1; last >= 0 && o.box.extendReplaceable(queued[last].segment, e.bytes, e.block) {
 			queued[last].newest = len(e.bytes)
 		} else {
-			*m.latest = append(queued, place{c.outbox().shareReplaceable(e.bytes, e.block), len(e.bytes), c.transport.direct()})
+			*m.latest = append(queued, place{o.outbox().shareReplaceable(e.bytes, e.block), len(e.bytes), c.transport.direct()})
 		}
 	default:
-		c.outbox().share(e.bytes, e.block)
+		o.outbox().share(e.bytes, e.block)
 		return len(e.bytes)
 	}
 	return 0
 }
 
 // outboxOf returns the outbox that a place is in. StartTLS moves all queued output to the wire.
-func (c *Conn) outboxOf(p place) *outbox {
+func (o *connOutput) outboxOf(p place) *outbox {
+	c := o.conn()
 	if p.plain && !c.transport.direct() {
 		return c.transport.wire()
 	}
-	return c.out
+	return o.box
 }
 
 // keepOnlyNewest withdraws the messages of an AddLatest member that a newer one replaces.
-func (c *Conn) keepOnlyNewest(m *member) {
+func (o *connOutput) keepOnlyNewest(m *member) {
 	if m.latest == nil || len(*m.latest) == 0 {
 		return
 	}
 	queued := *m.latest
 	last := len(queued) - 1
 	for _, p := range queued[:last] {
-		c.outboxOf(p).withdraw(p.segment)
+		o.outboxOf(p).withdraw(p.segment)
 	}
-	c.outboxOf(queued[last]).keepEnd(queued[last].segment, queued[last].newest)
+	o.outboxOf(queued[last]).keepEnd(queued[last].segment, queued[last].newest)
 	if *m.latest = append(queued[:0], queued[last]); cap(queued) > 8 {
 		*m.latest = slices.Clone(*m.latest)
 	}
@@ -313,6 +275,6 @@ func (c *Conn) keepOnlyNewest(m *member) {
 // toleratedWaste returns how many bytes of pages c may keep alive without needing them. Even a
 // member that gets every message of a group shares its first and last page with messages that
 // it does not need.
-func (c *Conn) toleratedWaste() int64 {
-	return int64(min(1+len(c.otherGroups().all()), 16)) * 2 * pageSize
+func (o *connOutput) toleratedWaste() int64 {
+	return int64(min(1+len(o.otherGroups().all()), 16)) * 2 * pageSize
 }

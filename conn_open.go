@@ -2,6 +2,7 @@ package reactor
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
 	"errors"
 	"net"
@@ -24,20 +25,49 @@ func (c *Conn) useSocket(s socket, toProxy bool) {
 	}
 }
 
-// receiveFirst gives a new connection the input that was read before it came to the loop.
-func (c *Conn) receiveFirst(input []byte) {
-	if len(input) > 0 {
-		c.in = new(Buffer)
-		c.in.Write(input)
-		c.offerAgain()
-	}
-}
-
 // useConnectingSocket gives the connection a socket whose connect is under way.
 func (c *Conn) useConnectingSocket(s socket) {
 	c.ch.fd = int32(s)
 	c.limitUnsent(0)
 	c.pending |= pendingRead // A connect to this machine has usually succeeded already.
+}
+
+// dial runs on a goroutine, and takes mu.
+func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketConfig) error {
+	// Package net shares out the time among a name's addresses if it knows the limit.
+	giveUp := deadline(c.clock(), cfg.openTimeout)
+	if giveUp != never {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, cfg.openTimeout)
+		defer cancel()
+	}
+	nc, err := resetting(*cmp.Or(cfg.dialer, new(net.Dialer))).DialContext(ctx, network, address)
+	if err != nil && c.clock() >= giveUp {
+		return ErrOpenTimeout
+	} else if err != nil {
+		return err
+	}
+	defer nc.Close()
+	if isSelf(nc.LocalAddr(), nc.RemoteAddr()) {
+		return &net.OpError{Op: "dial", Net: network, Addr: nc.RemoteAddr(), Err: errRefused}
+	}
+	s, err := cfg.takeOver(nc)
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.unlock()
+	if c.stage != connecting {
+		s.close()
+		return nil
+	}
+	s.resetOnClose(false)
+	if cfg.dialer != nil {
+		c.traits |= exposed
+	}
+	c.local, c.remote = new(nc.LocalAddr()), nc.RemoteAddr()
+	c.useSocket(s, false)
+	return nil
 }
 
 func (c *Conn) beginHandshake(after change) {
@@ -51,7 +81,7 @@ func (c *Conn) canAdvanceOpening() bool {
 	return c.has(pendingSetup) || c.owesOpen() ||
 		c.stage == connecting && c.sock() != noSocket && c.has(pendingRead) ||
 		c.stage == awaitingHeader && c.has(pendingRead|pendingOffer) ||
-		c.stage == handshaking && c.transportHasInput()
+		c.stage == handshaking && c.in.transportIsReady()
 }
 
 // advanceOpening is the step of a visit that takes the connection as far towards OnOpen as it
@@ -72,16 +102,16 @@ func (c *Conn) advanceOpening() {
 	}
 }
 
-// readProxyHeader collects the header in c.in, and leaves there what follows it.
+// readProxyHeader collects the header in c.in.buf, and leaves there what follows it.
 func (c *Conn) readProxyHeader() {
 	l, input, readErr := c.ch.loop, []byte(nil), errWouldBlock
 	if !c.take(pendingOffer) { // pendingOffer means that Adopt supplied input, which comes first.
-		input, readErr = c.readSocket(l.area.space())
+		input, readErr = c.in.readSocket(l.area.space())
 	}
-	in := l.area.join(c.in, len(input), 0)
+	in := l.area.join(c.in.buf, len(input), 0)
 	header, err := parseProxyHeader(in.Bytes())
 	in.Discard(header.size)
-	c.in = l.area.keep(c.in, in, 0)
+	c.in.buf = l.area.keep(c.in.buf, in, 0)
 	switch {
 	case err != nil:
 		proxy := c.remote
@@ -94,7 +124,7 @@ func (c *Conn) readProxyHeader() {
 		c.local, c.remote = l.localAddrs.share(cmp.Or(header.local, *c.local)), cmp.Or(header.remote, c.remote)
 		c.pending |= pendingSetup
 		c.beginHandshake(headerRead)
-		c.offerAgain()
+		c.in.offerAgain()
 	case readErr != nil && readErr != errWouldBlock:
 		c.abortWith(opError("PROXY header", readErr))
 	}
@@ -149,11 +179,11 @@ func isSelf(local, remote net.Addr) bool {
 func (c *Conn) shakeHands() {
 	var input []byte
 	var readErr error
-	if c.in != nil { // What the handler did not consume belongs to the handshake.
-		input = c.in.Bytes()
-		c.in = nil
+	if c.in.buf != nil { // What the handler did not consume belongs to the handshake.
+		input = c.in.buf.Bytes()
+		c.in.buf = nil
 	} else if c.transport.status() == transportNeedsInput {
-		input, readErr = c.readSocket(c.transport.readSpace(&c.ch.loop.area))
+		input, readErr = c.in.readSocket(c.transport.readSpace(&c.ch.loop.area))
 	}
 	switch done, err := c.transport.handshake(input, readErr, *c.local, c.remote); {
 	case err != nil:
@@ -205,7 +235,7 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 	switch {
 	case c.protocol != nil:
 		return opError("StartTLS", errHasProtocol)
-	case c.admit() != nil || c.input != inputOpen:
+	case c.out.admit() != nil || c.input != inputOpen:
 		return net.ErrClosed
 	case !c.transport.direct():
 		return errors.New("reactor: StartTLS: already under TLS")
@@ -213,18 +243,18 @@ func (c *Conn) StartTLS(cfg *tls.Config, role TLSRole) error {
 		return errors.New("reactor: StartTLS: not connected yet")
 	case c.inFlight() > 0:
 		return errors.New("reactor: StartTLS: Go work is unfinished")
-	case c.serving() && callersJob != c.serveJob():
+	case c.in.serving() && callersJob != c.in.serveJob():
 		return errors.New("reactor: StartTLS: while Blocking's serve runs, only it may call this")
 	}
 	t := newTLSTransport(&c.ch, cfg, role, c.cfg.host)
-	t.sendFirst(c.out)
-	if onLoop && c.in != nil { // Off the loop, OnData may be using it.
-		t.receiveFirst(c.in)
-	} else if c.serving() {
-		t.receiveFirst(c.serveJob().giveBack(new(Buffer)))
+	t.sendFirst(c.out.box)
+	if onLoop && c.in.buf != nil { // Off the loop, OnData may be using it.
+		t.receiveFirst(c.in.buf)
+	} else if c.in.serving() {
+		t.receiveFirst(c.in.serveJob().giveBack(new(Buffer)))
 	}
 	c.transport = t
-	c.stopSplicing()
+	c.in.stopSplicing()
 	c.apply(tlsStarted)
 	return nil
 }

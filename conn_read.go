@@ -2,35 +2,51 @@ package reactor
 
 import (
 	"io"
+	"math"
 	"time"
+	"unsafe"
 )
 
-// This file takes input from the socket to OnData, and holds it back during a pause or to
-// keep the pace that PaceReads sets.
-
-// hasInput reports whether there is something to give a handler that is ready for it.
-func (c *Conn) hasInput() bool {
-	return c.has(pendingOffer|pendingEOF) || c.input == inputOpen && (c.transportHasInput() || c.stage == broken)
+// A connInput takes a connection's input from the socket to OnData, and holds it back during a pause
+// or to keep the pace that PaceReads sets.
+type connInput struct {
+	buf      *Buffer     // what OnData left, or nil; during a callback, its argument
+	reader   *connReader // nil until Blocking has had input
+	received int64
 }
 
-func (c *Conn) transportHasInput() bool {
+// conn returns the Conn of which i is a field, as connOutput.conn does.
+func (i *connInput) conn() *Conn {
+	return (*Conn)(unsafe.Add(unsafe.Pointer(i), -int(unsafe.Offsetof(Conn{}.in))))
+}
+
+// isReady reports whether there is something to give a handler that is ready for it.
+func (i *connInput) isReady() bool {
+	c := i.conn()
+	return c.has(pendingOffer|pendingEOF) || c.input == inputOpen && (i.transportIsReady() || c.stage == broken)
+}
+
+func (i *connInput) transportIsReady() bool {
+	c := i.conn()
 	status := c.transport.status()
 	return status == transportHasWork || status == transportNeedsInput && c.has(pendingRead)
 }
 
 // offerLeftover gives OnData the input that it left when reading paused. The socket is not
 // read again until OnData has seen that input and not paused, so leftovers cannot pile up.
-func (c *Conn) offerLeftover() {
+func (i *connInput) offerLeftover() {
+	c := i.conn()
 	if c.admitInput() {
-		c.offer(0)
-		c.keepPace(0)
+		i.offer(0)
+		i.keepPace(0)
 	} else if c.input == inputSkimmed && c.stage <= broken {
-		c.skim(0)
+		i.skim(0)
 	}
 }
 
 // roomToSkim returns how much may be read now for the protocol, although the handler cannot get it.
-func (c *Conn) roomToSkim() int {
+func (i *connInput) roomToSkim() int {
+	c := i.conn()
 	switch {
 	case c.protocol == nil || c.stage != established && c.stage != broken || c.has(pendingSetup):
 		return 0
@@ -38,74 +54,79 @@ func (c *Conn) roomToSkim() int {
 		return readSize
 	case c.input != inputOpen || c.pauses == 0 || c.stage == broken:
 		return 0
-	case c.in == nil:
-		return c.readLimit(c.protocol.roomAhead(0))
+	case i.buf == nil:
+		return i.readLimit(c.protocol.roomAhead(0))
 	}
-	return c.readLimit(c.protocol.roomAhead(c.in.Len()))
+	return i.readLimit(c.protocol.roomAhead(i.buf.Len()))
 }
 
-func (c *Conn) canSkim() bool {
-	return c.input == inputSkimmed && c.has(pendingOffer) && c.stage == established || c.transportHasInput() && c.roomToSkim() > 0
+func (i *connInput) canSkim() bool {
+	c := i.conn()
+	return c.input == inputSkimmed && c.has(pendingOffer) && c.stage == established || i.transportIsReady() && i.roomToSkim() > 0
 }
 
 // skim is offer for input that only the protocol may see for now.
-func (c *Conn) skim(n int) {
+func (i *connInput) skim(n int) {
+	c := i.conn()
 	closing := c.closing()
-	c.lend(n, func(_ *Conn, in *Buffer) error { c.protocol.skim(in, closing); return nil })
+	i.lend(n, func(_ *Conn, in *Buffer) error { c.protocol.skim(in, closing); return nil })
 	if closing {
 		c.take(pendingOffer)
 	} else {
-		c.offerAgain()
+		i.offerAgain()
 	}
 }
 
 // receive reads the socket at most once, so that no connection can monopolise the loop, and
 // passes on what it finds.
-func (c *Conn) receive() {
+func (i *connInput) receive() {
+	c := i.conn()
 	switch admitted := c.admitInput(); {
 	case admitted && c.has(pendingOffer), c.owesOpen(): // Leftover input or OnOpen comes first, in the next visit.
-	case admitted && c.input == inputOpen && c.canSplice() && c.splice():
+	case admitted && c.input == inputOpen && i.canSplice() && i.splice():
 	case admitted && c.input == inputOpen:
-		if n := c.read(c.readLimit(readSize)); n > 0 {
-			c.offer(n)
-			c.keepPace(n)
+		if n := i.read(i.readLimit(readSize)); n > 0 {
+			i.offer(n)
+			i.keepPace(n)
 		}
-	case c.roomToSkim() > 0:
-		if n := c.read(c.roomToSkim()); n > 0 {
-			c.skim(n)
-			c.readPace().noteUnpaced(n)
+	case i.roomToSkim() > 0:
+		if n := i.read(i.roomToSkim()); n > 0 {
+			i.skim(n)
+			i.readPace().noteUnpaced(n)
 		}
-	case c.keepsLastInput():
+	case i.keepsLast():
 	case c.outwaitsPause() && c.input == inputOpen: // It waits only if there is something to wait for.
-		if n := c.read(c.readLimit(readSize)); n > 0 {
-			c.lend(n, func(*Conn, *Buffer) error { return nil })
-			c.readPace().noteUnpaced(n)
+		if n := i.read(i.readLimit(readSize)); n > 0 {
+			i.lend(n, func(*Conn, *Buffer) error { return nil })
+			i.readPace().noteUnpaced(n)
 		}
 	case c.discarding(), c.stage == broken: // A broken connection does not wait for PauseRead or a sink.
-		c.discard()
+		i.discard()
 	}
 	if store := c.transport.takeCallback(); store != nil {
 		c.call(store)
 	}
 	if c.has(pendingEOF) && !c.has(pendingOffer) && c.delivering() {
-		c.announceEOF()
+		i.announceEOF()
 	}
 }
 
-// keepsLastInput reports whether a broken connection has input that is waiting for a pause to end.
-func (c *Conn) keepsLastInput() bool {
-	return c.outwaitsPause() && (c.in != nil || c.pauses&pausesWithInput != 0)
+// keepsLast reports whether a broken connection has input that is waiting for a pause to end.
+func (i *connInput) keepsLast() bool {
+	c := i.conn()
+	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0)
 }
 
 // read puts up to limit bytes of decoded input in the loop's read area, and returns how many. It
 // acts on an error or the end of the stream.
-func (c *Conn) read(limit int) int {
+func (i *connInput) read(limit int) int {
+	c := i.conn()
 	var input []byte
 	var readErr error
 	text := c.ch.loop.area.space()[:limit]
 	if c.transport.status() == transportNeedsInput {
 		space := c.transport.readSpace(&c.ch.loop.area)
-		input, readErr = c.readSocket(space[:min(len(space), limit)])
+		input, readErr = i.readSocket(space[:min(len(space), limit)])
 	}
 	n, err := c.transport.decode(text, input, readErr)
 	c.noteReadSize(n)
@@ -125,7 +146,8 @@ func (c *Conn) read(limit int) int {
 }
 
 // readSocket returns the part of space that it filled.
-func (c *Conn) readSocket(space []byte) ([]byte, error) {
+func (i *connInput) readSocket(space []byte) ([]byte, error) {
+	c := i.conn()
 	if !c.take(pendingRead) && c.stage != broken {
 		return nil, errWouldBlock
 	}
@@ -133,24 +155,26 @@ func (c *Conn) readSocket(space []byte) ([]byte, error) {
 	if err == io.EOF {
 		c.apply(finReceived)
 	}
-	c.noteReceived(n)
+	i.noteReceived(n)
 	return space[:n], err
 }
 
-func (c *Conn) noteReceived(n int) {
+func (i *connInput) noteReceived(n int) {
+	c := i.conn()
 	if n > 0 {
-		c.bytesIn += int64(n)
+		i.received += int64(n)
 		c.ch.loop.counters.bytesIn.Add(int64(n))
 		c.noteHeard()
-		c.batcher.noteInput()
+		c.out.batcher.noteInput()
 	}
 }
 
 // discard reads and drops input that no handler will get. A broken connection is aborted
 // instead of being read further.
-func (c *Conn) discard() {
-	c.in = nil
-	input, err := c.readSocket(c.transport.readSpace(&c.ch.loop.area))
+func (i *connInput) discard() {
+	c := i.conn()
+	i.buf = nil
+	input, err := i.readSocket(c.transport.readSpace(&c.ch.loop.area))
 	if refusal := c.transport.discard(c.ch.loop.area.space(), input); refusal != nil {
 		c.abortWith(refusal)
 	} else if c.stage == broken {
@@ -161,56 +185,88 @@ func (c *Conn) discard() {
 }
 
 // offer calls OnData with the leftover input and the n bytes just received.
-func (c *Conn) offer(n int) {
+func (i *connInput) offer(n int) {
+	c := i.conn()
 	c.take(pendingOffer)
 	if c.handler.OnData == nil {
-		c.in = nil
+		i.buf = nil
 	}
-	if c.handler.OnData == nil || n == 0 && (c.in == nil || c.in.Len() == 0) && c.protocol == nil { // A protocol may hold a message elsewhere.
+	if c.handler.OnData == nil || n == 0 && (i.buf == nil || i.buf.Len() == 0) && c.protocol == nil { // A protocol may hold a message elsewhere.
 		return
 	}
 	changes := c.sinkChanges()
-	c.lend(n, c.handler.OnData)
+	i.lend(n, c.handler.OnData)
 	switch {
-	case c.in == nil && c.protocol != nil:
-	case c.in == nil:
+	case i.buf == nil && c.protocol != nil:
+	case i.buf == nil:
 		c.take(pendingOffer)
 	case !c.delivering() || c.sinkIsFull() || c.sinkChanges() != changes:
 		c.pending |= pendingOffer // OnData may have stopped for a sink, even one that has recovered since.
-	case !c.has(pendingOffer) && c.in.Len() > c.cfg.inputLimit:
+	case !c.has(pendingOffer) && i.buf.Len() > c.cfg.inputLimit:
 		c.abortWith(ErrInputLimit)
 	}
 }
 
 // lend calls f with the input, and keeps what f leaves.
-func (c *Conn) lend(n int, f func(*Conn, *Buffer) error) {
-	area, leftover := &c.ch.loop.area, c.in
+func (i *connInput) lend(n int, f func(*Conn, *Buffer) error) {
+	c := i.conn()
+	area, leftover := &c.ch.loop.area, i.buf
 	in := area.join(leftover, n, c.ch.loop.cfg.memoryLimit/8)
 	lent, storage := in.Bytes(), []byte(nil)
 	if leftover != nil {
 		storage = leftover.buf
 	}
-	c.in = in
+	i.buf = in
 	c.call(func() error { return f(c, in) })
-	c.in = area.keep(leftover, in, c.cfg.inputLimit)
+	i.buf = area.keep(leftover, in, c.cfg.inputLimit)
 	if raceEnabled {
-		poison(lent, in, c.in)
+		poison(lent, in, i.buf)
 	}
-	if cap(storage) > carry && (c.in == nil || &c.in.buf[:1][0] != &storage[:1][0]) {
+	if cap(storage) > carry && (i.buf == nil || &i.buf.buf[:1][0] != &storage[:1][0]) {
 		recycleStorage(storage)
 	}
 }
 
-func (c *Conn) announceEOF() {
-	if j := c.serveJob(); j != nil { // The handler hears of it when serve has returned.
+// framesBetweenClocks spares quick frames the cost of reading the clock.
+const framesBetweenClocks = 8
+
+// nextFrame reports whether Frames should go on to the next frame of in. If the visit has used
+// up its time, the remaining input waits for the next visit. It takes mu.
+func (i *connInput) nextFrame(in *Buffer, count int) (wanted bool) {
+	c := i.conn()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if in != i.buf { // Only OnData's own Buffer is offered again, so no time limit applies to this one.
+		replaced := c.has(pendingHandler) && c.has(pendingOpen)
+		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
+	}
+	if count%framesBetweenClocks == 0 && i.canOfferAgain() && c.ch.loop.visitIsOver() {
+		i.offerAgain()
+		return false
+	}
+	return c.delivering() && !c.sinkIsFull()
+}
+
+// receiveFirst gives a new connection the input that was read before it came to the loop.
+func (i *connInput) receiveFirst(input []byte) {
+	if len(input) > 0 {
+		i.buf = new(Buffer)
+		i.buf.Write(input)
+		i.offerAgain()
+	}
+}
+
+func (i *connInput) announceEOF() {
+	c := i.conn()
+	if j := i.serveJob(); j != nil { // The handler hears of it when serve has returned.
 		j.noteEOF()
 		return
 	}
 	c.take(pendingEOF)
 	switch {
 	case c.handler.OnEOF != nil:
-		c.lend(0, c.handler.OnEOF)
-	case c.in != nil && c.in.Len() > 0:
+		i.lend(0, c.handler.OnEOF)
+	case i.buf != nil && i.buf.Len() > 0:
 		c.close(io.ErrUnexpectedEOF)
 	default:
 		c.close(nil)
@@ -254,14 +310,14 @@ func (c *Conn) ResumeRead() {
 func (c *Conn) PaceReads(pace func(n int) time.Duration) {
 	c.mu.Lock()
 	defer c.unlock()
-	switch p := c.readPace(); {
+	switch p := c.in.readPace(); {
 	case pace == nil || c.stage == closed:
-		c.stopPacing()
+		c.in.stopPacing()
 	case p != nil:
 		p.delay = pace
 	default:
 		p = &readPace{delay: pace}
-		p.timer = c.ch.loop.plainTimers.idle(func() { c.endPacePause(p) })
+		p.timer = c.ch.loop.plainTimers.idle(func() { c.in.endPacePause(p) })
 		c.ensureExtras().pace = p
 	}
 }
@@ -280,7 +336,8 @@ func (p *readPace) noteUnpaced(n int) {
 }
 
 // readPace returns the connection's readPace, or nil.
-func (c *Conn) readPace() *readPace {
+func (i *connInput) readPace() *readPace {
+	c := i.conn()
 	if c.extras == nil {
 		return nil
 	}
@@ -288,42 +345,45 @@ func (c *Conn) readPace() *readPace {
 }
 
 // readLimit returns how many bytes the next read may take, given room for that many.
-func (c *Conn) readLimit(room int) int {
-	if c.readPace() == nil {
+func (i *connInput) readLimit(room int) int {
+	if i.readPace() == nil {
 		return room
 	}
-	return min(room, readSize, c.cfg.inputLimit)
+	return min(room, readSize, i.conn().cfg.inputLimit)
 }
 
 // keepPace is called after a read of n bytes, and pauses reading for as long as the user's
 // function says.
-func (c *Conn) keepPace(n int) {
-	p := c.readPace()
+func (i *connInput) keepPace(n int) {
+	c := i.conn()
+	p := i.readPace()
 	if p == nil || c.closing() || n+p.unpaced == 0 {
 		return
 	}
 	all := n + p.unpaced
-	n = min(all, c.readLimit(readSize))
+	n = min(all, i.readLimit(readSize))
 	p.unpaced = all - n
 	delay, pause := p.delay, time.Duration(0)
 	c.call(func() error { pause = delay(n); return nil })
-	if pause > 0 && c.readPace() == p {
+	if pause > 0 && i.readPace() == p {
 		c.setPause(pausedForPace, true)
 		p.timer.Reset(pause)
 	}
 }
 
 // endPacePause is the function of p's timer. It takes mu.
-func (c *Conn) endPacePause(p *readPace) {
+func (i *connInput) endPacePause(p *readPace) {
+	c := i.conn()
 	c.mu.Lock()
 	defer c.unlock()
-	if c.readPace() == p {
+	if i.readPace() == p {
 		c.setPause(pausedForPace, false)
 	}
 }
 
-func (c *Conn) stopPacing() {
-	if p := c.readPace(); p != nil {
+func (i *connInput) stopPacing() {
+	c := i.conn()
+	if p := i.readPace(); p != nil {
 		p.timer.Stop()
 		c.extras.pace = nil
 		c.setPause(pausedForPace, false)
@@ -340,7 +400,7 @@ func (c *Conn) setPause(reason pause, on bool) {
 	if (pauses == 0) != (c.pauses == 0) {
 		c.advanceReadClock()
 		if pauses == 0 {
-			c.offerAgain()
+			c.in.offerAgain()
 		}
 	}
 	c.pauses = pauses
@@ -348,13 +408,34 @@ func (c *Conn) setPause(reason pause, on bool) {
 
 // canOfferAgain reports whether there is leftover input for OnData. Once OnEOF has been
 // called, input is never offered again.
-func (c *Conn) canOfferAgain() bool {
-	return c.in != nil && (c.input == inputOpen || c.has(pendingEOF))
+func (i *connInput) canOfferAgain() bool {
+	c := i.conn()
+	return i.buf != nil && (c.input == inputOpen || c.has(pendingEOF))
 }
 
 // offerAgain asks for a visit in which OnData gets its leftover input again.
-func (c *Conn) offerAgain() {
-	if c.canOfferAgain() {
-		c.pending |= pendingOffer
+func (i *connInput) offerAgain() {
+	if i.canOfferAgain() {
+		i.conn().pending |= pendingOffer
+	}
+}
+
+// charge updates the account with the memory that c's input takes. While a callback may be
+// using the input, call chargeInput only if c is aborted.
+func (i *connInput) charge() {
+	c := i.conn()
+	var size int64
+	if c.stage < aborted {
+		size = int64(c.transport.heldInput()) + i.heldByReader()
+		if c.protocol != nil {
+			size += c.protocol.heldInput()
+		}
+		if i.buf != nil {
+			size += int64(i.buf.Cap())
+		}
+	}
+	if size = min(size, math.MaxUint32); size != int64(c.inputCharged) {
+		c.ch.loop.account.charge(size - int64(c.inputCharged))
+		c.inputCharged = uint32(size)
 	}
 }

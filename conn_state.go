@@ -287,7 +287,7 @@ const checked = raceEnabled || faultsEnabled
 // hold, or "". They hold whenever mu is free.
 func (c *Conn) brokenInvariant() string {
 	ended, atRest := c.stage >= broken, !c.scheduled && c.stage < broken
-	weight := c.weight()
+	weight := c.out.weight()
 	_, bridged := c.transport.(*bridge)
 	polled := atRest && !bridged
 	switch {
@@ -297,15 +297,15 @@ func (c *Conn) brokenInvariant() string {
 		return "a broken or aborted connection has a cause, and ends in a reset"
 	case ended && weight > 0:
 		return "a broken or aborted connection holds no output"
-	case c.out != nil && c.out.unpinned != nil:
+	case c.out.box != nil && c.out.box.unpinned != nil:
 		return "all shared output is counted"
 	case c.stage >= aborted && c.inputCharged != 0:
 		return "an aborted connection counts for no memory"
 	case c.loss != lostNothing && (c.cause() == nil || c.writable()):
 		return "after a loss there is a cause, and no more is written"
-	case c.stage == failing && (c.output < outputClosing || !c.out.empty()):
+	case c.stage == failing && (c.output < outputClosing || !c.out.box.empty()):
 		return "after TLS has failed, only the transport's own bytes are sent"
-	case (c.output == outputEnded || c.output == outputParted || c.output == outputLingering) && !c.out.empty():
+	case (c.output == outputEnded || c.output == outputParted || c.output == outputLingering) && !c.out.box.empty():
 		return "a FIN comes after all the output"
 	case c.protocol == nil && (c.parting() || c.input == inputSkimmed):
 		return "only a protocol waits for an answer to its farewell"
@@ -317,9 +317,9 @@ func (c *Conn) brokenInvariant() string {
 		return "input is paused for work exactly while the limit is reached"
 	case c.thensToCome() > 0 && !c.awaiting():
 		return "input is paused while the then callback of an Await is to come"
-	case (c.pauses&pausedForServe != 0) != (c.serving() && !c.serveJob().isWaiting()):
+	case (c.pauses&pausedForServe != 0) != (c.in.serving() && !c.in.serveJob().isWaiting()):
 		return "input is paused for serve exactly while that is not waiting for more"
-	case c.pauses&pausedForPace != 0 && c.readPace() == nil:
+	case c.pauses&pausedForPace != 0 && c.in.readPace() == nil:
 		return "only a paced connection is paused for its pace"
 	case (c.pauses&pausedForSink != 0) != c.waitsForSink():
 		return "input is paused for a sink exactly while it stands in that sink's queue"
@@ -329,7 +329,7 @@ func (c *Conn) brokenInvariant() string {
 		return "a full socket is watched for room"
 	case polled && c.stage == established && c.delivering() && c.input == inputOpen && c.interest&Readable == 0:
 		return "a connection that wants input is watched for it"
-	case atRest && c.closeBegun() && c.stage >= established && c.watchdog == nil:
+	case atRest && c.closeBegun() && c.stage >= established && (c.watchdog == nil || c.watchdog.phase != phaseClosing):
 		return "a closing connection has a watchdog"
 	}
 	return ""

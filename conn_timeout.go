@@ -8,7 +8,8 @@ import (
 // This file enforces a connection's timeouts: it sets their one timer, decides whether one has
 // passed, and keeps track of the progress that postpones them.
 
-// A watchdog enforces a connection's timeouts with one timer. A message does not reset the
+// A watchdog is the one record of a connection's progress. The timeouts, the heartbeat and the
+// memory limit all judge by it. It has one timer for them all. A message does not reset the
 // timer, but only records the time. The timer schedules a visit, which works out whether a
 // timeout has really passed, and sets the timer again if not.
 type watchdog struct {
@@ -126,10 +127,10 @@ func (c *Conn) restartWatchdog() {
 }
 
 func (c *Conn) stopWatchdog() {
-	if c.watchdog != nil {
-		c.watchdog.timer.Stop()
-		c.watchdog = nil
+	if w := c.watchdog; w != nil && w.phase != phaseUntimed {
+		w.timer.Stop()
 	}
+	c.watchdog = nil
 }
 
 // watchdogFired is the timer's function. It takes mu.
@@ -193,10 +194,10 @@ func (c *Conn) setWatchdogTimer(now int64) {
 func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
 	c.advanceReadClockTo(now)
-	if c.delivering() && c.hasInput() {
+	if c.delivering() && c.in.isReady() {
 		c.noteHeard() // Input is waiting to be read, so the peer is not silent.
 	}
-	if w.acked != c.bytesOut && (w.probe != nil || now >= min(deadline(w.lastMoved, c.cfg.idleTimeout/4), c.nextBeat())) {
+	if w.acked != c.out.sent && (w.probe != nil || now >= min(deadline(w.lastMoved, c.cfg.idleTimeout/4), c.nextBeat())) {
 		c.noteAcknowledged(now)
 	}
 	if limit := c.cfg.readTimeout; limit > 0 && w.silence >= int64(limit) {
@@ -222,7 +223,7 @@ func (c *Conn) nextBeat() int64 {
 func (c *Conn) beat(now int64) {
 	w := c.watchdog
 	if p := w.probe; p != nil {
-		unheard := c.pauses != 0 && c.roomToSkim() == 0 // An answer would wait unread.
+		unheard := c.pauses != 0 && c.in.roomToSkim() == 0 // An answer would wait unread.
 		throttled := unheard && c.pauses == pausedForSink && c.Congested()
 		switch {
 		case w.acked > p.sentAt && !p.answered:
@@ -240,8 +241,8 @@ func (c *Conn) beat(now int64) {
 		c.abortWith(ErrHeartbeat)
 	default:
 		output, answered := c.protocol.keepAlive()
-		ahead := c.writeControl(output)
-		w.began, w.lastSent, w.probe = now, now, &probe{sentAt: c.bytesOut + ahead, taken: w.acked, answered: answered}
+		ahead := c.out.writeControl(output)
+		w.began, w.lastSent, w.probe = now, now, &probe{sentAt: c.out.sent + ahead, taken: w.acked, answered: answered}
 	}
 }
 
@@ -258,7 +259,7 @@ func (c *Conn) checkClosing(now int64) {
 	if !known && c.output == outputLingering {
 		c.transport.control(c.sock(), func(s socket) { w.waiting = !s.finIsAcknowledged() })
 	}
-	delivered := !w.waiting && c.flushed()
+	delivered := !w.waiting && c.out.flushed()
 	if !delivered {
 		w.answerBy = after(now, c.withinCloseTimeout(answerWait))
 	}
@@ -354,8 +355,48 @@ func (c *Conn) askKernel() (progressed, known bool) {
 	if c.stage != connecting {
 		c.transport.control(c.sock(), func(s socket) { unacked, known = s.unacked() })
 	}
-	acked := c.bytesOut - int64(unacked)
+	acked := c.out.sent - int64(unacked)
 	progressed = acked > w.acked
 	w.acked, w.waiting = acked, unacked > 0
 	return progressed, known
+}
+
+// watchIfStuck gives a connection with no timeouts a record of its progress, for as long as it
+// holds output that is stuck. The memory limit needs that.
+func (c *Conn) watchIfStuck() {
+	switch w := c.watchdog; {
+	case w == nil && c.keptAlive() > 0 && c.out.isStuck():
+		c.watchdog = &watchdog{lastSent: c.clock()}
+	case w != nil && w.phase == phaseUntimed && c.out.allSent():
+		c.watchdog = nil
+	}
+}
+
+// worthAsking is the least memory that a connection must hold for lastProgress to spend a
+// system call on it.
+const worthAsking = 16 << 10
+
+// lastProgress returns when the input or the output last moved, whichever the connection holds
+// more of. Only the kernel records that time for input.
+func (c *Conn) lastProgress() (when int64) {
+	kept, now := c.keptAlive(), c.clock()
+	holdsInput := 2*int64(c.inputCharged) > kept
+	if c.watchIfStuck(); !holdsInput {
+		if !c.out.isStuck() {
+			return now
+		}
+		when = c.watchdog.lastSent
+	}
+	if kept < worthAsking || c.cfg.unix {
+		return when
+	}
+	c.transport.control(c.sock(), func(s socket) {
+		switch sent, received, known := s.silence(); {
+		case known && holdsInput:
+			when = now - int64(received)
+		case known:
+			when = max(when, now-int64(sent))
+		}
+	})
+	return when
 }

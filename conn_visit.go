@@ -37,7 +37,7 @@ func (c *Conn) handle(ready Events) {
 func (c *Conn) visit(ready Events) {
 	c.notice(ready)
 	if c.stage == broken {
-		c.account() // Its own congestion has ended, and must not cost it its last input.
+		c.out.account() // Its own congestion has ended, and must not cost it its last input.
 	}
 	if c.stage < established || c.has(pendingSetup|pendingOpen) {
 		c.advanceOpening()
@@ -50,9 +50,9 @@ func (c *Conn) visit(ready Events) {
 	}
 
 	if c.has(pendingOffer) {
-		c.offerLeftover()
+		c.in.offerLeftover()
 	}
-	c.receive()
+	c.in.receive()
 	if turn != nil {
 		turn.wakeNext()
 	}
@@ -60,15 +60,15 @@ func (c *Conn) visit(ready Events) {
 		c.announceShutdown()
 	}
 
-	c.batcher.noteVisit()
-	c.send()
+	c.out.batcher.noteVisit()
+	c.out.send()
 	if c.output != outputOpen {
 		c.advanceClosing()
 	}
 
 	c.checkTimeouts()
 	c.updateInterest()
-	c.chargeInput()
+	c.in.charge()
 }
 
 // needsVisit reports whether a visit would do something without a new event.
@@ -76,15 +76,15 @@ func (c *Conn) visit(ready Events) {
 // OnDrain and a turn at a sink have none: a sinkQueue schedules those visits itself.
 func (c *Conn) needsVisit() bool {
 	if c.stage >= broken {
-		return c.stage != closed && (!c.keepsLastInput() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())
+		return c.stage != closed && (!c.in.keepsLast() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())
 	}
 	return c.canAdvanceOpening() ||
 		c.owesThen() ||
-		c.delivering() && c.hasInput() ||
-		c.canSkim() ||
+		c.delivering() && c.in.isReady() ||
+		c.in.canSkim() ||
 		c.discarding() && c.has(pendingRead) ||
 		c.owesShutdown() ||
-		c.hasOutput() ||
+		c.out.isReady() ||
 		c.canAdvanceClosing() || c.finished() ||
 		c.timeoutsNeedVisit() ||
 		c.interest != c.wantedInterest()
@@ -98,10 +98,10 @@ func (c *Conn) unlock() {
 
 // settleAndUnlock is unlock for a caller that enforces the memory limit itself.
 func (c *Conn) settleAndUnlock() {
-	if c.reader != nil {
-		c.settleReader()
+	if c.in.reader != nil {
+		c.in.settleReader()
 	}
-	c.account()
+	c.out.account()
 	if w := c.work(); w != nil {
 		c.settleContext(w)
 	}
@@ -109,8 +109,8 @@ func (c *Conn) settleAndUnlock() {
 		c.scheduled = true
 		c.ch.schedule()
 	}
-	if c.cfg.pipe != nil {
-		c.cfg.pipe.used()
+	if c.pipe() != nil {
+		c.pipe().used()
 	}
 	if checked {
 		c.checkInvariants()

@@ -19,7 +19,7 @@ func (c *Conn) WaitSent(ctx context.Context) error {
 	if err := c.mayWait(); err != nil {
 		return err
 	}
-	return c.waitSent(ctx)
+	return c.out.waitSent(ctx)
 }
 
 // mayWait returns an error if waiting could deadlock the caller. It takes mu.
@@ -40,30 +40,31 @@ func (c *Conn) mayWait() error {
 }
 
 // allSent reports whether WaitSent has nothing to wait for.
-func (c *Conn) allSent() bool { return c.out.empty() && c.transport.wire().empty() }
+func (o *connOutput) allSent() bool { return o.box.empty() && o.conn().transport.wire().empty() }
 
 // waitSent is WaitSent without the check of the caller. It takes mu.
-func (c *Conn) waitSent(ctx context.Context) error {
+func (o *connOutput) waitSent(ctx context.Context) error {
+	c := o.conn()
 	c.mu.Lock()
 	defer c.unlock()
-	c.admit() // The wait includes the messages of its groups.
+	o.admit() // The wait includes the messages of its groups.
 	if c.loss != lostNothing {
 		return c.cause()
 	}
-	if c.allSent() {
+	if o.allSent() {
 		return nil
 	}
 	// Calls that wait for the same place share one mark. Otherwise each call that times out would
 	// leave a mark in the outbox.
 	x := c.ensureExtras()
-	if x.mark == nil || c.out == nil || x.mark.segment != c.out.tail {
+	if x.mark == nil || o.box == nil || x.mark.segment != o.box.tail {
 		m := &sentMark{passed: make(chan struct{})}
 		m.segment = &segment{kind: segmentMark, left: func(sent bool) {
 			m.sent = sent
 			close(m.passed)
 		}}
 		x.mark = m
-		c.outbox().push(m.segment)
+		o.outbox().push(m.segment)
 	}
 	mark := x.mark
 	c.unlock()
@@ -122,7 +123,7 @@ func (w *blockingWriter) Write(p []byte) (n int, err error) {
 			return n, err
 		}
 		piece := p[n:][:min(largest, len(p)-n)]
-		sent, err := w.c.writeNow(piece)
+		sent, err := w.c.out.writeNow(piece)
 		if err != nil {
 			return n, err
 		}
@@ -136,7 +137,7 @@ func (w *blockingWriter) Write(p []byte) (n int, err error) {
 			}
 			mayWait = true
 		}
-		if err := w.c.waitSent(w.ctx); err != nil {
+		if err := w.c.out.waitSent(w.ctx); err != nil {
 			return n, err
 		}
 	}
@@ -145,11 +146,12 @@ func (w *blockingWriter) Write(p []byte) (n int, err error) {
 
 // writeNow is Write without batching. It reports whether the kernel has taken
 // everything. It takes mu.
-func (c *Conn) writeNow(p []byte) (sent bool, err error) {
+func (o *connOutput) writeNow(p []byte) (sent bool, err error) {
+	c := o.conn()
 	c.mu.Lock()
 	defer c.unlock()
-	if err = c.write(p, true); err == nil && !c.out.empty() {
-		c.send()
+	if err = o.write(p, true); err == nil && !o.box.empty() {
+		o.send()
 	}
-	return c.allSent() && c.loss == lostNothing, err
+	return o.allSent() && c.loss == lostNothing, err
 }

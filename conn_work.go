@@ -125,8 +125,8 @@ func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte,
 	}
 	job := &goJob{c: c, request: bytes.Clone(request), work: work}
 	c.mu.Lock()
-	if err := c.admit(); err == nil {
-		job.place = c.outbox().reserve()
+	if err := c.out.admit(); err == nil {
+		job.place = c.out.outbox().reserve()
 	} else if c.parting() && c.stage == established {
 		job.place = &segment{kind: segmentDropped}
 	} else {
@@ -186,7 +186,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	defer c.unlock()
 	switch {
 	case err == nil:
-		c.fillPlace(c.out, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
+		c.out.fillPlace(c.out.box, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
 	case j.place.reserved():
 		j.dropReply(err)
 	case c.protocol != nil && c.loss == lostNothing: // The call came while the connection was parting.
@@ -196,9 +196,9 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	// Sending the last reply from here saves waking the loop. The loop sends the earlier
 	// replies, so that they can share a system call (benchmark: go).
 	if c.inFlight() == 0 && !c.scheduled {
-		c.send()
+		c.out.send()
 	}
-	if c.out.empty() && reply.Cap() <= maxChunk {
+	if c.out.box.empty() && reply.Cap() <= maxChunk {
 		reply.Reset()
 	} else {
 		*reply = Buffer{}
@@ -216,26 +216,12 @@ func (j *goJob) dropReply(err error) {
 	if !j.place.reserved() { // Closing has found a failure, and dropped all the output.
 		return
 	}
-	if c.out.truncate(j.place) {
+	if c.out.box.truncate(j.place) {
 		c.loss = lostUnseen
 	}
 	if c.protocol != nil { // Its farewell was among that output.
 		farewell, _, _ := c.protocol.farewell(err, c.stopping)
-		c.queueFarewell(farewell)
-	}
-}
-
-// fillPlace puts p in a place that was reserved for it. The outbox may keep p without copying
-// it.
-func (c *Conn) fillPlace(box *outbox, place *segment, p []byte) {
-	switch {
-	case !place.reserved(): // It has been dropped.
-	case box.exceeds(int64(c.cfg.outputLimit)):
-		c.abortWith(ErrOutputLimit)
-	case cap(p) > 2*len(p)+minChunk && place != box.head:
-		box.fill(place, bytes.Clone(p)) // The reply may wait long behind others, so its spare capacity is dropped.
-	default:
-		box.fill(place, p)
+		c.out.queueFarewell(farewell)
 	}
 }
 

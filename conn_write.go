@@ -1,16 +1,30 @@
 package reactor
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"math"
 	"net"
 	"os"
+	"sync/atomic"
 	"unsafe"
 )
 
-// This file takes output from a Write to the kernel: straight there if it can, and
-// otherwise through the outbox, which Conn.send empties.
+// A connOutput takes a connection's output to the kernel: straight there if it can, and otherwise
+// through the outbox, which send empties. All output comes in by admit, and account keeps the counts.
+type connOutput struct {
+	box       *outbox // nil while nothing is queued
+	member    *member // its place in one of the connection's groups, or nil
+	sent      int64
+	congested atomic.Bool // It is read without the lock.
+	batcher   batcher
+}
+
+// conn returns the Conn of which o is a field. A pointer to it would make every Conn an eighth larger.
+func (o *connOutput) conn() *Conn {
+	return (*Conn)(unsafe.Add(unsafe.Pointer(o), -int(unsafe.Offsetof(Conn{}.out))))
+}
 
 const (
 	// A Write this large goes straight to the kernel, and is not copied to be batched
@@ -47,7 +61,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 			return 0, opError("Write", err)
 		}
 	}
-	return c.writeWhole(p)
+	return c.out.writeWhole(p)
 }
 
 // WriteMessage sends m in c's own protocol, as a [Group] would, and otherwise acts like Write.
@@ -64,7 +78,7 @@ func (c *Conn) WriteMessage(m Message) error {
 	defer s.recycle()
 	var rest []byte
 	if s.buf, rest = form.encode(s.buf, m); len(rest) > largestJoined && !form.masks() {
-		_, err = c.writeCopies(s.buf, rest)
+		_, err = c.out.writeCopies(s.buf, rest)
 		return err
 	}
 	s.buf = append(s.buf, rest...)
@@ -73,7 +87,7 @@ func (c *Conn) WriteMessage(m Message) error {
 		s.buf = appendMasked(s.buf, whole)
 		whole = s.buf[len(whole):]
 	}
-	_, err = c.writeWhole(whole)
+	_, err = c.out.writeWhole(whole)
 	return err
 }
 
@@ -82,14 +96,15 @@ func (c *Conn) WriteMessage(m Message) error {
 const largestJoined = 16 << 10
 
 // writeWhole is Write for bytes that need no check. It takes mu.
-func (c *Conn) writeWhole(p []byte) (int, error) {
+func (o *connOutput) writeWhole(p []byte) (int, error) {
+	c := o.conn()
 	c.mu.Lock()
-	atOnce := c.sendsAtOnce(len(p))
-	if !atOnce && c.scheduled && !c.blocked && c.writable() && int64(len(p)) <= c.room() && !c.mayHaveUnread() && c.out.topUp(p) {
+	atOnce := o.sendsAtOnce(len(p))
+	if !atOnce && c.scheduled && !c.blocked && c.writable() && int64(len(p)) <= o.room() && !o.mayHaveUnread() && o.box.topUp(p) {
 		c.mu.Unlock() // One more small reply changes no state (benchmark: pipeline).
 		return len(p), nil
 	}
-	err := c.write(p, atOnce)
+	err := o.write(p, atOnce)
 	c.unlock()
 	if err != nil {
 		return 0, err
@@ -105,29 +120,70 @@ func (c *Conn) WriteString(s string) (int, error) {
 // sendsAtOnce reports whether a write of that size should not wait for others. It does not
 // check whether the caller is the loop, which would be slow and is not needed. If the loop is
 // in a callback, a visit will send the write soon. Otherwise the caller cannot be the loop.
-func (c *Conn) sendsAtOnce(size int) bool {
-	return size >= smallestDirect || !c.ch.loop.inCallback.Load() && !c.batcher.waits()
+func (o *connOutput) sendsAtOnce(size int) bool {
+	return size >= smallestDirect || !o.conn().ch.loop.inCallback.Load() && !o.batcher.waits()
 }
 
 // admit is the one way into the output: whatever adds to it, or ends it, calls admit first. That
 // takes in the unread messages of c's groups, and so keeps them in order with c's own output.
-func (c *Conn) admit() error {
-	if c.mayHaveUnread() {
-		c.takeMessages(false)
+func (o *connOutput) admit() error {
+	if o.mayHaveUnread() {
+		o.takeMessages(false)
 	}
-	if !c.writable() {
+	if !o.conn().writable() {
 		return net.ErrClosed
 	}
 	return nil
 }
 
-func (c *Conn) write(p []byte, atOnce bool) error {
-	if err := c.admit(); err != nil || len(p) == 0 {
+// account is the one place that accounts for the queued output. It runs before mu is released,
+// updates the memory counts, and applies the watermarks.
+func (o *connOutput) account() {
+	c := o.conn()
+	if c.stage >= broken {
+		c.transport.wire().clear() // TLS may have queued an answer to the last input.
+	}
+	o.box.pinShared()
+	weight, congested := o.weight(), c.Congested()
+	if c.scheduled && c.stage == established && !c.blocked && !congested && weight <= int64(c.cfg.highMark) {
+		return // A visit is about to send the output.
+	}
+	wire := c.transport.wire()
+	o.box.report()
+	wire.report()
+	if o.box != nil && o.box.empty() {
+		o.box.recycle()
+		o.box = nil
+	} else if o.box != nil {
+		o.box.copySparse(o.toleratedWaste())
+	}
+	c.watchIfStuck()
+	if c.waitsForSink() && c.ignores(c.flow().input.queue) {
+		c.stopWaitingForSink()
+	}
+	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
+		return
+	}
+	if o.congested.Store(!congested); congested {
+		o.tellGroups(-1)
+	} else {
+		o.tellGroups(+1)
+	}
+	queue, drain := c.ownQueue(), &c.flow().drain
+	queue.toggle(c.clock())
+	if queue.full() && drain.queue == nil {
+		queue.join(drain, false)
+	}
+}
+
+func (o *connOutput) write(p []byte, atOnce bool) error {
+	c := o.conn()
+	if err := o.admit(); err != nil || len(p) == 0 {
 		return err
 	}
-	if c.makeWay(atOnce) {
+	if o.makeWay(atOnce) {
 		n, err := c.sock().send(p)
-		c.completeSend(n, len(p), err)
+		o.completeSend(n, len(p), err)
 		p = p[n:]
 		if len(p) == 0 {
 			return nil
@@ -136,53 +192,56 @@ func (c *Conn) write(p []byte, atOnce bool) error {
 	if !c.writable() {
 		return c.cause()
 	}
-	c.outbox().write(p)
+	o.outbox().write(p)
 	return nil
 }
 
 // makeWay is called before a write. It sends queued output that should wait no longer, applies
 // the output limit, and reports whether the write is to go straight to the kernel.
-func (c *Conn) makeWay(atOnce bool) (direct bool) {
-	if !c.out.empty() {
-		if atOnce || c.out.inMemory >= int64(min(batchLimit, c.cfg.outputLimit)) {
-			c.send()
+func (o *connOutput) makeWay(atOnce bool) (direct bool) {
+	if !o.box.empty() {
+		if atOnce || o.box.inMemory >= int64(min(batchLimit, o.conn().cfg.outputLimit)) {
+			o.send()
 		}
-		c.enforceOutputLimit(0)
+		o.enforceLimit(0)
 	}
-	return atOnce && c.takesDirect()
+	return atOnce && o.takesDirect()
 }
 
-// enforceOutputLimit aborts the connection if a write found too much output queued. If that
+// enforceLimit aborts the connection if a write found too much output queued. If that
 // write is in the outbox already, written is its size.
-func (c *Conn) enforceOutputLimit(written int) {
+func (o *connOutput) enforceLimit(written int) {
+	c := o.conn()
 	limit := min(int64(c.cfg.outputLimit), math.MaxInt64/2) + int64(written)
-	if !c.out.exceeds(limit) {
+	if !o.box.exceeds(limit) {
 		return
 	}
-	if c.stillHasAfterSending(func() bool { return c.out.exceeds(limit) }) {
+	if o.stillHasAfterSending(func() bool { return o.box.exceeds(limit) }) {
 		c.abortWith(ErrOutputLimit)
 	}
 }
 
 // weight is what the watermarks are compared with.
-func (c *Conn) weight() int64 { return c.out.weight() + c.transport.wire().weight() }
+func (o *connOutput) weight() int64 { return o.box.weight() + o.conn().transport.wire().weight() }
 
 // room returns how far the outbox's weight can grow and pass no watermark or limit.
-func (c *Conn) room() int64 {
-	return min(int64(c.cfg.highMark)-c.transport.wire().weight(), int64(c.cfg.outputLimit)) - c.out.weight()
+func (o *connOutput) room() int64 {
+	c := o.conn()
+	return min(int64(c.cfg.highMark)-c.transport.wire().weight(), int64(c.cfg.outputLimit)) - o.box.weight()
 }
 
 // takesDirect reports whether new output can bypass the outbox.
-func (c *Conn) takesDirect() bool {
-	return c.out.empty() && c.stage == established && c.canSend() && c.transport.direct()
+func (o *connOutput) takesDirect() bool {
+	c := o.conn()
+	return o.box.empty() && c.stage == established && c.canSend() && c.transport.direct()
 }
 
-// outbox returns c.out, for adding to.
-func (c *Conn) outbox() *outbox {
-	if c.out == nil {
-		c.out = newOutbox(&c.ch.loop.account)
+// outbox returns c.out.box, for adding to.
+func (o *connOutput) outbox() *outbox {
+	if o.box == nil {
+		o.box = newOutbox(&o.conn().ch.loop.account)
 	}
-	return c.out
+	return o.box
 }
 
 // SendFile sends n bytes of the regular file f from offset, in order with Writes. It uses
@@ -209,14 +268,14 @@ func (c *Conn) SendFile(f *os.File, offset, n int64) error {
 	}
 	c.mu.Lock()
 	defer c.unlock()
-	if err := c.admit(); err != nil || n == 0 {
+	if err := c.out.admit(); err != nil || n == 0 {
 		return err
 	}
 	fd, err := dupOf(f)
 	if err != nil {
 		return opError("SendFile", err)
 	}
-	c.outbox().push(&segment{kind: segmentFile, file: &fileSpan{fd: fd, offset: offset, n: n}, left: func(bool) { closeFD(fd) }})
+	c.out.outbox().push(&segment{kind: segmentFile, file: &fileSpan{fd: fd, offset: offset, n: n}, left: func(bool) { closeFD(fd) }})
 	return nil
 }
 
@@ -225,7 +284,7 @@ func (c *Conn) Writev(bufs ...[]byte) (int, error) {
 	if err := c.form().checkRaw(bufs...); err != nil {
 		return 0, opError("Writev", err)
 	}
-	return c.writeCopies(bufs...)
+	return c.out.writeCopies(bufs...)
 }
 
 // WriteShared is like Writev, but keeps the slices instead of copying them, so they must never
@@ -237,37 +296,39 @@ func (c *Conn) WriteShared(bufs ...[]byte) (int, error) {
 	}
 	c.mu.Lock()
 	defer c.unlock()
-	return c.writeVector(bufs, func(i, sent int) {
+	return c.out.writeVector(bufs, func(i, sent int) {
 		whole, rest := bufs[i], bufs[i][sent:]
-		if len(whole) < smallestShared || !c.blocked && c.out.size()+int64(len(whole)) <= mostCopied {
-			c.outbox().write(rest) // The copy is small, or will be gone at once.
+		if len(whole) < smallestShared || !c.blocked && c.out.box.size()+int64(len(whole)) <= mostCopied {
+			c.out.outbox().write(rest) // The copy is small, or will be gone at once.
 			return
 		}
 		block := c.ch.loop.account.borrow(whole)
-		c.outbox().share(rest, block)
-		c.out.pinShared()
+		c.out.outbox().share(rest, block)
+		c.out.box.pinShared()
 		block.release()
 	})
 }
 
 // writeCopies is Writev for bytes that need no check. It takes mu.
-func (c *Conn) writeCopies(bufs ...[]byte) (int, error) {
+func (o *connOutput) writeCopies(bufs ...[]byte) (int, error) {
+	c := o.conn()
 	c.mu.Lock()
 	defer c.unlock()
-	return c.writeVector(bufs, func(i, sent int) { c.outbox().write(bufs[i][sent:]) })
+	return o.writeVector(bufs, func(i, sent int) { o.outbox().write(bufs[i][sent:]) })
 }
 
 // writeVector makes one write of bufs. It calls queue for each slice that has not gone straight to
 // the kernel, with its index and how much of it has.
-func (c *Conn) writeVector(bufs [][]byte, queue func(i, sent int)) (size int, err error) {
-	if err := c.admit(); err != nil {
+func (o *connOutput) writeVector(bufs [][]byte, queue func(i, sent int)) (size int, err error) {
+	c := o.conn()
+	if err := o.admit(); err != nil {
 		return 0, err
 	}
 	for _, p := range bufs {
 		size += len(p)
 	}
 	sent := 0
-	if size > 0 && c.makeWay(c.sendsAtOnce(size)) {
+	if size > 0 && o.makeWay(o.sendsAtOnce(size)) {
 		vec, offered := make([][]byte, 0, maxVector), 0
 		for _, p := range bufs {
 			if len(p) > 0 && len(vec) < maxVector {
@@ -275,7 +336,7 @@ func (c *Conn) writeVector(bufs [][]byte, queue func(i, sent int)) (size int, er
 			}
 		}
 		sent, err = c.sock().sendVector(vec)
-		c.completeSend(sent, offered, err)
+		o.completeSend(sent, offered, err)
 	}
 	queued := size - sent
 	if queued == 0 {
@@ -289,8 +350,55 @@ func (c *Conn) writeVector(bufs [][]byte, queue func(i, sent int)) (size int, er
 		}
 		sent = max(0, sent-len(p))
 	}
-	c.out.endWrite(queued)
+	o.box.endWrite(queued)
 	return size, nil
+}
+
+// fillPlace puts p in a place that was reserved for it. The outbox may keep p without copying
+// it.
+func (o *connOutput) fillPlace(box *outbox, place *segment, p []byte) {
+	c := o.conn()
+	switch {
+	case !place.reserved(): // It has been dropped.
+	case box.exceeds(int64(c.cfg.outputLimit)):
+		c.abortWith(ErrOutputLimit)
+	case cap(p) > 2*len(p)+minChunk && place != box.head:
+		box.fill(place, bytes.Clone(p)) // The reply may wait long behind others, so its spare capacity is dropped.
+	default:
+		box.fill(place, p)
+	}
+}
+
+// writeControl queues a protocol's own output, such as a ping. That goes ahead of any place that
+// Go has reserved, so it never waits for the user's work. It returns how many bytes are ahead.
+func (o *connOutput) writeControl(p []byte) (ahead int64) {
+	c := o.conn()
+	if o.admit() != nil {
+		return 0
+	}
+	p, ahead = c.form().seal(p), c.transport.wire().size()
+	if c.inFlight() > 0 {
+		return ahead + o.outbox().writeAhead(p)
+	}
+	ahead += o.box.size()
+	o.outbox().write(p)
+	return ahead
+}
+
+// queueFarewell queues a protocol's last output. It counts as a reply, so that the failure of an
+// earlier Go can replace it without a loss.
+func (o *connOutput) queueFarewell(output []byte) {
+	if len(output) > 0 {
+		o.outbox().fill(o.box.reserve(), o.conn().form().seal(output))
+	}
+}
+
+// Buffered returns how many bytes of output wait for the kernel to take them, including files
+// from SendFile and messages from c's groups.
+func (c *Conn) Buffered() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return int(min(c.out.box.size()+c.transport.wire().size()+c.out.unreadSize(), math.MaxInt))
 }
 
 const (
@@ -299,51 +407,62 @@ const (
 	mostRounds = 16              // how many budgets sendWhile may spend; together they exceed a socket's buffer
 )
 
-// hasOutput reports whether send would do something.
-func (c *Conn) hasOutput() bool {
-	return c.canSend() && (c.stage == established && c.out.ready() || c.transport.wire().ready())
+// isReady reports whether send would do something.
+func (o *connOutput) isReady() bool {
+	c := o.conn()
+	return c.canSend() && (c.stage == established && o.box.ready() || c.transport.wire().ready())
 }
 
 // flushed reports whether the kernel has all the output.
-func (c *Conn) flushed() bool {
-	return (c.stage == established || c.stage == failing) && c.out.empty() && c.transport.wire().empty()
+func (o *connOutput) flushed() bool {
+	c := o.conn()
+	return (c.stage == established || c.stage == failing) && o.box.empty() && c.transport.wire().empty()
+}
+
+// isStuck reports whether the front of the output cannot be sent now. Either the kernel has refused
+// it, or it waits for a reply or a handshake.
+func (o *connOutput) isStuck() bool {
+	c := o.conn()
+	return c.blocked && !c.transport.wire().empty() || !o.box.empty() && !o.isReady()
 }
 
 // send gives the kernel as much output as it will take, up to the budget.
-func (c *Conn) send() {
+func (o *connOutput) send() {
+	c := o.conn()
 	for budget := sendBudget; budget > 0; {
-		box := c.prepareSend()
+		box := o.prepareSend()
 		if box == nil {
 			break
 		}
 		n, offered, err := c.transport.send(c.sock(), box)
 		box.consume(n)
-		c.completeSend(n, offered, err)
+		o.completeSend(n, offered, err)
 		budget -= max(n, callCost)
 	}
 }
 
 // sendWhile sends past the budget, until tooMuch is false or the kernel refuses.
-func (c *Conn) sendWhile(tooMuch func() bool) {
-	for round := 0; round < mostRounds && c.hasOutput() && tooMuch(); round++ {
-		c.send()
+func (o *connOutput) sendWhile(tooMuch func() bool) {
+	for round := 0; round < mostRounds && o.isReady() && tooMuch(); round++ {
+		o.send()
 	}
 }
 
 // stillHasAfterSending tries to send, and reports whether tooMuch is still true. It is called
 // before a connection is aborted for its output, since a socket that was full may have emptied.
-func (c *Conn) stillHasAfterSending(tooMuch func() bool) bool {
+func (o *connOutput) stillHasAfterSending(tooMuch func() bool) bool {
 	if tooMuch() {
-		c.blocked = false
-		c.sendWhile(tooMuch)
+		o.conn().blocked = false
+		o.sendWhile(tooMuch)
 	}
 	return tooMuch()
 }
 
 // prepareSend returns the outbox whose front is to be sent now, or nil.
-func (c *Conn) prepareSend() *outbox {
-	for c.hasOutput() {
-		box, err := c.transport.encode(c.out)
+func (o *connOutput) prepareSend() *outbox {
+	c := o.conn()
+	for o.isReady() {
+		box, err := c.transport.encode(o.box)
 		if err != nil {
 			c.failTransport(err)
 			continue
@@ -357,9 +476,10 @@ func (c *Conn) prepareSend() *outbox {
 }
 
 // completeSend notes that the kernel took n of the bytes that it was offered.
-func (c *Conn) completeSend(n, offered int, err error) {
+func (o *connOutput) completeSend(n, offered int, err error) {
+	c := o.conn()
 	if n > 0 {
-		c.bytesOut += int64(n)
+		o.sent += int64(n)
 		c.ch.loop.counters.bytesOut.Add(int64(n))
 		c.noteSent()
 	}

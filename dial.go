@@ -1,7 +1,6 @@
 package reactor
 
 import (
-	"cmp"
 	"context"
 	"net"
 	"net/netip"
@@ -69,42 +68,6 @@ func literalAddress(network, address string) (netip.AddrPort, bool) {
 	ip := to.Addr()
 	fits := network == "tcp" || network == "tcp4" && ip.Is4() || network == "tcp6" && ip.Is6()
 	return to, err == nil && fits && to.Port() != 0 && ip.Zone() == "" && !ip.IsUnspecified() && !ip.Is4In6()
-}
-
-// dial runs on a goroutine, and takes mu.
-func (c *Conn) dial(ctx context.Context, network, address string, cfg *socketConfig) error {
-	// Package net shares out the time among a name's addresses if it knows the limit.
-	giveUp := deadline(c.clock(), cfg.openTimeout)
-	if giveUp != never {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, cfg.openTimeout)
-		defer cancel()
-	}
-	nc, err := resetting(*cmp.Or(cfg.dialer, new(net.Dialer))).DialContext(ctx, network, address)
-	if err != nil && c.clock() >= giveUp {
-		return ErrOpenTimeout
-	} else if err != nil {
-		return err
-	}
-	defer nc.Close()
-	if isSelf(nc.LocalAddr(), nc.RemoteAddr()) {
-		return &net.OpError{Op: "dial", Net: network, Addr: nc.RemoteAddr(), Err: errRefused}
-	}
-	s, err := cfg.takeOver(nc)
-	if err != nil {
-		return err
-	}
-	c.mu.Lock()
-	defer c.unlock()
-	if c.stage != connecting {
-		s.close()
-		return nil
-	}
-	s.resetOnClose(false)
-	c.exposed = cfg.dialer != nil
-	c.local, c.remote = new(nc.LocalAddr()), nc.RemoteAddr()
-	c.useSocket(s, false)
-	return nil
 }
 
 // resetting makes d's sockets close with a reset. Package net closes a socket that connects

@@ -69,7 +69,7 @@ func HasServed(g *Group) bool {
 }
 
 // EvictAsRanked does to c what the memory limit does to a suspect of that weight.
-func EvictAsRanked(c *Conn, weighed int64) { c.evict(weighed, func() bool { return true }) }
+func EvictAsRanked(c *Conn, weighed int64) { evict(c, weighed, func() bool { return true }) }
 
 // Evictions counts how often l's memory limit is found passed. It must come before any connection.
 func Evictions(l *Loop) *atomic.Int64 {

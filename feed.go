@@ -20,7 +20,7 @@ import (
 type feed struct {
 	// Fixed.
 	loop  *Loop
-	group any   // its *Group, a type that this layer may not name
+	group *Group
 	id    int32 // a small number that no other feed of the loop has now
 
 	backlog atomic.Int64 // the weight of the messages; written under the feedSet's mu
@@ -47,7 +47,7 @@ type entry struct {
 // A member is one connection's place in one Group.
 type member struct {
 	// Fixed.
-	ch     *Channel // whose owner is a recipient
+	c      *Conn
 	feed   *feed
 	latest *[]place // for AddLatest, its messages in the outbox, which the Conn's mu guards; or nil
 	slot   int32    // a small number that no other member of the group has now
@@ -58,11 +58,6 @@ type member struct {
 	// Guarded by the feedSet's mu.
 	index    int32  // in feed.members
 	position *entry // the first entry that the member has not read
-}
-
-// A recipient is the connection of a member.
-type recipient interface {
-	sendMessages() // reads all its feeds and sends; takes its lock
 }
 
 // A feedSet is the feeds of one loop that have messages. They take turns in a ring.
@@ -84,7 +79,7 @@ const (
 	assistBacklog = 1 << 20   // Past this, publishers do some of the loop's sending.
 )
 
-func newFeed(l *Loop, group any) *feed {
+func newFeed(l *Loop, group *Group) *feed {
 	s, empty := &l.feeds, new(entry)
 	f := &feed{loop: l, group: group, head: empty, tail: empty}
 	s.mu.Lock()
@@ -259,7 +254,7 @@ func (s *feedSet) serveOne(f *feed) bool {
 		f.cursor++
 	}
 	s.mu.Unlock()
-	m.ch.owner.(recipient).sendMessages()
+	m.c.out.sendMessages()
 	return true
 }
 

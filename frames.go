@@ -23,7 +23,7 @@ func Frames(split SplitFunc, f func(c *Conn, frame []byte) error) func(*Conn, *B
 			if err != nil || !ok {
 				return err
 			}
-			if err := f(c, frame); err != nil || in.Len() == 0 || !c.nextFrame(in, count) {
+			if err := f(c, frame); err != nil || in.Len() == 0 || !c.in.nextFrame(in, count) {
 				return err
 			}
 		}
@@ -59,23 +59,4 @@ func LengthPrefixed(limit int) SplitFunc {
 		frame, _ := in.Next(int(n))
 		return frame, true, nil
 	}
-}
-
-// framesBetweenClocks spares quick frames the cost of reading the clock.
-const framesBetweenClocks = 8
-
-// nextFrame reports whether Frames should go on to the next frame of in. If the visit has used
-// up its time, the remaining input waits for the next visit. It takes mu.
-func (c *Conn) nextFrame(in *Buffer, count int) (wanted bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if in != c.in { // Only OnData's own Buffer is offered again, so no time limit applies to this one.
-		replaced := c.has(pendingHandler) && c.has(pendingOpen)
-		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
-	}
-	if count%framesBetweenClocks == 0 && c.canOfferAgain() && c.ch.loop.visitIsOver() {
-		c.offerAgain()
-		return false
-	}
-	return c.delivering() && !c.sinkIsFull()
 }

@@ -56,7 +56,7 @@ type Group struct {
 // Add makes c a member, in constant time. It does nothing if c is one already, or has closed.
 // To confirm a subscription, Write a small reply and then Add, in one callback. The reply is
 // sent when the callback returns, ahead of any message of the group.
-func (g *Group) Add(c *Conn) { c.join(g, nil) }
+func (g *Group) Add(c *Conn) { g.join(c, nil) }
 
 // AddLatest is Add for a group in which each message replaces the one before, as prices and
 // positions do. While c's socket is full, only the group's newest message stays queued for c, behind
@@ -65,11 +65,47 @@ func (g *Group) Add(c *Conn) { c.join(g, nil) }
 //
 // So that the kernel does not take megabytes of stale messages, AddLatest gives c an unsent limit
 // of 16 KiB, unless [WithUnsentLimit] has chosen one.
-func (g *Group) AddLatest(c *Conn) { c.join(g, new([]place)) }
+func (g *Group) AddLatest(c *Conn) { g.join(c, new([]place)) }
+
+// join adds c to g. latest is not nil for AddLatest.
+func (g *Group) join(c *Conn, latest *[]place) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.stage == closed || c.out.memberOf(g) != nil {
+		return
+	}
+	if before := c.unsentLimit(); latest != nil && c.stage < aborted {
+		c.traits |= takesLatest
+		c.limitUnsent(before)
+	}
+	m := &member{c: c, latest: latest, form: c.form()}
+	if g.enrol(m); c.out.member == nil {
+		c.out.member = m
+		return
+	}
+	if c.out.otherGroups() == nil {
+		c.ensureExtras().groups = &otherGroups{index: make(map[*Group]int)}
+	}
+	c.extras.groups.add(m)
+}
 
 // Remove ends c's membership, in constant time. Messages that were written before
 // the call are still sent to c. A connection that closes leaves by itself, before OnClose.
-func (g *Group) Remove(c *Conn) { c.leave(g) }
+func (g *Group) Remove(c *Conn) {
+	c.mu.Lock()
+	defer c.unlock()
+	m := c.out.memberOf(g)
+	if m == nil {
+		return
+	}
+	c.out.admit()
+	c.out.dropMembership(m)
+	if m.latest != nil && len(*m.latest) > 0 { // Nothing can replace its last message now.
+		last := (*m.latest)[0]
+		c.out.outboxOf(last).makeFinal(last.segment)
+		c.out.enforceLimit(0)
+	}
+}
 
 // Len returns the number of members.
 func (g *Group) Len() int { return int(g.size.Load()) }
@@ -82,7 +118,7 @@ func (g *Group) Members() iter.Seq[*Conn] {
 		members := g.members()
 		g.mu.Unlock()
 		for _, m := range members {
-			if !yield(connOf(m)) {
+			if !yield(m.c) {
 				return
 			}
 		}
@@ -236,7 +272,7 @@ func (g *Group) ask(want func(*Conn) bool) choice {
 	chosen := choice{audience: make(audience, (g.Len()+len(g.freeSlots))/64+1), asked: g.members(), departures: g.departures}
 	g.mu.Unlock()
 	for _, m := range chosen.asked {
-		if want(connOf(m)) {
+		if want(m.c) {
 			chosen.flip(m)
 			chosen.forms |= 1 << m.form
 			chosen.counts[m.form]++
@@ -274,9 +310,9 @@ func (g *Group) members() []*member {
 func (g *Group) enrol(m *member) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	i := slices.IndexFunc(g.feeds, func(f *feed) bool { return f.loop == m.ch.loop })
+	i := slices.IndexFunc(g.feeds, func(f *feed) bool { return f.loop == m.c.ch.loop })
 	if i < 0 {
-		i, g.feeds = len(g.feeds), append(g.feeds, newFeed(m.ch.loop, g))
+		i, g.feeds = len(g.feeds), append(g.feeds, newFeed(m.c.ch.loop, g))
 	}
 	m.slot = g.size.Load()
 	if last := len(g.freeSlots) - 1; last >= 0 {
@@ -302,7 +338,7 @@ func (g *Group) dismiss(m *member) {
 
 func (g *Group) count(m *member, delta int32) {
 	g.size.Add(delta)
-	if connOf(m).Congested() {
+	if m.c.Congested() {
 		g.congested[m.form].Add(delta)
 	}
 	if g.counts[m.form] += delta; g.counts[m.form] == 0 {

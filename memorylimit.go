@@ -19,28 +19,14 @@ type memoryGuard struct {
 	rankedUntil int64
 }
 
-// A holder is an owner that keeps memory alive. Its methods take its lock.
-type holder interface {
-	weigh() holding
-
-	// evict aborts the holder. It spares a holder that now keeps alive at most half of weighed,
-	// or that gets down to half by sending. It also spares the holder if needed returns false.
-	evict(weighed int64, needed func() bool) (aborted bool)
-}
-
-// A holding is the result of weighing a holder.
-type holding struct {
-	kept  int64 // all the memory that it keeps alive
-	share int64 // the same, with shared memory divided among those who keep it
-	since int64 // when it last made progress, by its loop's clock
-}
-
 // A suspect is a candidate for eviction. It has a token rather than a pointer, so that the
 // ranking keeps no connection alive.
 type suspect struct {
 	loop  *Loop
 	token token
-	holding
+	kept  int64 // all the memory that it keeps alive
+	share int64 // the same, with shared memory divided among those who keep it
+	since int64 // when it last made progress, by its loop's clock
 }
 
 func newMemoryGuard(limit int64) *memoryGuard {
@@ -81,8 +67,8 @@ func (g *memoryGuard) freeMemory() {
 				return
 			}
 		}
-		h := next.holder()
-		aborted := h != nil && h.evict(next.kept, g.holdersHaveTooMuch)
+		c := next.conn()
+		aborted := c != nil && evict(c, next.kept, g.holdersHaveTooMuch)
 		if g.dismiss(next); aborted {
 			next.loop.log.once("reactor: aborting connections to stay within WithMemoryLimit", "limit", g.limit)
 		}
@@ -115,10 +101,7 @@ func (g *memoryGuard) rank() (first suspect, ok bool) {
 	for _, l := range g.loops {
 		for _, t := range l.tokens() {
 			s := suspect{loop: l, token: t}
-			if h := s.holder(); h != nil {
-				s.holding = h.weigh()
-			}
-			if s.kept > 0 {
+			if s.weigh(); s.kept > 0 {
 				holders = append(holders, s)
 			}
 		}
@@ -165,14 +148,14 @@ func largest(holders []suspect) []suspect {
 	return slices.Clone(holders[slices.IndexFunc(holders, func(s suspect) bool { return 2*s.kept >= most }):])
 }
 
-// holder returns nil if the suspect has gone, or cannot hold memory.
-func (s suspect) holder() (h holder) {
+// conn returns nil if the suspect has gone, or is no connection.
+func (s *suspect) conn() (c *Conn) {
 	s.loop.mu.Lock()
 	defer s.loop.mu.Unlock()
 	if ch := s.loop.channels.lookup(s.token); ch != nil {
-		h, _ = ch.owner.(holder)
+		c, _ = ch.owner.(*Conn)
 	}
-	return h
+	return c
 }
 
 func (l *Loop) tokens() (all []token) {

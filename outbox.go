@@ -19,7 +19,6 @@ type outbox struct {
 	nextChunk   int   // the least size of the next chunk
 	account     *account
 	reported    int64 // its share of account.queued
-	stuckAt     int64 // when its first segment became unable to be sent, or 0
 
 	// These are about shared bytes.
 	pins     map[*sharedBlock]int // the sum of segment.pinned, for each block that several segments may use
@@ -39,7 +38,7 @@ func newOutbox(a *account) *outbox {
 // recycle returns o to the pool. o must be empty, and report must have been called since it
 // emptied.
 func (o *outbox) recycle() {
-	o.account, o.pins, o.stuckAt = nil, nil, 0
+	o.account, o.pins = nil, nil
 	outboxPool.Put(o)
 }
 
@@ -228,7 +227,6 @@ func (o *outbox) gather(vec [][]byte) (_ [][]byte, size int) {
 func (o *outbox) consume(n int) {
 	for n > 0 {
 		s, finished := o.head, false
-		o.stuckAt = 0
 		if f := s.file; f != nil {
 			f.offset, f.n, o.inFiles = f.offset+int64(n), f.n-int64(n), o.inFiles-int64(n)
 			n, finished = 0, f.n == 0

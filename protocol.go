@@ -55,8 +55,8 @@ func (l *Loop) open(nc net.Conn, cfg *socketConfig, greeting []byte, setup func(
 		h := setup(c)
 		c.mu.Lock()
 		defer c.unlock()
-		if !c.out.empty() { // newConn has reserved the first place.
-			c.fillPlace(c.out, c.out.head, greeting)
+		if !c.out.box.empty() { // newConn has reserved the first place.
+			c.out.fillPlace(c.out.box, c.out.box.head, greeting)
 		}
 		return h
 	})
@@ -134,27 +134,4 @@ func (l *Loop) countRefusal(r *http.Request, status int, err error) (_ int, reas
 	}
 	l.log.limited("reactor: answered a request with status 500", r.RemoteAddr, err)
 	return http.StatusInternalServerError, "the server cannot open the connection"
-}
-
-// writeControl queues a protocol's own output, such as a ping. That goes ahead of any place that
-// Go has reserved, so it never waits for the user's work. It returns how many bytes are ahead.
-func (c *Conn) writeControl(p []byte) (ahead int64) {
-	if c.admit() != nil {
-		return 0
-	}
-	p, ahead = c.form().seal(p), c.transport.wire().size()
-	if c.inFlight() > 0 {
-		return ahead + c.outbox().writeAhead(p)
-	}
-	ahead += c.out.size()
-	c.outbox().write(p)
-	return ahead
-}
-
-// queueFarewell queues a protocol's last output. It counts as a reply, so that the failure of an
-// earlier Go can replace it without a loss.
-func (c *Conn) queueFarewell(output []byte) {
-	if len(output) > 0 {
-		c.outbox().fill(c.out.reserve(), c.form().seal(output))
-	}
 }

@@ -28,7 +28,7 @@ func (g *Group) slowPublisher(written []appended, size int, members *census) {
 		}
 	}
 	if l != nil && l.visiting != nil {
-		l.visiting.pauseForGroup(g, behind, size, *members)
+		g.pause(l.visiting, behind, size, *members)
 	}
 }
 
@@ -107,12 +107,12 @@ type groupPause struct {
 	paidAt int64    // when all that it has published will have been within its rate
 }
 
-// pauseForGroup pauses a connection whose callback has published to a group that is behind or
-// jammed. It takes mu.
-func (c *Conn) pauseForGroup(g *Group, behind bool, size int, others census) {
+// pause pauses a connection whose callback has published to a group that is behind or
+// jammed. It takes c.mu.
+func (g *Group) pause(c *Conn, behind bool, size int, others census) {
 	c.mu.Lock()
 	defer c.unlock()
-	if c.memberOf(g) != nil {
+	if c.out.memberOf(g) != nil {
 		own := &others[c.form()]
 		if own.members--; c.Congested() {
 			own.congested--

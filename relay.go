@@ -32,21 +32,22 @@ func Relay(src, dst *Conn) Handler {
 		return Handler{}
 	}
 	src.ThrottleBy(dst)
+	r := relay{src, dst}
 	// An error from dst is never returned. That would close src gracefully, and its
 	// peer would think that all was well.
 	return Handler{
 		OnOpen: func(*Conn) error {
 			if closing, _, cause := dst.ending(); closing {
-				src.resetAfterOutput(cause)
+				resetAfterOutput(src, cause)
 			}
 			return nil
 		},
 		OnData: func(_ *Conn, in *Buffer) error {
 			if n, err := in.WriteTo(dst); err != nil {
 				in.Reset()
-				src.endWithout(dst)
+				r.endSource()
 			} else if n >= smallestSpliced {
-				src.spliceTo(dst)
+				r.startSplicing()
 			}
 			return nil
 		},
@@ -56,7 +57,7 @@ func Relay(src, dst *Conn) Handler {
 			if err == nil {
 				dst.CloseWrite() // src may have been closed before its EOF.
 			} else {
-				dst.resetAfterOutput(err)
+				resetAfterOutput(dst, err)
 			}
 		},
 	}
@@ -65,33 +66,29 @@ func Relay(src, dst *Conn) Handler {
 // A relay copies until it sees a read this large. Splicing then halves its CPU (benchmark: relay-bulk).
 const smallestSpliced = 16 << 10
 
-// relayGrace is how long a reset waits for the output before it.
-const relayGrace = 500 * time.Millisecond
+// A relay is one direction of a proxy. Its methods take the connections' locks.
+type relay struct{ src, dst *Conn }
 
-// ending reports whether c is closing or its socket has failed, and why. The other side of a
-// relay calls it. A connection that has failed may still be delivering input. It takes mu.
-func (c *Conn) ending() (closing, failed bool, cause error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.closeBegun(), c.stage == broken, c.cause()
-}
-
-// endWithout ends c, a source, after a write to dst has failed. It takes mu.
-func (c *Conn) endWithout(dst *Conn) {
+// endSource is called after a write to dst has failed.
+func (r relay) endSource() {
+	c, dst := r.src, r.dst
 	_, failed, cause := dst.ending()
 	if !failed {
-		c.resetAfterOutput(cause)
+		resetAfterOutput(c, cause)
 		return
 	}
 	// dst may still have input to relay to c. dst's OnClose resets c once that is done, and
 	// this timer resets c if it takes too long.
 	c.PauseRead()
-	c.AfterFunc(relayGrace, func() { c.resetAfterOutput(cause) })
+	c.AfterFunc(relayGrace, func() { resetAfterOutput(c, cause) })
 }
 
+// relayGrace is how long a reset waits for the output before it.
+const relayGrace = 500 * time.Millisecond
+
 // resetAfterOutput passes on the failure of the other side: c is reset once its peer has
-// the output, or after relayGrace. It takes mu.
-func (c *Conn) resetAfterOutput(otherSide error) {
+// the output, or after relayGrace. It takes c.mu.
+func resetAfterOutput(c *Conn, otherSide error) {
 	cause := fmt.Errorf("reactor: relay: the other side ended: %w", cmp.Or(otherSide, net.ErrClosed))
 	c.mu.Lock()
 	open := c.stage < broken && c.loss != lostUnseen
@@ -113,13 +110,15 @@ type splicer struct {
 }
 
 // splicing reports whether the next input is to bypass OnData.
-func (c *Conn) splicing() bool {
+func (i *connInput) splicing() bool {
+	c := i.conn()
 	return c.extras != nil && c.extras.splicer != nil && c.extras.splicer.dst != nil
 }
 
-// spliceTo makes the next input bypass OnData, if neither side has TLS and dst has nothing
-// queued. It takes mu.
-func (c *Conn) spliceTo(dst *Conn) {
+// startSplicing makes the next input bypass OnData, if neither side has TLS and dst has nothing
+// queued.
+func (r relay) startSplicing() {
+	c, dst := r.src, r.dst
 	c.mu.Lock()
 	direct := c.transport.direct()
 	c.mu.Unlock()
@@ -127,7 +126,7 @@ func (c *Conn) spliceTo(dst *Conn) {
 		return
 	}
 	dst.mu.Lock()
-	fit := dst.takesDirect() && dst.sock().takesSplices()
+	fit := dst.out.takesDirect() && dst.sock().takesSplices()
 	size := min(max(dst.cfg.highMark, readSize), pipeSize)
 	dst.mu.Unlock()
 	c.mu.Lock()
@@ -141,9 +140,9 @@ func (c *Conn) spliceTo(dst *Conn) {
 	}
 }
 
-func (c *Conn) stopSplicing() {
-	if c.splicing() {
-		c.extras.splicer.dst = nil
+func (i *connInput) stopSplicing() {
+	if i.splicing() {
+		i.conn().extras.splicer.dst = nil
 	}
 }
 
@@ -153,10 +152,11 @@ const smallestSplice = 4 << 10
 // splice moves input to the destination, and reports whether it has moved any or failed. If
 // not, an ordinary read follows, since only that can tell the end of the stream from urgent
 // data.
-func (c *Conn) splice() bool {
+func (i *connInput) splice() bool {
+	c := i.conn()
 	total := 0
-	for total < sendBudget && c.canSplice() {
-		n := c.spliceOnce(*c.extras.splicer)
+	for total < sendBudget && i.canSplice() {
+		n := i.spliceOnce(*c.extras.splicer)
 		total += n
 		if n == 0 {
 			break
@@ -165,17 +165,19 @@ func (c *Conn) splice() bool {
 	return total > 0 || c.stage >= aborted
 }
 
-func (c *Conn) canSplice() bool {
-	return c.splicing() && c.in == nil && c.has(pendingRead) && c.delivering() && !c.sinkIsFull()
+func (i *connInput) canSplice() bool {
+	c := i.conn()
+	return i.splicing() && i.buf == nil && c.has(pendingRead) && c.delivering() && !c.sinkIsFull()
 }
 
 // spliceOnce fills the pipe from the socket, empties it into the destination, and returns how
 // much it moved.
-func (c *Conn) spliceOnce(to splicer) (n int) {
-	l, size := c.ch.loop, c.readLimit(to.size)
-	n, err := l.pipe.fill(c.sock(), size, c.exposed)
+func (i *connInput) spliceOnce(to splicer) (n int) {
+	c := i.conn()
+	l, size := c.ch.loop, i.readLimit(to.size)
+	n, err := l.pipe.fill(c.sock(), size, c.isExposed())
 	if n < smallestSplice {
-		c.stopSplicing()
+		i.stopSplicing()
 	}
 	if err != nil {
 		c.abortWith(err)
@@ -186,30 +188,31 @@ func (c *Conn) spliceOnce(to splicer) (n int) {
 	if n < size { // The socket is empty, so another call would be wasted.
 		c.take(pendingRead)
 	}
-	c.noteReceived(n)
+	i.noteReceived(n)
 	c.noteReadSize(n)
 	keptUp := false
 	c.call(func() error {
-		if keptUp, err = to.dst.writeFromPipe(&l.pipe, n, l.area.space()); err != nil {
-			c.endWithout(to.dst)
+		if keptUp, err = to.dst.out.writeFromPipe(&l.pipe, n, l.area.space()); err != nil {
+			relay{c, to.dst}.endSource()
 		}
 		return nil
 	})
 	if !keptUp {
-		c.stopSplicing()
+		i.stopSplicing()
 	}
-	c.keepPace(n)
+	i.keepPace(n)
 	return n
 }
 
 // writeFromPipe is Write for the n bytes in a pipe, which it empties whatever
 // happens. It reports whether the kernel took them all. It takes mu.
-func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err error) {
+func (o *connOutput) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err error) {
+	c := o.conn()
 	c.mu.Lock()
 	defer c.unlock()
-	if c.admit() == nil && c.makeWay(true) {
-		sent, err := p.emptyInto(c.sock(), n, c.exposed)
-		c.completeSend(sent, n, err)
+	if o.admit() == nil && o.makeWay(true) {
+		sent, err := p.emptyInto(c.sock(), n, c.isExposed())
+		o.completeSend(sent, n, err)
 		n -= sent
 		if n == 0 {
 			return true, nil
@@ -221,7 +224,7 @@ func (c *Conn) writeFromPipe(p *pipe, n int, scratch []byte) (keptUp bool, err e
 		if err != nil {
 			c.abortWith(err)
 		} else {
-			c.outbox().write(piece)
+			o.outbox().write(piece)
 		}
 	}
 	if n > 0 {

@@ -155,7 +155,7 @@ func (ws *WebSocket) handleCloseFrame(payload []byte) {
 	c.take(pendingEOF)
 	switch x := ws.ensureExtras(); {
 	case c.output != outputOpen:
-		x.hasVerdict, x.verdict = c.flushed(), c.cause()
+		x.hasVerdict, x.verdict = c.out.flushed(), c.cause()
 		c.close(nil)
 	case err != nil:
 		c.close(err)

@@ -114,7 +114,7 @@ func (j *inflation) run(*worker) {
 // hold counts the inflation's memory towards the limit.
 func (j *inflation) hold(size int) {
 	if j.held = int64(size); !j.ws.c.scheduled { // A visit does this at its end.
-		j.ws.c.chargeInput()
+		j.ws.c.in.charge()
 	}
 }
 

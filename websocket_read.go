@@ -40,7 +40,7 @@ func (ws *WebSocket) handleData(in *Buffer) (err error) {
 	goOn := true
 	if r.inflating {
 		err = ws.deliverInflated()
-		goOn = ws.c.nextFrame(in, 0)
+		goOn = ws.c.in.nextFrame(in, 0)
 	}
 	for count := 1; goOn && err == nil; count++ {
 		var op opcode
@@ -51,7 +51,7 @@ func (ws *WebSocket) handleData(in *Buffer) (err error) {
 		if r.compressed {
 			count = 0 // Inflating is slow, so make nextFrame check the time now.
 		}
-		goOn = err == nil && int(r.next) < in.Len() && ws.c.nextFrame(in, count)
+		goOn = err == nil && int(r.next) < in.Len() && ws.c.in.nextFrame(in, count)
 	}
 	r.cutGap(in)
 	r.skimmed = max(0, r.skimmed-int64(before-in.Len()))
@@ -283,11 +283,11 @@ func (ws *WebSocket) appendPong(pongs, payload []byte) []byte {
 	defer c.mu.Unlock()
 	if c.Congested() && c.blocked {
 		b := &ws.ensureExtras().pongs
-		if b.owed = c.bytesOut < b.nextAt; b.owed {
+		if b.owed = c.out.sent < b.nextAt; b.owed {
 			b.payload = append(b.payload[:0], payload...)
 			return pongs
 		}
-		b.nextAt = c.bytesOut + bytesPerPong
+		b.nextAt = c.out.sent + bytesPerPong
 	} else if ws.extras != nil {
 		ws.extras.pongs = pongBacklog{}
 	}
@@ -299,7 +299,7 @@ func (ws *WebSocket) sendPongs(pongs []byte) {
 	if len(pongs) > 0 {
 		ws.c.mu.Lock()
 		defer ws.c.unlock()
-		ws.c.writeControl(pongs)
+		ws.c.out.writeControl(pongs)
 	}
 }
 
@@ -309,7 +309,7 @@ func (ws *WebSocket) sendOwedPong() {
 	defer ws.c.unlock()
 	if x := ws.extras; x != nil {
 		if x.pongs.owed {
-			ws.c.writeControl(appendFrame(nil, opPong, x.pongs.payload))
+			ws.c.out.writeControl(appendFrame(nil, opPong, x.pongs.payload))
 		}
 		x.pongs = pongBacklog{}
 	}
