@@ -1,10 +1,14 @@
 package reactor
 
 import (
+	"cmp"
 	"context"
+	"math/rand/v2"
 	"net"
 	"net/netip"
+	"sync"
 	"syscall"
+	"time"
 )
 
 // Dial starts a connection to address on network "tcp", "tcp4", "tcp6" or
@@ -93,3 +97,197 @@ type textAddr struct{ network, text string }
 
 func (a textAddr) Network() string { return a.network }
 func (a textAddr) String() string  { return a.text }
+
+// A Connector keeps a connection to one address, and dials again whenever the connection closes
+// or an attempt fails. It stops at Close, or when its loop ends.
+type Connector struct {
+	// Fixed.
+	loop    *Loop
+	attempt func() error // starts one; it needs mu
+	cfg     *socketConfig
+
+	// mu guards what follows. Its holder may take a Conn's lock.
+	mu       sync.Mutex
+	conn     *Conn         // the current attempt; nil between attempts
+	openedAt int64         // when it reached OnOpen; 0 if it has not
+	ready    bool          // Its OnOpen has returned.
+	news     chan struct{} // if not nil, closed when ready or closed is set
+	backoff  time.Duration
+	retry    *Timer
+	cancel   context.CancelFunc // ends an attempt that has no Conn yet; or nil
+	closed   bool
+}
+
+// Connect is Dial with reconnection. Each attempt is a new Conn, with its own call of setup and
+// its own OnClose, which tells why it failed or ended. Output is not carried from one attempt
+// to the next.
+//
+// The wait between attempts grows as [WithReconnectDelay] says. It starts over
+// after a connection that stayed open for at least the first wait, so a server
+// that accepts and hangs up is not hammered.
+func (l *Loop) Connect(network, address string, setup func(*Conn) Handler, opts ...SocketOption) (*Connector, error) {
+	cfg, err := newDialConfig(byConnect, network, address, setup, opts)
+	if err != nil {
+		return nil, opError("Connect", err)
+	}
+	k := &Connector{loop: l, cfg: cfg}
+	k.attempt = func() (err error) {
+		k.conn, err = l.dial(network, address, cfg)
+		return err
+	}
+	cfg.source = k
+	if err := k.dial(); err != nil {
+		return nil, opError("Connect", err)
+	}
+	return k, nil
+}
+
+// Conn returns the current connection if it has opened, and otherwise nil.
+func (k *Connector) Conn() *Conn {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.openedAt == 0 {
+		return nil
+	}
+	return k.conn
+}
+
+// Wait returns the current connection once it is open and its OnOpen has returned. If there is
+// no such connection now, Wait blocks until there is. It returns ctx's error if ctx ends first,
+// and net.ErrClosed once the Connector has ended, by Close or with its loop. On a loop it
+// cannot wait, and returns an error instead.
+func (k *Connector) Wait(ctx context.Context) (*Conn, error) {
+	for {
+		c, news, err := k.look()
+		if c != nil || err != nil {
+			return c, err
+		}
+		if currentLoop() != nil {
+			return nil, errOnLoop
+		}
+		select {
+		case <-news:
+		case <-k.loop.dialling.Done():
+			return nil, net.ErrClosed
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// look returns the open connection or, if there is none, a channel that is closed when that
+// may have changed.
+func (k *Connector) look() (*Conn, <-chan struct{}, error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.closed || !k.loop.live() {
+		return nil, nil, net.ErrClosed
+	}
+	if k.ready {
+		if closing, failed, _ := k.conn.ending(); !closing && !failed {
+			return k.conn, nil, nil
+		}
+	}
+	if k.news == nil {
+		k.news = make(chan struct{})
+	}
+	return nil, k.news, nil
+}
+
+// tellWaiters wakes the calls of Wait. It needs k.mu.
+func (k *Connector) tellWaiters() {
+	if k.news != nil {
+		close(k.news)
+		k.news = nil
+	}
+}
+
+// Close stops reconnecting and closes the current connection as [Conn.Close]
+// does. A second Close returns net.ErrClosed.
+func (k *Connector) Close() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.closed {
+		return net.ErrClosed
+	}
+	k.closed = true
+	k.tellWaiters()
+	k.retry.Stop()
+	if k.cancel != nil {
+		k.cancel()
+	}
+	if k.conn != nil {
+		k.conn.Close()
+	}
+	return nil
+}
+
+func (k *Connector) dial() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.closed {
+		return nil
+	}
+	return k.attempt()
+}
+
+// attemptOffLoop starts an attempt that blocks, and that has a Conn only if it succeeds. It needs mu.
+func (k *Connector) attemptOffLoop(attempt func(context.Context) error) error {
+	l := k.loop
+	if l.dialling.Err() != nil {
+		return net.ErrClosed
+	}
+	ctx, cancel := l.openingContext(k.cfg)
+	k.cancel = cancel
+	l.spawn(func() {
+		defer cancel()
+		var err error
+		panicked := l.log.contain(func() any { return "a Connector" }, func() { err = attempt(ctx) })
+		if err != nil && ctx.Err() != context.Canceled {
+			l.log.slog().Warn("reactor: could not connect; will retry", "err", err)
+		}
+		if err != nil || panicked != nil {
+			k.connClosed()
+		}
+	})
+	return nil
+}
+
+// use gives the Connector the Conn of such an attempt, before its OnOpen.
+func (k *Connector) use(c *Conn) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if k.conn = c; k.closed {
+		c.Close()
+	}
+}
+
+func (k *Connector) connOpening() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.openedAt = cmp.Or(k.openedAt, k.loop.clock())
+}
+
+func (k *Connector) connOpened() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.ready = true
+	k.tellWaiters()
+}
+
+func (k *Connector) connClosed() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	first, limit := k.cfg.minBackoff, k.cfg.maxBackoff
+	if k.backoff == 0 || k.openedAt != 0 && k.loop.clock() >= after(k.openedAt, first) {
+		k.backoff = first
+	} else {
+		k.backoff += min(k.backoff, limit-k.backoff)
+	}
+	k.conn, k.openedAt, k.ready = nil, 0, false
+	if !k.closed {
+		// Jitter keeps the clients of a restarted server from returning together.
+		wait := k.backoff - rand.N(k.backoff/2+1)
+		k.retry = k.loop.AfterFunc(wait, func() { k.dial() }) // fails only when the loop is stopping
+	}
+}

@@ -1,7 +1,7 @@
 //go:build ignore
 
 // Mksyscall writes zsyscall_linux.go from the //sys prototypes in
-// syscall_linux.go. A prototype is
+// socket_linux.go. A prototype is
 //
 //	//sys name(parameters) = SYS_NUMBER
 //
@@ -49,7 +49,7 @@ func %s(%s) (int, error) {
 var prototype = regexp.MustCompile(`^//sys(nb)?\s+(\w+)\((.+)\) = (SYS_\w+)\n$`)
 
 func main() {
-	source, err := os.ReadFile("syscall_linux.go")
+	source, err := os.ReadFile("socket_linux.go")
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -1,7 +1,9 @@
 package reactor
 
 import (
+	"bytes"
 	"math"
+	"math/bits"
 	"sync"
 )
 
@@ -328,4 +330,282 @@ func (o *outbox) exceeds(limit int64) bool {
 		}
 	}
 	return int64(o.largest.largest) < over
+}
+
+type segmentKind uint8
+
+const (
+	segmentChunk       segmentKind = iota // copied writes, in pooled storage
+	segmentLarge                          // one write too large for a chunk
+	segmentShared                         // bytes that other outboxes refer to as well
+	segmentReplaceable                    // messages that a newer one may replace
+	segmentReply                          // what Go work produced
+	segmentReserved                       // a reply's place; no later output is sent until it is filled
+	segmentFile                           // a span of a file
+	segmentMark                           // no bytes: a goroutine waits until all earlier output is sent
+	segmentDropped                        // a place or a replaceable message that is no longer in the outbox
+)
+
+// A segment is one piece of an outbox.
+type segment struct {
+	next, prev *segment
+	kind       segmentKind
+	pinned     int32  // how many bytes of its block are counted as used; for a whole block, 1
+	grouped    int32  // how many of the bytes still to go are from groups
+	upkeep     int32  // what it costs to hold, beyond its bytes
+	buf        []byte // buf[sent:] is still to go
+	sent       int
+	largest    int          // the largest write that ends here
+	block      *sharedBlock // what buf lies in, or nil if buf is its own
+	file       *fileSpan
+	left       func(sent bool) // if not nil, called as the segment leaves the outbox
+}
+
+// A place refers to a replaceable segment, which the connection may later withdraw.
+type place struct {
+	segment *segment
+	newest  int  // the size of its last message
+	plain   bool // It came before any StartTLS.
+}
+
+// Upkeep is a fixed cost for each reply or file, which counts towards congestion. Without it,
+// requests for empty replies or tiny files could pile up memory and descriptors.
+const (
+	replyUpkeep = 256
+	fileUpkeep  = 8 << 10
+)
+
+// segmentSize is the memory that a segment itself takes.
+const segmentSize = 96
+
+// memory returns what s takes that is not shared.
+func (s *segment) memory() int64 {
+	switch {
+	case s.block != nil:
+		return segmentSize
+	case s.holdsBytes():
+		return segmentSize + int64(cap(s.buf))
+	}
+	return 0
+}
+
+var sharedSegments = sync.Pool{New: func() any { return new(segment) }}
+
+type fileSpan struct {
+	fd        int
+	offset, n int64
+	refused   bool // The kernel cannot send this file itself, so it is copied.
+}
+
+func (s *segment) bytes() []byte { return s.buf[s.sent:] }
+
+func (s *segment) reserved() bool { return s.kind == segmentReserved }
+
+// holdsBytes reports whether s is one of the kinds that are sent from memory.
+func (s *segment) holdsBytes() bool { return s != nil && s.kind <= segmentReply }
+
+// Chunks come in powers of two, so that a short broadcast to many connections
+// takes little memory and a long backlog takes few segments.
+const (
+	minChunk = 512
+	maxChunk = 64 << 10
+)
+
+var chunkPools [8]sync.Pool
+
+func chunkClass(size int) int { return bits.Len(uint(max(size, 1)-1) / minChunk) }
+
+func newChunk(size int) *segment {
+	class := chunkClass(size)
+	if s, ok := chunkPools[class].Get().(*segment); ok {
+		return s
+	}
+	return &segment{buf: make([]byte, 0, minChunk<<class)}
+}
+
+func (s *segment) recycle() {
+	s.buf, s.sent, s.largest = s.buf[:0], 0, 0
+	chunkPools[chunkClass(cap(s.buf))].Put(s)
+}
+
+// The next part is how an outbox refers to bytes that other outboxes refer to as well: a
+// Group's messages, and the slices of WriteShared.
+
+// smallestShared is about the overhead of a shared segment, so a smaller piece is cheaper to
+// copy.
+const smallestShared = 256
+
+// share appends p, which is not empty and lies in block, without copying it. The block
+// is not counted until pinShared, so bytes that are sent at once touch no counter that
+// other loops use.
+func (o *outbox) share(p []byte, block *sharedBlock) {
+	if s := o.tail; s != nil && s.kind == segmentShared && s.block == block && s.adjoins(p) {
+		s.buf, s.largest = s.buf[:len(s.buf)+len(p)], max(s.largest, len(p))
+		o.inMemory += int64(len(p))
+	} else {
+		o.copyShortTail()
+		s = sharedSegments.Get().(*segment)
+		*s = segment{kind: segmentShared, buf: p, largest: len(p), block: block}
+		o.push(s)
+	}
+	if block.kind != blockOfUser {
+		o.setGrouped(o.tail, len(o.tail.buf))
+	}
+	if o.unpinned == nil {
+		o.unpinned = o.tail
+	}
+}
+
+// adjoins reports whether p comes right after s in a block of messages.
+func (s *segment) adjoins(p []byte) bool {
+	return s.block.kind == blockOfMessages && cap(s.buf) > len(s.buf) && &s.buf[:len(s.buf)+1][len(s.buf)] == &p[0]
+}
+
+// copyShortTail replaces a short shared segment at the end with a copy, which takes less
+// memory. It is called before other bytes are appended, since that segment can then no longer
+// grow.
+func (o *outbox) copyShortTail() {
+	if s := o.tail; s != nil && s.kind == segmentShared && len(s.bytes()) < smallestShared {
+		p, grouped := s.bytes(), int(s.grouped)
+		o.remove(s, false)
+		o.copyIn(p)
+		o.setGrouped(o.tail, int(o.tail.grouped)+grouped)
+	}
+}
+
+// shareReplaceable is share for a message that may be withdrawn.
+func (o *outbox) shareReplaceable(p []byte, block *sharedBlock) *segment {
+	o.copyShortTail()
+	s := &segment{kind: segmentReplaceable, buf: p, block: block}
+	o.push(s)
+	o.replaceable += int64(len(p))
+	o.setGrouped(s, len(p))
+	if o.unpinned == nil {
+		o.unpinned = s
+	}
+	return s
+}
+
+// latestBurst is how much of a burst may be sent as one piece to a member of AddLatest. A piece
+// that has been begun must be finished, so this also bounds how stale the member's messages are.
+const latestBurst = 16 << 10
+
+// extendReplaceable adds p to s, and reports whether it could.
+func (o *outbox) extendReplaceable(s *segment, p []byte, block *sharedBlock) bool {
+	if o == nil || s != o.tail || s.pinned != 0 || s.block != block || len(s.buf)+len(p) > latestBurst || !s.adjoins(p) {
+		return false
+	}
+	s.buf = s.buf[:len(s.buf)+len(p)]
+	o.inMemory, o.replaceable = o.inMemory+int64(len(p)), o.replaceable+int64(len(p))
+	o.setGrouped(s, len(s.buf))
+	return true
+}
+
+// keepEnd withdraws all but the last n bytes of a replaceable segment, unless some have been sent.
+func (o *outbox) keepEnd(s *segment, n int) {
+	if stale := len(s.buf) - n; s.kind == segmentReplaceable && s.sent == 0 && stale > 0 {
+		s.buf = s.buf[stale:]
+		o.inMemory, o.replaceable = o.inMemory-int64(stale), o.replaceable-int64(stale)
+		o.setGrouped(s, n)
+	}
+}
+
+// withdraw removes a replaceable message, unless some of it has been sent.
+func (o *outbox) withdraw(s *segment) {
+	if s.kind != segmentReplaceable || s.sent > 0 {
+		return
+	}
+	before, after := s.prev, s.next
+	o.remove(s, false)
+	// Without this, each small write between two such messages would keep a chunk of its own.
+	if before != nil && after != nil && before.kind == segmentChunk && after.kind == segmentChunk && len(after.buf) <= cap(before.buf)-len(before.buf) {
+		before.buf, before.largest = append(before.buf, after.buf...), max(before.largest, after.largest)
+		o.inMemory += int64(len(after.buf))
+		o.setGrouped(before, int(before.grouped+after.grouped))
+		o.remove(after, false)
+	}
+}
+
+// makeFinal turns a replaceable message into an ordinary one, which counts towards the limit.
+func (o *outbox) makeFinal(s *segment) {
+	if s.kind == segmentReplaceable {
+		s.kind, s.largest = segmentShared, len(s.bytes())
+		o.replaceable -= int64(len(s.bytes()))
+	}
+}
+
+// pinShared counts the blocks of all that has been shared since the last call. It must be
+// called before the connection's lock is released.
+func (o *outbox) pinShared() {
+	if o == nil {
+		return
+	}
+	for ; o.unpinned != nil; o.unpinned = o.unpinned.next {
+		if s := o.unpinned; s.block != nil && s.block.kind == blockOfMessages {
+			o.setPinned(s, len(s.buf))
+		} else if s.block != nil {
+			o.setPinned(s, 1)
+		}
+	}
+}
+
+// setPinned changes s.pinned. The outbox holds a block while the sum of that field over
+// its segments in the block is not zero.
+func (o *outbox) setPinned(s *segment, pinned int) {
+	block, change := s.block, pinned-int(s.pinned)
+	if change == 0 {
+		return
+	}
+	before := int(s.pinned)
+	s.pinned = int32(pinned)
+	if block.kind != blockOfOneMessage {
+		if o.pins == nil {
+			o.pins = make(map[*sharedBlock]int)
+		}
+		before = o.pins[block]
+		if o.pins[block] = before + change; before+change == 0 {
+			delete(o.pins, block)
+		}
+	}
+	var keptMore int64
+	if before == 0 {
+		keptMore = block.size
+		block.retain()
+	} else if before+change == 0 {
+		keptMore = -block.size
+		block.release()
+	}
+	o.kept += keptMore
+	if block.kind == blockOfMessages {
+		o.waste += keptMore - int64(change)
+	}
+}
+
+// copySparse releases the blocks of which the outbox uses less than half, by copying the parts
+// that it uses. It does so only when the unused bytes far exceed the queued bytes.
+func (o *outbox) copySparse(tolerated int64) {
+	if o.waste <= 2*o.inMemory+tolerated {
+		return
+	}
+	for s := o.tail; s != nil && o.waste > o.inMemory; s = s.prev {
+		if block := s.block; block != nil && block.kind == blockOfMessages && 2*int64(o.pins[block]) < block.size {
+			o.setPinned(s, 0)
+			s.block, s.buf = nil, bytes.Clone(s.buf)
+			o.charge(int64(cap(s.buf)))
+		}
+	}
+}
+
+// fairShare returns about how much memory the outbox accounts for, if each shared byte
+// is divided among all that keep it alive.
+func (o *outbox) fairShare() (share int64) {
+	if o == nil {
+		return 0
+	}
+	for s := o.head; s != nil; s = s.next {
+		if share += s.memory(); s.block != nil {
+			share += int64(len(s.buf)) / int64(max(s.block.holders.Load(), 1))
+		}
+	}
+	return share
 }

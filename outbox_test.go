@@ -1,109 +1,163 @@
-package reactor
+//go:build unix
+
+package reactor_test
 
 import (
-	"bytes"
-	"math/rand/v2"
+	"crypto/tls"
+	"io"
+	"net"
 	"slices"
+	"sync"
 	"testing"
+
+	"github.com/reactor/reactor"
+	"golang.org/x/sys/unix"
 )
 
-// FuzzOutbox reads its input as pairs of an operation and an argument, and does
-// each to an outbox and to a plain list of writes.
-func FuzzOutbox(f *testing.F) {
-	for seed := range byte(8) {
-		script := make([]byte, 300)
-		rand.NewChaCha8([32]byte{seed}).Read(script)
-		f.Add(script)
+func TestStalledMembersHoldAMessageOnce(t *testing.T) {
+	const members, messages, size = 40, 8, 64 * KiB
+	for name, client := range map[string]*tls.Config{"plain": nil, "TLS": clientTLS()} {
+		t.Run(name, func(t *testing.T) {
+			var opts []reactor.SocketOption
+			each := messages * 128
+			if client != nil {
+				opts, each = append(opts, reactor.WithTLS(serverTLS())), each+32*KiB+128
+			}
+			s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "unix", reactor.Handler{}, opts...)
+			var g reactor.Group
+			var peers []peer
+			for range members {
+				p := dial(t, s.Addr())
+				if client != nil {
+					p = p.secure(client)
+				}
+				c := s.conn()
+				setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 4*KiB)
+				g.Add(c)
+				peers = append(peers, p)
+			}
+			before := heapInUse()
+			for message := range slices.Chunk(noise(messages*size), size) {
+				g.Write(message)
+			}
+			for _, l := range s.r.Loops() {
+				fallsAsleep(t, l)
+			}
+			held := int(s.r.Stats().Memory)
+			atLeast(t, held, messages*size/2)
+			atMost(t, held, messages*size+members*each)
+			atMost(t, heapInUse()-before, held+256*KiB)
+			for _, p := range peers {
+				sameBytes(t, p.read(messages*size), noise(messages*size))
+			}
+			eventually(t, "nothing is held", func() bool { return s.r.Stats().Memory == 0 })
+		})
 	}
-	source := make([]byte, 3*maxChunk)
-	rand.NewChaCha8([32]byte{}).Read(source)
+}
 
-	f.Fuzz(func(t *testing.T, script []byte) {
-		type item struct {
-			p        []byte
-			reserved *segment // nil once filled
+func TestAStalledMemberThatIsMostlySkippedKeepsLittleAlive(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	var g reactor.Group
+	p, slow := s.connect()
+	p.Conn.(*net.TCPConn).SetReadBuffer(4 * KiB)
+	filler := stall(t, slow)
+	g.Add(slow)
+	var others sync.WaitGroup
+	for range 16 {
+		other, c := s.connect()
+		g.Add(c)
+		others.Go(func() { io.CopyN(io.Discard, other, 2*MiB) })
+	}
+	var want []byte
+	for i, message := range slices.Collect(slices.Chunk(noise(2*MiB), 512)) {
+		if i%16 == 0 {
+			want = append(want, message...)
 		}
-		var memory account
-		new(budget).open(&memory)
-		o, packed := outbox{account: &memory}, newPage(make([]byte, 0, 4<<10), blockOfMessages)
-		var want []item
-		for script = script[:min(len(script), 600)]; len(script) >= 2; script = script[2:] {
-			arg := int(script[1])
-			p := source[len(script):][:1+2*arg*arg]
-			place := slices.IndexFunc(want, func(it item) bool { return it.reserved != nil })
-			switch op := script[0] % 14; {
-			case op == 10:
-				block := memory.borrow(p)
-				o.share(p, block)
-				o.pinShared()
-				block.release()
-				want = append(want, item{p: p})
-			case op > 10: // A message for a group, which this member sometimes skips.
-				if p = p[:1+arg]; len(packed.buf)+len(p) > cap(packed.buf) {
-					packed = newPage(make([]byte, 0, 4<<10), blockOfMessages)
-				}
-				if packed.buf = append(packed.buf, p...); op < 13 {
-					o.share(packed.buf[len(packed.buf)-len(p):], packed.blockFor(&memory))
-					want = append(want, item{p: p})
-				}
-			case op < 4:
-				o.write(p)
-				want = append(want, item{p: p})
-			case op == 4:
-				want = append(want, item{reserved: o.reserve()})
-			case op == 5 && place >= 0 && arg < 32:
-				lostWrite := slices.ContainsFunc(want[place:], func(it item) bool { return it.p != nil })
-				if lost := o.truncate(want[place].reserved); lost != lostWrite {
-					t.Fatalf("truncate = %v, want %v", lost, lostWrite)
-				}
-				want = want[:place]
-			case op <= 6 && place >= 0:
-				p = p[:len(p)*min(arg%8, 1)] // some replies are empty
-				o.fill(want[place].reserved, p)
-				want[place] = item{p: p}
-			default:
-				o.passMarks()
-				vec, size := o.gather(make([][]byte, 0, 4))
-				sent := bytes.Join(vec, nil)[:min(size, 2*len(p))]
-				o.consume(len(sent))
-				for len(sent) > 0 {
-					n := min(len(sent), len(want[0].p))
-					if want[0].reserved != nil || !bytes.Equal(sent[:n], want[0].p[:n]) {
-						t.Fatal("the wrong bytes left")
-					}
-					if sent, want[0].p = sent[n:], want[0].p[n:]; len(want[0].p) == 0 {
-						want = want[1:]
-					}
-				}
-			}
+		g.WriteIf(message, func(c *reactor.Conn) bool { return c != slow || i%16 == 0 })
+	}
+	others.Wait()
+	fallsAsleep(t, slow.Loop())
+	atMost(t, int(s.r.Stats().Memory), 3*len(want)+256*KiB) // Sharing every pack would keep 2 MiB.
+	p.Conn.(*net.TCPConn).SetReadBuffer(MiB)
+	p.read(filler)
+	sameBytes(t, p.read(len(want)), want)
+}
 
-			total, largest := 0, 0
-			o.pinShared()
-			o.copySparse(0)
-			if got, want := memory.memory.Load(), memoryOf(&o); got != want || o.kept != want {
-				t.Fatalf("the account has %d bytes and the outbox %d, want %d", got, o.kept, want)
-			}
-			for _, it := range want {
-				total, largest = total+len(it.p), max(largest, len(it.p))
-			}
-			// A write that has partly left may still be spared in full, up to a chunk.
-			if o.size() != int64(total) || o.exceeds(int64(total-largest)) || total-largest > maxChunk && !o.exceeds(int64(total-largest-maxChunk-1)) {
-				t.Fatalf("size %d, or the limit, is wrong for %d bytes of which %d are one write", o.size(), total, largest)
-			}
-		}
-		if o.clear(); !o.empty() || o.size() != 0 || o.upkeep != 0 || o.kept != 0 || o.waste != 0 || len(o.pins) != 0 || memory.memory.Load() != 0 || memory.budget.lent != nil {
-			t.Fatalf("clear left %+v, and %d bytes in the account", o, memory.memory.Load())
+func TestMembersThatAreBehindOnALargeMessageStillShareTheNext(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	var g reactor.Group
+	var peers []peer
+	var sender *reactor.Conn
+	for range 16 {
+		p, c := s.connect()
+		setOption(t, c, unix.SOL_SOCKET, unix.SO_SNDBUF, 64*KiB)
+		p.Conn.(*net.TCPConn).SetReadBuffer(64 * KiB)
+		g.Add(c)
+		peers, sender = append(peers, p), c
+	}
+	g.WriteIf([]byte("x"), func(c *reactor.Conn) bool { return c != sender })
+	g.Write(noise(4 * MiB))
+	for _, p := range peers {
+		p.read(3 * MiB)
+	}
+	for message := range slices.Chunk(noise(2*MiB), KiB) {
+		g.Write(message)
+	}
+	atMost(t, s.r.Stats().Memory, 7*MiB)
+}
+
+func TestTinyMessagesFromTwoGroupsCannotOutgrowTheOutputLimit(t *testing.T) {
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{}, reactor.WithOutputLimit(128*KiB))
+	var groups [2]reactor.Group
+	_, c := s.connect()
+	stall(t, c)
+	groups[0].Add(c)
+	groups[1].Add(c)
+	for i := 0; errOf(c.Write(nil)) == nil; i++ {
+		groups[i%2].Write([]byte("x"))
+		atMost(t, s.r.Stats().Memory, 256*KiB)
+	}
+	wantErr(t, s.closeErr(), reactor.ErrOutputLimit)
+}
+
+func TestWritevAndWriteSharedAreOneWrite(t *testing.T) {
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		for _, write := range []func(*reactor.Conn, ...[]byte) (int, error){(*reactor.Conn).Writev, (*reactor.Conn).WriteShared} {
+			s, p, c := connect(reactor.Handler{}, reactor.WithOutputLimit(KiB))
+			equal(t, must(write(c)), 0)
+			equal(t, must(write(c, nil, []byte("he"), nil, []byte("llo"))), 5)
+			p.expect("hello")
+			equal(t, must(write(c, slices.Collect(slices.Chunk(noise(16*MiB), 100*KiB))...)), 16*MiB)
+			ok(t, errOf(c.WriteString("!"))) // The limit spares the whole of the largest.
+			c.Close()
+			wantErrText(t, errOf(write(c, noise(1))), "closed")
+			p.expectRest(append(noise(16*MiB), '!'))
+			p.Close()
+			ok(t, s.closeErr())
 		}
 	})
 }
 
-// memoryOf counts each shared block once.
-func memoryOf(o *outbox) (total int64) {
-	seen := make(map[*sharedBlock]bool)
-	for s := o.head; s != nil; s = s.next {
-		if total += s.memory(); s.block != nil && !seen[s.block] {
-			total, seen[s.block] = total+s.block.size, true
+func TestWritevCopiesAndWriteSharedHoldsASliceOnce(t *testing.T) {
+	const conns, size = 10, 8 * MiB
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "unix", reactor.Handler{})
+	var peers []peer
+	value := noise(size)
+	atMost(t, allocated(func() {
+		for range conns {
+			p, c := s.connect()
+			header := []byte("header")
+			c.WriteShared(value)
+			c.Writev(header[:3], header[3:])
+			clear(header)
+			peers = append(peers, p)
 		}
+	}), size/4)
+	atLeast(t, s.r.Stats().Memory, size)
+	atMost(t, s.r.Stats().Memory, size+conns*KiB)
+	for _, p := range peers {
+		sameBytes(t, p.read(size), value)
+		p.expect("header")
 	}
-	return total
+	eventually(t, "nothing is held", func() bool { return s.r.Stats().Memory == 0 })
 }

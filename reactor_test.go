@@ -12,6 +12,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -376,4 +377,30 @@ func TestUDPEchoAllocatesNothing(t *testing.T) {
 		}
 	})), 2) // The runtime may start a thread.
 	sameBytes(t, reply, message)
+}
+
+func TestConnsListsEveryConnectionAndItsBodyMayDoAnything(t *testing.T) {
+	start := time.Now()
+	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", echoHandler)
+	var want, got []string
+	for i := range 5 {
+		p, _ := s.connect()
+		p.send(strings.Repeat("x", i))
+		p.read(i)
+		want = append(want, fmt.Sprint(p.LocalAddr(), i, i))
+	}
+	must(s.r.ListenPacket("udp", loopback, echoPacket))
+	for range s.r.Conns() {
+		break
+	}
+	for c := range s.r.Conns() {
+		c.Abort(errBoom)
+		wantErr(t, s.closeErr(), errBoom)
+		stats := c.Stats()
+		got = append(got, fmt.Sprint(c.RemoteAddr(), stats.BytesIn, stats.BytesOut))
+		atLeast(t, stats.Created.Sub(start), 0)
+		atLeast(t, time.Since(stats.Created), 0)
+	}
+	equal(t, slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(want)))
+	equal(t, len(slices.Collect(s.r.Conns())), 0)
 }

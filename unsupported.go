@@ -72,3 +72,14 @@ func threadID() int { return 0 }
 func (socket) silence() (_, _ time.Duration, known bool) { return 0, 0, false }
 
 func lacksDescriptors(error) bool { return false }
+
+type pipe struct{}
+
+const pipeSize = 0
+
+func (socket) takesSplices() bool { return false }
+
+func (*pipe) fill(socket, int, bool) (int, error)      { return 0, nil }
+func (*pipe) emptyInto(socket, int, bool) (int, error) { return 0, errors.ErrUnsupported }
+func (*pipe) read([]byte) ([]byte, error)              { return nil, errors.ErrUnsupported }
+func (*pipe) close()                                   {}

@@ -1,6 +1,8 @@
 package reactor
 
-import "testing"
+import (
+	"testing"
+)
 
 func TestWritesWaitForTheLoopOnlyWhileThatPays(t *testing.T) {
 	var b batcher

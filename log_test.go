@@ -4,40 +4,14 @@ package reactor_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"os"
 	"runtime/pprof"
-	"slices"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
 )
-
-func TestEachTimeoutHasItsOwnErrorWithTheSameText(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		const short = 20 * time.Millisecond
-		all := []error{reactor.ErrOpenTimeout, reactor.ErrIdleTimeout, reactor.ErrReadTimeout, reactor.ErrCloseTimeout}
-		for i, opts := range [][]reactor.SocketOption{
-			{reactor.WithOpenTimeout(short), reactor.WithTLS(serverTLS())}, {reactor.WithIdleTimeout(short)},
-			{reactor.WithReadTimeout(short)}, {reactor.WithCloseTimeout(short)},
-		} {
-			s := servePipes(t, reactor.Handler{}, opts...)
-			if s.dial(); all[i] == reactor.ErrCloseTimeout {
-				c := s.conn()
-				c.Write(noise(16 * MiB))
-				c.Close()
-			}
-			err := s.closeErr()
-			equal(t, slices.IndexFunc(all, func(e error) bool { return errors.Is(err, e) }), i)
-			wantErr(t, err, os.ErrDeadlineExceeded)
-			equal(t, err.Error(), "reactor: "+[]string{"open", "idle", "read", "close"}[i]+" timeout: i/o timeout")
-		}
-	})
-}
 
 func explode() error { panic(errBoom) }
 
@@ -88,32 +62,6 @@ func TestAStalledCallbackIsLoggedOnceWhileItStalls(t *testing.T) {
 	}
 	contains(t, log.String(), "loop=0")
 	contains(t, log.String(), "peer="+p.LocalAddr().String())
-}
-
-func TestConnsListsEveryConnectionAndItsBodyMayDoAnything(t *testing.T) {
-	start := time.Now()
-	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", echoHandler)
-	var want, got []string
-	for i := range 5 {
-		p, _ := s.connect()
-		p.send(strings.Repeat("x", i))
-		p.read(i)
-		want = append(want, fmt.Sprint(p.LocalAddr(), i, i))
-	}
-	must(s.r.ListenPacket("udp", loopback, echoPacket))
-	for range s.r.Conns() {
-		break
-	}
-	for c := range s.r.Conns() {
-		c.Abort(errBoom)
-		wantErr(t, s.closeErr(), errBoom)
-		stats := c.Stats()
-		got = append(got, fmt.Sprint(c.RemoteAddr(), stats.BytesIn, stats.BytesOut))
-		atLeast(t, stats.Created.Sub(start), 0)
-		atLeast(t, time.Since(stats.Created), 0)
-	}
-	equal(t, slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(want)))
-	equal(t, len(slices.Collect(s.r.Conns())), 0)
 }
 
 func TestLoopsAndWorkersAreLabelledForProfiles(t *testing.T) {

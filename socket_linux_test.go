@@ -1,4 +1,4 @@
-//go:build !reactor_poll
+//go:build linux && !reactor_poll
 
 package reactor_test
 
@@ -14,6 +14,8 @@ import (
 	"github.com/reactor/reactor"
 	"golang.org/x/sys/unix"
 )
+
+const epoll = true
 
 // pipeSizes returns the capacity of each pipe that the process has open, by its name.
 func pipeSizes() map[string]int {

@@ -1,5 +1,0 @@
-//go:build linux && !reactor_poll
-
-package reactor_test
-
-const epoll = true
