@@ -1,4 +1,4 @@
-// Package interop has no code of its own. Its tests run package reactor against
+// Package interop holds only tests. They run package reactor against
 // other people's clients, libraries and programs, and it is a separate module so
 // that those do not become requirements of reactor.
 //

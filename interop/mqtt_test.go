@@ -24,6 +24,7 @@ import (
 
 	"github.com/eclipse/paho.mqtt.golang/packets"
 	"github.com/reactor/reactor"
+	"github.com/reactor/reactor/interop/internal/rig"
 )
 
 // An mqttBroker takes publications from one client, and decodes them with paho's packets.
@@ -86,7 +87,7 @@ func startMQTTBroker(t *testing.T, secure bool) *mqttBroker {
 }
 
 func TestBlockingServesMosquittoPub(t *testing.T) {
-	mosquittoPub := program(t, "mosquitto_pub")
+	mosquittoPub := rig.Need(t, "mosquitto_pub")
 	large := make([]byte, 3<<20)
 	rand.NewChaCha8([32]byte{}).Read(large)
 	var lines []byte

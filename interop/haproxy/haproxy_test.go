@@ -4,14 +4,12 @@
 package haproxy
 
 import (
-	"bytes"
 	"context"
 	"crypto/tls"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"net/http/httptest"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -23,48 +21,14 @@ import (
 
 	"github.com/gorilla/websocket"
 	"github.com/reactor/reactor"
+	"github.com/reactor/reactor/interop/internal/rig"
 )
-
-const patience = time.Minute // reached only by a test that fails
 
 var fromLoopback = reactor.WithProxyProtocol(netip.MustParsePrefix("127.0.0.0/8"))
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
-func listen(t *testing.T) *net.TCPListener {
-	ln := must(net.Listen("tcp", "127.0.0.1:0"))
-	t.Cleanup(func() { ln.Close() })
-	return ln.(*net.TCPListener)
-}
-
-func newReactor(t *testing.T) *reactor.Reactor {
-	r := must(reactor.New(reactor.WithLoops(2)))
-	t.Cleanup(func() { r.Close(); <-r.Done() })
-	return r
-}
-
-func eventually(t *testing.T, what string, cond func() bool) {
-	t.Helper()
-	for start := time.Now(); !cond(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > patience {
-			t.Fatalf("timed out until %s", what)
-		}
-	}
-}
-
 // startHAProxy runs a TCP proxy whose configuration ends in backend, and returns its address.
 func startHAProxy(t *testing.T, backend string) string {
-	path, err := exec.LookPath("haproxy")
-	if err != nil && os.Getenv("CI") == "true" {
-		t.Fatal("CI needs haproxy:", err)
-	} else if err != nil {
-		t.Skip("haproxy is not installed")
-	}
+	path := rig.Need(t, "haproxy")
 	config := filepath.Join(t.TempDir(), "haproxy.cfg")
 	if err := os.WriteFile(config, []byte(`
 global
@@ -78,37 +42,21 @@ listen front
 	`+backend+"\n"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	front := listen(t)
+	front := rig.Listen(t)
 	defer front.Close()
-	file := must(front.File())
+	file := rig.Must(front.File())
 	defer file.Close()
-	var output bytes.Buffer
 	cmd := exec.Command(path, "-db", "-f", config)
-	cmd.ExtraFiles, cmd.Stdout, cmd.Stderr = []*os.File{file}, &output, &output
-	if err := cmd.Start(); err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() {
-		cmd.Process.Kill()
-		cmd.Wait()
-		io.Copy(t.Output(), &output)
-	})
+	cmd.ExtraFiles = []*os.File{file}
+	rig.Start(t, cmd)
 	return front.Addr().String()
-}
-
-// certificates returns configs for a server on 127.0.0.1 and a client that trusts it.
-func certificates() (server, client *tls.Config) {
-	lender := httptest.NewTLSServer(nil)
-	defer lender.Close()
-	server = &tls.Config{Certificates: lender.TLS.Certificates, NextProtos: []string{"h2", "http/1.1"}}
-	return server, &tls.Config{RootCAs: lender.Client().Transport.(*http.Transport).TLSClientConfig.RootCAs}
 }
 
 // servePublicPort serves through a Listener behind haproxy, which passes TLS through. A page
 // says the client's address. A WebSocket says both addresses, and then echoes.
 func servePublicPort(t *testing.T, r *reactor.Reactor, opts ...reactor.SocketOption) (front string, client *tls.Config) {
-	server, client := certificates()
-	ln := must(r.Listener(listen(t), append(opts, fromLoopback, reactor.WithTLS(server))...))
+	server, client := rig.Certificates()
+	ln := rig.Must(r.Listener(rig.Listen(t), append(opts, fromLoopback, reactor.WithTLS(server))...))
 	srv := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if req.URL.Path != "/ws" {
 			io.WriteString(w, req.RemoteAddr)
@@ -126,11 +74,11 @@ func servePublicPort(t *testing.T, r *reactor.Reactor, opts ...reactor.SocketOpt
 
 // openWebSocket checks the addresses that the server sees, and an echo.
 func openWebSocket(front string, client *tls.Config) (*websocket.Conn, error) {
-	ws, _, err := (&websocket.Dialer{TLSClientConfig: client, HandshakeTimeout: patience}).Dial("wss://"+front+"/ws", nil)
+	ws, _, err := (&websocket.Dialer{TLSClientConfig: client, HandshakeTimeout: rig.Patience}).Dial("wss://"+front+"/ws", nil)
 	if err != nil {
 		return nil, err
 	}
-	ws.SetReadDeadline(time.Now().Add(patience))
+	ws.SetReadDeadline(time.Now().Add(rig.Patience))
 	long := strings.Repeat("0123456789", 10_000)
 	ws.WriteMessage(websocket.TextMessage, []byte(long))
 	for _, want := range []string{fmt.Sprint(ws.LocalAddr(), " ", front), long} {
@@ -143,23 +91,23 @@ func openWebSocket(front string, client *tls.Config) (*websocket.Conn, error) {
 }
 
 func TestHTTP2ThroughAListenerSeesTheClientsAddress(t *testing.T) {
-	front, client := servePublicPort(t, newReactor(t))
-	nc := must(net.Dial("tcp", front))
+	front, client := servePublicPort(t, rig.Reactor(t))
+	nc := rig.Must(net.Dial("tcp", front))
 	defer nc.Close()
 	transport := &http.Transport{
 		TLSClientConfig: client, ForceAttemptHTTP2: true,
 		DialContext: func(context.Context, string, string) (net.Conn, error) { return nc, nil },
 	}
-	response := must((&http.Client{Transport: transport, Timeout: patience}).Get("https://" + front))
-	if got := string(must(io.ReadAll(response.Body))); got != nc.LocalAddr().String() || response.ProtoMajor != 2 {
+	response := rig.Must((&http.Client{Transport: transport, Timeout: rig.Patience}).Get("https://" + front))
+	if got := string(rig.Must(io.ReadAll(response.Body))); got != nc.LocalAddr().String() || response.ProtoMajor != 2 {
 		t.Errorf("got %q by %s, want %q by HTTP/2", got, response.Proto, nc.LocalAddr())
 	}
 }
 
 func TestAWebSocketThroughAListenerKeepsItsAddressesAndItsPlace(t *testing.T) {
-	r := newReactor(t)
+	r := rig.Reactor(t)
 	front, client := servePublicPort(t, r, reactor.WithMaxConns(1))
-	first := must(openWebSocket(front, client))
+	first := rig.Must(openWebSocket(front, client))
 	second := make(chan error, 1)
 	go func() {
 		ws, err := openWebSocket(front, client)
@@ -181,7 +129,7 @@ func TestAWebSocketThroughAListenerKeepsItsAddressesAndItsPlace(t *testing.T) {
 
 // These are the cases that docs/production.md describes.
 func TestWhichHealthChecksReachSetup(t *testing.T) {
-	server, _ := certificates()
+	server, _ := rig.Certificates()
 	for _, tt := range []struct {
 		name, backend string
 		secure        bool
@@ -194,16 +142,16 @@ func TestWhichHealthChecksReachSetup(t *testing.T) {
 	} {
 		t.Run(tt.name, func(t *testing.T) {
 			var setups, opens atomic.Int64
-			r, opts := newReactor(t), []reactor.SocketOption{fromLoopback}
+			r, opts := rig.Reactor(t), []reactor.SocketOption{fromLoopback}
 			if tt.secure {
 				opts = append(opts, reactor.WithTLS(server))
 			}
-			a := must(r.Listen("tcp", "127.0.0.1:0", func(*reactor.Conn) reactor.Handler {
+			a := rig.Must(r.Listen("tcp", "127.0.0.1:0", func(*reactor.Conn) reactor.Handler {
 				setups.Add(1)
 				return reactor.Handler{OnOpen: func(*reactor.Conn) error { opens.Add(1); return nil }}
 			}, opts...))
 			startHAProxy(t, fmt.Sprintf(tt.backend, a.Addr()))
-			eventually(t, "five checks have ended", func() bool {
+			rig.Eventually(t, "five checks have ended", func() bool {
 				if tt.setup {
 					return r.Stats().ClosedNetwork >= 5
 				}

@@ -15,6 +15,7 @@ import (
 
 	coder "github.com/coder/websocket"
 	gorilla "github.com/gorilla/websocket"
+	"github.com/reactor/reactor/interop/internal/rig"
 )
 
 // A client is one library's WebSocket. Both libraries number text 1 and binary 2, as the RFC does.
@@ -37,13 +38,13 @@ func TestGorilla(t *testing.T) {
 		}
 		runScenario(t, func(path string) client {
 			c, _, err := dialer.Dial(s.wsURL()+path, nil)
-			check(t, err)
+			rig.Check(t, err)
 			t.Cleanup(func() { c.Close() })
-			c.SetReadDeadline(time.Now().Add(patience))
+			c.SetReadDeadline(time.Now().Add(rig.Patience))
 			return client{
 				subprotocol: c.Subprotocol(), write: c.WriteMessage, read: c.ReadMessage,
 				close: func(code int, reason string) error {
-					check(t, c.WriteMessage(gorilla.CloseMessage, gorilla.FormatCloseMessage(code, reason)))
+					rig.Check(t, c.WriteMessage(gorilla.CloseMessage, gorilla.FormatCloseMessage(code, reason)))
 					if _, _, err := c.ReadMessage(); !gorilla.IsCloseError(err, code) {
 						return fmt.Errorf("the answer to a close frame is %v", err)
 					}
@@ -63,13 +64,13 @@ func TestGorilla(t *testing.T) {
 
 func TestCoder(t *testing.T) {
 	eachServer(t, func(t *testing.T, s *server) {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
 		defer cancel()
 		// It would like to keep its context, and must be told not to.
 		opts := &coder.DialOptions{HTTPClient: s.Client(), Subprotocols: offered, CompressionMode: coder.CompressionContextTakeover}
 		runScenario(t, func(path string) client {
 			c, _, err := coder.Dial(ctx, s.wsURL()+path, opts)
-			check(t, err)
+			rig.Check(t, err)
 			t.Cleanup(func() { c.CloseNow() })
 			c.SetReadLimit(-1)
 			return client{
@@ -107,18 +108,18 @@ func runScenario(t *testing.T, dial func(path string) client) {
 		}
 		for _, repeats := range []int{0, 1, 20, 200, 200, 10_000, 65_000} {
 			message := []byte(strings.Repeat("größe 世🙂", repeats))
-			check(t, c.write(text, message))
+			rig.Check(t, c.write(text, message))
 			expect(c, text, message)
 		}
 		for _, size := range []int{0, 125, 126, 65535, 65536, 70_000} {
-			check(t, c.write(binary, noise[:size]))
+			rig.Check(t, c.write(binary, noise[:size]))
 			expect(c, binary, noise[:size])
 		}
-		check(t, c.close(4001, "adiós"))
+		rig.Check(t, c.close(4001, "adiós"))
 	}
 	for path, want := range map[string]string{"/refuse": "4000 refusé", "/fail": "1011 "} {
 		c := dial(path)
-		check(t, c.write(text, []byte("hello")))
+		rig.Check(t, c.write(text, []byte("hello")))
 		_, _, err := c.read()
 		if code, reason := c.closeFrame(err); fmt.Sprint(code, " ", reason) != want {
 			t.Errorf("%s: closed with %d %q, want %q", path, code, reason, want)
@@ -126,5 +127,5 @@ func runScenario(t *testing.T, dial func(path string) client) {
 	}
 	c := dial("/quiet")
 	expect(c, text, []byte("answered"))
-	check(t, c.close(1000, ""))
+	rig.Check(t, c.close(1000, ""))
 }

@@ -6,16 +6,16 @@ import (
 	"context"
 	"encoding/pem"
 	"fmt"
-	"os"
 	"os/exec"
-	"syscall"
 	"testing"
+
+	"github.com/reactor/reactor/interop/internal/rig"
 )
 
 func TestNodeWS(t *testing.T) {
-	need(t, "node", "node_modules/ws")
+	rig.Need(t, "node", "node_modules/ws")
 	eachServer(t, func(t *testing.T, s *server) {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
 		defer cancel()
 		cmd := exec.CommandContext(ctx, "node", "node.mjs", s.wsURL(), fmt.Sprint(s.compress))
 		if s.TLS != nil {
@@ -28,26 +28,13 @@ func TestNodeWS(t *testing.T) {
 }
 
 func TestChromium(t *testing.T) {
-	need(t, "chromium")
+	rig.Need(t, "chromium")
 	eachServer(t, func(t *testing.T, s *server) {
-		profile, err := os.MkdirTemp("", "chromium") // t.TempDir would fail on files that are still being written.
-		check(t, err)
-		cmd := exec.Command("chromium", "--headless", "--disable-gpu", "--disable-quic", "--no-first-run",
-			"--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server",
-			"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--ignore-certificate-errors",
-			"--user-data-dir="+profile, "--remote-debugging-port=0", fmt.Sprint(s.URL, "/files/page.html#", s.compress))
-		if os.Geteuid() == 0 {
-			cmd.Args = append(cmd.Args, "--no-sandbox")
-		}
-		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-		check(t, cmd.Start())
-		t.Cleanup(func() {
-			syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL)
-			cmd.Wait()
-			os.RemoveAll(profile)
-		})
-		if report := receive(t, s.report); report != "done" {
-			t.Fatal(report)
+		script := fmt.Sprintf(`import("/files/scenario.mjs")
+			.then(({ run }) => run((url, protocols) => new WebSocket(url, protocols), %q, %v))
+			.then(() => "done")`, s.wsURL(), s.compress)
+		if got := rig.InChromium(t, s.URL+"/files/", script); got != "done" {
+			t.Fatalf("got %q, want done", got)
 		}
 	})
 }

@@ -5,18 +5,15 @@ package websockets
 import (
 	"errors"
 	"fmt"
-	"io"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"os/exec"
 	"testing"
 	"time"
 
 	"github.com/reactor/reactor"
+	"github.com/reactor/reactor/interop/internal/rig"
 )
-
-const patience = 90 * time.Second
 
 // A server is what every client talks to. It has one path for each part of the scenario:
 //
@@ -27,9 +24,9 @@ type server struct {
 	*httptest.Server
 	t        *testing.T
 	loops    *reactor.Reactor
+	link     link
 	compress bool
 	endings  chan ending
-	report   chan string // what a browser posts to /report
 }
 
 // An ending is the server's view of one WebSocket that has closed.
@@ -42,11 +39,11 @@ type ending struct {
 // eachServer runs a client's scenario against each kind of server, and then checks what
 // the server saw.
 func eachServer(t *testing.T, scenario func(*testing.T, *server)) {
-	for _, secure := range []bool{false, true} {
+	for _, l := range links {
 		for _, compress := range []bool{false, true} {
-			t.Run(fmt.Sprintf("tls=%v,compression=%v", secure, compress), func(t *testing.T) {
+			t.Run(fmt.Sprintf("%s,compression=%v", l.name, compress), func(t *testing.T) {
 				t.Parallel()
-				s := start(t, secure, compress)
+				s := start(t, l, compress)
 				scenario(t, s)
 				s.checkEndings()
 			})
@@ -54,27 +51,32 @@ func eachServer(t *testing.T, scenario func(*testing.T, *server)) {
 	}
 }
 
-func start(t *testing.T, secure, compress bool) *server {
-	loops, err := reactor.New(reactor.WithLoops(1))
-	check(t, err)
-	s := &server{t: t, loops: loops, compress: compress, endings: make(chan ending, 10), report: make(chan string, 1)}
+// A link is how a connection comes to its loop.
+type link struct {
+	name            string
+	secure, bridged bool
+}
+
+var links = []link{{name: "ws"}, {name: "wss", secure: true}, {name: "wss-bridged", secure: true, bridged: true}}
+
+func start(t *testing.T, l link, compress bool) *server {
+	loops := rig.Reactor(t, reactor.WithLogger(slog.New(slog.NewTextHandler(t.Output(), nil))))
+	s := &server{t: t, loops: loops, link: l, compress: compress, endings: make(chan ending, 10)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /files/", http.StripPrefix("/files/", http.FileServer(http.Dir("."))))
-	mux.HandleFunc("POST /report", func(_ http.ResponseWriter, r *http.Request) {
-		text, _ := io.ReadAll(r.Body)
-		s.report <- string(text)
-	})
 	for _, path := range []string{"/echo", "/group", "/refuse", "/fail", "/quiet"} {
 		mux.HandleFunc(path, s.upgrade)
 	}
 	s.Server = httptest.NewUnstartedServer(mux)
-	s.Listener = reactor.Adoptable(s.Listener)
-	if secure {
+	if !l.bridged {
+		s.Listener = reactor.Adoptable(s.Listener)
+	}
+	if l.secure {
 		s.StartTLS()
 	} else {
 		s.Start()
 	}
-	t.Cleanup(func() { s.Close(); loops.Close(); <-loops.Done() })
+	t.Cleanup(s.Close)
 	return s
 }
 
@@ -96,6 +98,9 @@ func (s *server) upgrade(w http.ResponseWriter, r *http.Request) {
 		}
 		return reactor.WebSocketHandler{
 			OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				if n := s.loops.Stats().Bridged; n > 0 != s.link.bridged {
+					s.t.Errorf("%d connections are bridged over %s", n, s.link.name)
+				}
 				switch path {
 				case "/group":
 					return group.WriteMessage(m)
@@ -127,7 +132,7 @@ func sayWhenHeard(ws *reactor.WebSocket) {
 func (s *server) checkEndings() {
 	codes := map[string]int{"/echo": 4001, "/group": 4001, "/refuse": 4000, "/fail": 1011, "/quiet": 0}
 	for range len(codes) {
-		e := receive(s.t, s.endings)
+		e := rig.Receive(s.t, s.endings)
 		closeErr, _ := errors.AsType[*reactor.CloseError](e.err)
 		if want := codes[e.path]; want == 0 && e.err != nil || want != 0 && (closeErr == nil || closeErr.Code != want) {
 			s.t.Errorf("%s: OnClose got %v, want code %d", e.path, e.err, want)
@@ -137,37 +142,5 @@ func (s *server) checkEndings() {
 		if codes[e.path] == 4001 && (e.stats.BytesIn < between != s.compress || e.stats.BytesOut < between != s.compress) {
 			s.t.Errorf("%s: %d bytes came and %d left, with compression %v", e.path, e.stats.BytesIn, e.stats.BytesOut, s.compress)
 		}
-	}
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func receive[T any](t *testing.T, ch <-chan T) T {
-	t.Helper()
-	select {
-	case v := <-ch:
-		return v
-	case <-time.After(patience):
-		t.Fatal("timed out")
-		panic("unreachable")
-	}
-}
-
-// need skips a test whose program or file is missing, except in CI.
-func need(t *testing.T, program string, files ...string) {
-	_, err := exec.LookPath(program)
-	for _, name := range files {
-		_, missing := os.Stat(name)
-		err = errors.Join(err, missing)
-	}
-	if err != nil && os.Getenv("CI") == "true" {
-		t.Fatal(err)
-	} else if err != nil {
-		t.Skip(err)
 	}
 }
