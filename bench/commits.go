@@ -39,12 +39,15 @@ func (b *bench) checkOut(list string) (all []commit, err error) {
 	return all, nil
 }
 
-// buildAt compiles the commit's own version of pkg. If the commit is older than
-// pkg, buildAt compiles today's version with the commit's library.
-func (b *bench) buildAt(c commit, pkg string) (string, error) {
-	name, own := filepath.Base(pkg)+"-"+c.hash, filepath.Join(c.dir, "bench", pkg)
-	if _, err := os.Stat(own); err == nil {
-		return b.build(name, own, ".", "")
+// buildAt compiles the commit's own version of pkg, which is the package of the first of
+// files that the commit has. If it has none, buildAt compiles today's pkg with its library.
+func (b *bench) buildAt(c commit, pkg string, files []string) (string, error) {
+	for _, file := range files {
+		file = filepath.Join(c.dir, "bench", file)
+		if _, err := os.Stat(file); err == nil {
+			own := filepath.Dir(file)
+			return b.build(filepath.Base(own)+"-"+c.hash, own, ".", "")
+		}
 	}
 	mod, err := os.ReadFile("go.mod")
 	if err != nil {
@@ -58,14 +61,14 @@ func (b *bench) buildAt(c commit, pkg string) (string, error) {
 	if err := errors.Join(os.WriteFile(c.dir+".mod", mod, 0o666), os.WriteFile(c.dir+".sum", sum, 0o666)); err != nil {
 		return "", err
 	}
-	return b.build(name, ".", pkg, "", "-modfile", c.dir+".mod")
+	return b.build(filepath.Base(pkg)+"-on-"+c.hash, ".", pkg, "", "-modfile", c.dir+".mod")
 }
 
-// earlierBuilds returns srv as each commit builds it. It leaves out a commit that
-// is too old to compile it.
-func (b *bench) earlierBuilds(srv server) (all []server) {
+// earlierBuilds returns srv as each commit builds it, with files as for buildAt. It leaves
+// out a commit that is too old to compile it.
+func (b *bench) earlierBuilds(srv server, files ...string) (all []server) {
 	for _, c := range b.commits {
-		path, err := b.buildAt(c, srv.pkg)
+		path, err := b.buildAt(c, srv.pkg, files)
 		if err != nil {
 			log.Printf("%s is left out: %.200v", c.name, err)
 			continue
@@ -82,7 +85,7 @@ func (b *bench) earlierServers(srv server, s scenario) []server {
 	if srv.foreign {
 		args = slices.Concat(srv.args, []string{"-h"})
 	}
-	return slices.DeleteFunc(b.earlierBuilds(srv), func(old server) bool {
+	return slices.DeleteFunc(b.earlierBuilds(srv, srv.pkg+"/main.go"), func(old server) bool {
 		out, err := exec.Command(old.path, args...).CombinedOutput()
 		if err != nil {
 			log.Printf("%s is left out: %.200s", old.name, bytes.TrimSpace(out))

@@ -8,11 +8,10 @@ import (
 	"slices"
 
 	"github.com/reactor/reactor/bench/internal/load"
-	"github.com/reactor/reactor/bench/internal/micro"
 	"golang.org/x/sys/unix"
 )
 
-// A program is a workload that runs micro/NAME once for each side and each start.
+// A program is a workload that runs the command micro once for each side and each start.
 type program struct {
 	rivals   []string // the sides beside reactor
 	env      []string
@@ -38,7 +37,7 @@ func (m program) run(b *bench, t *table) error {
 	}
 	for _, side := range rotated(t.entrants, t.start) {
 		cmd := exec.Command(side.path, side.args...)
-		cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), m.env), os.Stderr
+		cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), m.env, []string{"WORKLOAD=" + t.name}), os.Stderr
 		if err := sample(cmd, set, t.metrics, t.row(side.name, side.role)); err != nil {
 			return fmt.Errorf("%s: %w", side.name, err)
 		}
@@ -47,11 +46,11 @@ func (m program) run(b *bench, t *table) error {
 }
 
 func (m program) build(b *bench, t *table) (err error) {
-	side := server{name: "reactor", role: subject, pkg: "./micro/" + t.name, args: []string{"reactor"}}
+	side := server{name: "reactor", role: subject, pkg: "./micro", args: []string{"reactor"}}
 	if !m.newOnly {
-		t.entrants = b.earlierBuilds(side)
+		t.entrants = b.earlierBuilds(side, "micro/"+t.name+".go", "micro/"+t.name+"/main.go")
 	}
-	if side.path, err = b.build(t.name, ".", side.pkg, ""); err != nil {
+	if side.path, err = b.build("micro", ".", side.pkg, ""); err != nil {
 		return err
 	}
 	for _, name := range append([]string{"reactor"}, m.rivals...) {
@@ -75,7 +74,7 @@ func sample(cmd *exec.Cmd, set unix.CPUSet, metrics []metric, r *row) error {
 	if err != nil {
 		return err
 	}
-	var v micro.Values
+	var v map[string]float64
 	if err := json.Unmarshal([]byte(line), &v); err != nil {
 		return fmt.Errorf("%q: %w", line, err)
 	}

@@ -76,7 +76,7 @@ var broadcastWorkloads = []workload{{
 	name: "rooms", about: "A publish of 128 B among 100,000 groups of one or two members, against a Conn.Write to each member",
 	run: microAgainst("Conn.Write"), metrics: []metric{nanos("in all"), nanos("in Write")}, compare: []comparison{{metric: nanos("in all")}},
 }, {
-	name: "latest", about: "A 200 kB/s reader of a 1 MB/s feed, for 4 s with WithUnsentLimit(16 KiB): the oldest message that it gets, by AddLatest against Add",
+	name: "latest", about: "A 200 kB/s reader of a 1 MB/s feed, for 4 s: the oldest message that it gets, by AddLatest against Add",
 	run: microAgainst("Add"), maxStarts: 1, metrics: []metric{staleness}, compare: []comparison{{metric: staleness}},
 }}
 

@@ -126,7 +126,6 @@ func introduce(c *reactor.Conn, in *reactor.Buffer) error {
 		if serve.Mode == serve.Stalled {
 			c.Control(serve.Shrink)
 		}
-		c.ThrottleBy()
 		members.Add(c)
 		h.OnData = publish
 	} else { // A stranger's answers go through a group of its own, which takes turns with the other.

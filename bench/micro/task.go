@@ -1,38 +1,32 @@
-// Command task measures handing a function to a loop, which is muduo's runInLoop.
 package main
 
 import (
 	"context"
 	"net"
-	"time"
 
 	"github.com/panjf2000/gnet/v2"
-	"github.com/reactor/reactor"
-	"github.com/reactor/reactor/bench/internal/micro"
 	"github.com/reactor/reactor/bench/internal/serve"
 )
 
-// A loop turns a task into a function that hands the task to that loop.
-type loop func(task func()) (hand func())
+// A taskLoop turns a task into a function that hands the task to that loop.
+type taskLoop func(task func()) (hand func())
 
-func main() {
-	micro.Main(map[string]func() micro.Values{
-		"reactor": func() micro.Values { return measure(reactorLoop(), reactorLoop()) },
-		"gnet":    func() micro.Values { return measure(gnetLoop(), gnetLoop()) },
-		"channel": func() micro.Values { return measure(channelLoop(), channelLoop()) },
-	})
+// taskSides measure handing a function to a loop, which is muduo's runInLoop.
+var taskSides = sides{
+	"reactor": func() values { return handTasks(reactorLoop(), reactorLoop()) },
+	"gnet":    func() values { return handTasks(gnetLoop(), gnetLoop()) },
+	"channel": func() values { return handTasks(channelLoop(), channelLoop()) },
 }
 
-func reactorLoop() loop {
-	l := serve.Must(reactor.NewLoop())
-	go l.Run()
+func reactorLoop() taskLoop {
+	l := loneLoop()
 	return func(task func()) func() {
 		return func() { serve.Check(l.QueueInLoop(task)) }
 	}
 }
 
 // gnet gives out a loop only through one of its connections.
-func gnetLoop() loop {
+func gnetLoop() taskLoop {
 	client := serve.Must(gnet.NewClient(new(gnet.BuiltinEventEngine)))
 	serve.Check(client.Start())
 	silent := serve.Must(net.ListenPacket("udp", serve.Addr))
@@ -43,7 +37,7 @@ func gnetLoop() loop {
 	}
 }
 
-func channelLoop() loop {
+func channelLoop() taskLoop {
 	tasks := make(chan func(), 1024)
 	go func() {
 		for task := range tasks {
@@ -55,12 +49,12 @@ func channelLoop() loop {
 	}
 }
 
-func measure(a, b loop) micro.Values {
+func handTasks(a, b taskLoop) values {
 	done := make(chan struct{}, 1)
 	finish := a(func() { done <- struct{}{} })
 
 	const trips, streamed = 5000, 200_000
-	fromGoroutine := timed(trips, func() {
+	fromGoroutine := timed(func() {
 		for range trips {
 			finish()
 			<-done
@@ -77,7 +71,7 @@ func measure(a, b loop) micro.Values {
 			toB()
 		}
 	})
-	betweenLoops := timed(trips, func() { toA(); <-done })
+	betweenLoops := timed(func() { toA(); <-done })
 
 	ran := 0
 	count := a(func() {
@@ -85,18 +79,11 @@ func measure(a, b loop) micro.Values {
 			done <- struct{}{}
 		}
 	})
-	stream := timed(streamed, func() {
+	stream := timed(func() {
 		for range streamed {
 			count()
 		}
 		<-done
 	})
-	return micro.Values{"from a goroutine": fromGoroutine, "between loops": betweenLoops, "streamed": stream}
-}
-
-// timed returns the nanoseconds that f takes for each of its n operations.
-func timed(n int, f func()) float64 {
-	start := time.Now()
-	f()
-	return float64(time.Since(start)) / float64(n)
+	return values{"from a goroutine": per(fromGoroutine, trips), "between loops": per(betweenLoops, trips), "streamed": per(stream, streamed)}
 }

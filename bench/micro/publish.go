@@ -1,4 +1,3 @@
-// Command publish measures what a Group's calls cost, apart from the kernel.
 package main
 
 import (
@@ -7,27 +6,24 @@ import (
 	"time"
 
 	"github.com/reactor/reactor"
-	"github.com/reactor/reactor/bench/internal/micro"
 	"github.com/reactor/reactor/bench/internal/serve"
 )
 
-func main() {
-	micro.Main(map[string]func() micro.Values{
-		"reactor": func() micro.Values { return measure(10_000) },
-		"10":      func() micro.Values { return measure(10) },
-	})
+// publishSides measure what a Group's calls cost, apart from the kernel.
+var publishSides = sides{
+	"reactor": func() values { return publishTo(10_000) },
+	"10":      func() values { return publishTo(10) },
 }
 
-const (
-	rounds   = 10
-	messages = 500 // in a round; too few for the publisher to have to send
-)
-
-func measure(members int) micro.Values {
+func publishTo(members int) values {
+	const (
+		rounds   = 10
+		messages = 500 // in a round; too few for the publisher to have to send
+	)
 	// The loop never runs, so that nothing is sent.
-	ours, theirs := micro.Pair()
+	ours, theirs := pair()
 	defer theirs.Close() // Or the collector would close it, and the members would fail.
-	conns := micro.Clones(serve.Must(reactor.NewLoop()), ours, 10_000+messages)
+	conns := clones(serve.Must(reactor.NewLoop()), ours, 10_000+messages)
 	rand.New(rand.NewPCG(1, 1)).Shuffle(len(conns), func(i, j int) { conns[i], conns[j] = conns[j], conns[i] })
 	visitors, conns := conns[:messages], conns[messages:][:members]
 	message := make([]byte, 256)
@@ -55,5 +51,5 @@ func measure(members int) micro.Values {
 	if got := conns[0].Buffered() + int(conns[0].Stats().BytesOut); got != 2*rounds*messages*len(message) {
 		log.Fatalf("a member has got %d bytes", got)
 	}
-	return micro.Values{"Write": float64(write) / rounds / messages, "Add, Write and Remove": float64(joinAndWrite) / rounds / messages}
+	return values{"Write": per(write, rounds*messages), "Add, Write and Remove": per(joinAndWrite, rounds*messages)}
 }

@@ -1,41 +1,35 @@
-// Command buffer compares reactor.Buffer with bytes.Buffer.
-//
-// Each pattern is written twice, since an interface or a type parameter would
-// keep the compiler from inlining as it does for a real caller.
 package main
 
 import (
 	"bytes"
 	"runtime"
 	"testing"
-	"time"
 
 	"github.com/reactor/reactor"
-	"github.com/reactor/reactor/bench/internal/micro"
 )
 
 var (
-	data    = make([]byte, 1460)
+	segment = make([]byte, 1460)
 	scratch = make([]byte, 512)
 	lines   = bytes.Repeat([]byte("Header-Name: a value of some length\r\n"), 16)
 	sink    []byte // keeps the reads from being optimised away
 )
 
-var ours = map[string]func(*reactor.Buffer){
+var reactorPatterns = map[string]func(*reactor.Buffer){
 	"copy": func(b *reactor.Buffer) {
-		b.Write(data[:512])
+		b.Write(segment[:512])
 		b.Read(scratch)
 	},
 	"small": func(b *reactor.Buffer) {
 		for range 16 {
-			b.Write(data[:32])
+			b.Write(segment[:32])
 		}
 		for range 16 {
 			sink, _ = b.Next(32)
 		}
 	},
 	"stream": func(b *reactor.Buffer) {
-		b.Write(data)
+		b.Write(segment)
 		for b.Len() >= 1000 {
 			sink, _ = b.Next(1000)
 		}
@@ -48,21 +42,21 @@ var ours = map[string]func(*reactor.Buffer){
 	},
 }
 
-var theirs = map[string]func(*bytes.Buffer){
+var bytesPatterns = map[string]func(*bytes.Buffer){
 	"copy": func(b *bytes.Buffer) {
-		b.Write(data[:512])
+		b.Write(segment[:512])
 		b.Read(scratch)
 	},
 	"small": func(b *bytes.Buffer) {
 		for range 16 {
-			b.Write(data[:32])
+			b.Write(segment[:32])
 		}
 		for range 16 {
 			sink = b.Next(32)
 		}
 	},
 	"stream": func(b *bytes.Buffer) {
-		b.Write(data)
+		b.Write(segment)
 		for b.Len() >= 1000 {
 			sink = b.Next(1000)
 		}
@@ -79,14 +73,16 @@ var theirs = map[string]func(*bytes.Buffer){
 	},
 }
 
-func main() {
-	micro.Main(map[string]func() micro.Values{"reactor": measure(ours), "bytes": measure(theirs)})
-}
+// bufferSides compare reactor.Buffer with bytes.Buffer.
+//
+// Each pattern is written twice, since an interface or a type parameter would
+// keep the compiler from inlining as it does for a real caller.
+var bufferSides = sides{"reactor": timePatterns(reactorPatterns), "bytes": timePatterns(bytesPatterns)}
 
-func measure[B any](patterns map[string]func(*B)) func() micro.Values {
+func timePatterns[B any](patterns map[string]func(*B)) func() values {
 	const runs = 100_000
-	return func() micro.Values {
-		v := micro.Values{}
+	return func() values {
+		v := values{}
 		for name, pattern := range patterns {
 			b := new(B)
 			batch := func() {
@@ -95,9 +91,7 @@ func measure[B any](patterns map[string]func(*B)) func() micro.Values {
 				}
 			}
 			v["allocations"] += testing.AllocsPerRun(1, batch) // which warms up first
-			start := time.Now()
-			batch()
-			v[name] = float64(time.Since(start)) / runs
+			v[name] = per(timed(batch), runs)
 		}
 		runtime.KeepAlive(sink)
 		return v

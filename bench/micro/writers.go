@@ -1,5 +1,3 @@
-// Command writers measures goroutines that share one connection to an echo server.
-// Each sends a request that names it, and waits until that has come back.
 package main
 
 import (
@@ -9,17 +7,16 @@ import (
 	"time"
 
 	"github.com/reactor/reactor"
-	"github.com/reactor/reactor/bench/internal/micro"
 	"github.com/reactor/reactor/bench/internal/serve"
 )
 
-func main() {
-	micro.Main(map[string]func() micro.Values{
-		"reactor": func() micro.Values {
-			return measure(func(c *reactor.Conn) func([]byte) { return func(p []byte) { c.Write(p) } })
-		},
-		"by hand": func() micro.Values { return measure(byHand) },
-	})
+// writersSides measure goroutines that share one connection to an echo server.
+// Each sends a request that names it, and waits until that has come back.
+var writersSides = sides{
+	"reactor": func() values {
+		return shareConn(func(c *reactor.Conn) func([]byte) { return func(p []byte) { c.Write(p) } })
+	},
+	"by hand": func() values { return shareConn(byHand) },
 }
 
 // byHand gathers requests, and has the loop write them together.
@@ -42,19 +39,19 @@ func byHand(c *reactor.Conn) func([]byte) {
 	}
 }
 
-func measure(sender func(*reactor.Conn) func([]byte)) micro.Values {
-	_, lone := run(1, 2000, sender)
-	cpu, took := run(64, 2000, sender)
-	return micro.Values{"CPU, 64 goroutines": cpu, "time, 64 goroutines": took, "time, 1 goroutine": lone}
+func shareConn(sender func(*reactor.Conn) func([]byte)) values {
+	_, lone := askTogether(1, 2000, sender)
+	cpu, took := askTogether(64, 2000, sender)
+	return values{"CPU, 64 goroutines": cpu, "time, 64 goroutines": took, "time, 1 goroutine": lone}
 }
 
-// run returns the nanoseconds for a request.
-func run(goroutines, each int, sender func(*reactor.Conn) func([]byte)) (cpu, took float64) {
+// askTogether returns the nanoseconds for a request.
+func askTogether(goroutines, each int, sender func(*reactor.Conn) func([]byte)) (cpu, took float64) {
 	answered := make([]chan struct{}, goroutines)
 	for i := range answered {
 		answered[i] = make(chan struct{}, 1)
 	}
-	c := serve.Must(micro.Loop().Dial("tcp", os.Getenv("BACKEND"), func(*reactor.Conn) reactor.Handler {
+	c := serve.Must(runningLoop().Dial("tcp", os.Getenv("BACKEND"), func(*reactor.Conn) reactor.Handler {
 		return reactor.Handler{OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
 			for reply, ok := in.Next(serve.Request); ok; reply, ok = in.Next(serve.Request) {
 				answered[reply[0]] <- struct{}{}
@@ -76,12 +73,11 @@ func run(goroutines, each int, sender func(*reactor.Conn) func([]byte)) (cpu, to
 		})
 	}
 	all.Wait()
-	requests := float64(goroutines * each)
-	return float64(cpuTime()-before) / requests, float64(time.Since(start)) / requests
+	return per(cpuTime()-before, goroutines*each), per(time.Since(start), goroutines*each)
 }
 
-func cpuTime() int64 {
+func cpuTime() time.Duration {
 	var usage syscall.Rusage
 	serve.Check(syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
-	return usage.Utime.Nano() + usage.Stime.Nano()
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
