@@ -51,6 +51,10 @@ var broadcastWorkloads = []workload{{
 	run:     scenario{Config: burst, mode: serve.Broadcast, loops: 2, also: []server{variant("one loop", peer, "-loops", "1")}}.traffic,
 	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
 }, {
+	name: "burst-latest", about: "1,000 WebSockets that keep up, and bursts of 256 messages of 128 B: members by AddLatest against members by Add",
+	run:     scenario{Config: load.Config{Conns: 1000, Size: 128, Depth: 256}, mode: serve.Push, also: []server{rooms("reactor", subject, "-latest"), rooms("Add", peer)}}.traffic,
+	metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+}, {
 	name: "stalled", label: "5,000 stalled members",
 	about: "5,000 members that read nothing, and 8 messages of 64 KiB: growth of resident memory, the connections included",
 	run:   scenario{Config: load.Config{Conns: 5000, Size: 64 << 10, Depth: 8}, mode: serve.Stalled, against: broadcasters}.stalled, maxStarts: 3,

@@ -60,3 +60,24 @@ func webSocketWorkloads() (all []workload) {
 		maxStarts: 3, metrics: []metric{resident}, compare: []comparison{{metric: resident}},
 	})
 }
+
+// bridgeWorkloads are for a server whose connections cannot move to the loop. The same server
+// with Adoptable is there as "moved".
+func bridgeWorkloads() []workload {
+	bridged, moved := reactorWS, reactorWS
+	bridged.args, moved.name, moved.role = []string{"-bridged"}, "moved", yardstick
+	servers := []server{bridged, moved, {name: "gorilla", pkg: "./servers/gorilla"}, {name: "gorilla-1P", pkg: "./servers/gorilla", env: onOneP}}
+	clients := func(mode string, conns, size int) scenario {
+		return scenario{Config: load.Config{Conns: conns, Size: size, Secure: true}, mode: mode, also: servers}
+	}
+	return []workload{{
+		name: "bridged", about: "Push over wss without Adoptable, 1,000 subscribers, one message of 256 B at a time",
+		run: clients(serve.Push, 1000, 256).traffic, metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+	}, {
+		name: "bridged-echo", about: "As wss-echo, without Adoptable",
+		run: clients(serve.WebSocketEcho, 1000, 512).traffic, metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+	}, {
+		name: "bridged-idle", about: "4,000 idle subscribers over wss without Adoptable: growth of resident memory, with no forced collection",
+		run: clients(serve.Push, 4000, 256).subscribers, maxStarts: 3, metrics: []metric{resident}, compare: []comparison{{metric: resident}},
+	}}
+}

@@ -102,7 +102,7 @@ func (a *Audience) collect() error {
 			}
 			if a.webSocket && len(want)%size == 0 && got[0] == 0x89 {
 				m.in.Discard(2)
-				m.conn.Write([]byte{0x8a, 0x80, 0, 0, 0, 0})
+				m.conn.Write(wsPong)
 				continue
 			}
 			var err error

@@ -29,6 +29,7 @@ type Config struct {
 	Pace        time.Duration // TCP: one message in all per Pace, not as many as possible
 	Churn       bool          // TCP: a new connection for every message
 	Secure      bool          // Fanout: under TLS
+	NoTopic     bool          // Fanout: the WebSockets ask for no topic
 	Summed      bool          // TCP: the reply is the request's checksum
 	Framed      bool          // TCP: the first 4 bytes of a message are the length of the rest
 	Note        string        // WebSockets: the free text in each record of JSON

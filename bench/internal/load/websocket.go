@@ -21,6 +21,9 @@ import (
 // The first byte of a whole message's frame, and the bit that marks it as compressed.
 const wsText, wsBinary, wsPing, wsDeflated = 0x81, 0x82, 0x89, 0x40
 
+// wsPong is a client's answer to an empty ping.
+var wsPong = []byte{0x8a, 0x80, 0, 0, 0, 0}
+
 // newMember wraps a socket, in TLS if cfg asks for that.
 func newMember(s *spinner, cfg Config) member {
 	m := member{socket: s, conn: s}
@@ -33,12 +36,15 @@ func newMember(s *spinner, cfg Config) member {
 
 // upgrade makes the opening handshake.
 func (m *member) upgrade(addr netip.AddrPort, cfg Config) error {
-	offer := ""
+	topic, offer := "t", ""
+	if cfg.NoTopic {
+		topic = ""
+	}
 	if cfg.Compression != NoOffer {
 		offer = "Sec-WebSocket-Extensions: permessage-deflate; server_no_context_takeover; client_no_context_takeover\r\n"
 	}
-	fmt.Fprintf(m.conn, "GET /ws?topic=t HTTP/1.1\r\nHost: %v\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"+
-		"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n%s\r\n", addr, offer)
+	fmt.Fprintf(m.conn, "GET /ws?topic=%s HTTP/1.1\r\nHost: %v\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"+
+		"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n%s\r\n", topic, addr, offer)
 	response, err := http.ReadResponse(m.in, nil)
 	if err != nil {
 		return err
@@ -53,14 +59,23 @@ func (m *member) upgrade(addr netip.AddrPort, cfg Config) error {
 	return nil
 }
 
-// maskedFrame returns a client's frame for a message of at least 126 bytes.
-func maskedFrame(first byte, message []byte) []byte {
-	frame := binary.BigEndian.AppendUint16([]byte{first, 0x80 | 126}, uint16(len(message)))
-	if len(message) >= 1<<16 {
-		frame = binary.BigEndian.AppendUint64([]byte{first, 0x80 | 127}, uint64(len(message)))
+// frameHeader begins the frame of a message of at least 126 bytes. mask is 0x80 or 0.
+func frameHeader(first, mask byte, size int) []byte {
+	if size >= 1<<16 {
+		return binary.BigEndian.AppendUint64([]byte{first, mask | 127}, uint64(size))
 	}
+	return binary.BigEndian.AppendUint16([]byte{first, mask | 126}, uint16(size))
+}
+
+// serverFrame returns a server's frame for such a message.
+func serverFrame(first byte, message []byte) []byte {
+	return append(frameHeader(first, 0, len(message)), message...)
+}
+
+// maskedFrame returns a client's frame for such a message.
+func maskedFrame(first byte, message []byte) []byte {
 	key := []byte{0x37, 0xfa, 0x21, 0x3d}
-	frame = append(frame, key...)
+	frame := append(frameHeader(first, 0x80, len(message)), key...)
 	for i, b := range message {
 		frame = append(frame, b^key[i%4])
 	}
@@ -73,7 +88,7 @@ func (m *member) nextFrame() (first byte, payload []byte, err error) {
 	header, err := m.in.Peek(2)
 	for err == nil && header[0] == wsPing {
 		m.in.Discard(2)
-		m.conn.Write([]byte{0x8a, 0x80, 0, 0, 0, 0})
+		m.conn.Write(wsPong)
 		header, err = m.in.Peek(2)
 	}
 	if err != nil {
@@ -179,31 +194,36 @@ func (l *webSocketLoad) Close() {
 	}
 }
 
-// shareDocument publishes JSON, and has every member read it. A member that agreed to compression
-// must get it compressed. Only a payload that differs from the last member's is inflated.
+// shareDocument publishes JSON, and has every member read it.
 func (a *Audience) shareDocument() error {
 	want := document(a.seq, a.Size, "filled")
 	a.seq++
 	if _, err := a.members[0].conn.Write(maskedFrame(wsText, want)); err != nil {
 		return err
 	}
-	var checked []byte
+	_, err := a.collectDeflated(wsText, want)
+	return err
+}
+
+// collectDeflated has every member read a message, and returns its last compressed form. A member that
+// agreed to compression must get it compressed. Only a payload that differs from the last member's is inflated.
+func (a *Audience) collectDeflated(kind byte, want []byte) (checked []byte, err error) {
 	for _, m := range slices.Backward(a.members) {
 		first, got, err := m.nextFrame()
 		switch {
 		case err != nil:
-			return err
-		case !m.compressed && first == wsText && bytes.Equal(got, want):
-		case !m.compressed || first != wsText|wsDeflated:
-			return errMismatch
+			return nil, err
+		case !m.compressed && first == kind && bytes.Equal(got, want):
+		case !m.compressed || first != kind|wsDeflated:
+			return nil, errMismatch
 		case checked == nil || !bytes.Equal(got, checked):
 			checked = bytes.Clone(got)
 			const ending = "\x00\x00\xff\xff\x01\x00\x00\xff\xff" // what RFC 7692 leaves off, and a last block
 			text, err := io.ReadAll(flate.NewReader(io.MultiReader(bytes.NewReader(got), strings.NewReader(ending))))
 			if err != nil || !bytes.Equal(text, want) {
-				return errors.Join(errMismatch, err)
+				return nil, errors.Join(errMismatch, err)
 			}
 		}
 	}
-	return nil
+	return checked, nil
 }

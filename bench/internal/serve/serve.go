@@ -58,6 +58,9 @@ const SmallBuffer = 4096
 // Request is the length of a pipelined request, and of its reply.
 const Request = 32
 
+// Copies is how many times a hub with -publishers publishes each message.
+const Copies = 500
+
 // Addr is where every server listens.
 const Addr = "127.0.0.1:0"
 
