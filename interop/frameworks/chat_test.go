@@ -61,7 +61,7 @@ func TestAChatRoomKnowsEachSender(t *testing.T) {
 				meet(ctx, t, s, clients)
 			}
 
-			// A framework logs a request after its handler has returned, so nothing can follow this.
+			// A framework logs a request last, so its other middleware has finished by then.
 			var lines []string
 			rig.Eventually(t, "every request is logged", func() bool {
 				lines = regexp.MustCompile(`.*/chat.*`).FindAllString(s.requests.String(), -1)
@@ -70,8 +70,10 @@ func TestAChatRoomKnowsEachSender(t *testing.T) {
 			if got := strings.Count(s.requests.String(), "| 101 |"); framework == "gin" && got != users*rounds {
 				t.Errorf("gin logged the status 101 %d times, want %d:\n%s", got, users*rounds, strings.Join(lines, "\n"))
 			}
-			if strings.Contains(s.requests.String(), "ERROR") {
-				t.Errorf("the framework logged an error:\n%s", &s.requests)
+			for line := range strings.Lines(s.requests.String()) {
+				if strings.Contains(line, "ERROR") && !strings.Contains(line, "uri=/ status=404") { // That is startSite's probe.
+					t.Errorf("the framework logged an error: %s", line)
+				}
 			}
 			if got := warnings.String(); strings.Count(got, "\n") != 1 || !strings.Contains(got, "Adoptable") {
 				t.Errorf("reactor logged %q, want one warning that names Adoptable", got)
