@@ -60,9 +60,9 @@ func (b *mqttBroker) serve(_ context.Context, c *reactor.Conn, r *bufio.Reader) 
 	return fmt.Errorf("unexpected packet: %v", packet)
 }
 
-func startMQTTBroker(t *testing.T, secure bool) *mqttBroker {
+func startMQTTBroker(t *testing.T, secure bool, inputLimit int) *mqttBroker {
 	b := &mqttBroker{closed: make(chan error, 1)}
-	opts := []reactor.SocketOption{reactor.WithInputLimit(4096)}
+	opts := []reactor.SocketOption{reactor.WithInputLimit(inputLimit)}
 	if secure {
 		source := httptest.NewTLSServer(nil) // It has a certificate for 127.0.0.1.
 		source.Close()
@@ -97,23 +97,26 @@ func TestBlockingServesMosquittoPub(t *testing.T) {
 	for name, test := range map[string]struct {
 		flag  string
 		stdin []byte
+		limit int
 		want  [][]byte
+		err   error
 	}{
-		"pipelined":            {"--stdin-line", lines, bytes.Split(bytes.TrimSuffix(lines, []byte("\n")), []byte("\n"))},
-		"over the input limit": {"--stdin-file", large, [][]byte{large}},
+		"pipelined":            {"--stdin-line", lines, 4096, bytes.Split(bytes.TrimSuffix(lines, []byte("\n")), []byte("\n")), nil},
+		"large":                {"--stdin-file", large, 4 << 20, [][]byte{large}, nil},
+		"over the input limit": {"--stdin-file", large, 4096, nil, reactor.ErrInputLimit},
 	} {
 		for _, secure := range []bool{false, true} {
 			t.Run(fmt.Sprintf("%s/TLS=%v", name, secure), func(t *testing.T) {
-				b := startMQTTBroker(t, secure)
+				b := startMQTTBroker(t, secure, test.limit)
 				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 				defer cancel()
 				client := exec.CommandContext(ctx, mosquittoPub, append(b.flags, "-V", "311", "-q", "1", "-t", "news", test.flag)...)
 				client.Stdin = bytes.NewReader(test.stdin)
-				if out, err := client.CombinedOutput(); err != nil {
+				if out, err := client.CombinedOutput(); err != nil && test.err == nil {
 					t.Fatalf("mosquitto_pub: %v\n%s", err, out)
 				}
-				if err := <-b.closed; err != nil {
-					t.Fatalf("OnClose got %v", err)
+				if err := rig.Receive(t, b.closed); !errors.Is(err, test.err) {
+					t.Fatalf("OnClose got %v, want %v", err, test.err)
 				}
 				if !slices.EqualFunc(b.payloads, test.want, bytes.Equal) {
 					t.Fatalf("got %d payloads that differ from the %d that were sent", len(b.payloads), len(test.want))
