@@ -18,9 +18,19 @@ func (c *Conn) handle(ready Events) {
 		c.mu.Unlock()
 		return
 	}
-	c.scheduled, c.ch.loop.visiting = true, c
+	l := c.ch.loop
+	c.scheduled = true
+	if ready == Writable && c.blocked && l.now > l.sliceEnds {
+		// Refilling a socket takes long, and the events behind this one may be input.
+		c.blocked = false
+		c.updateInterest()
+		l.refills.push(c)
+		c.mu.Unlock()
+		return
+	}
+	l.visiting = c
 	c.visit(ready)
-	c.ch.loop.visiting = nil
+	l.visiting = nil
 	if c.finished() {
 		c.finish()
 		return

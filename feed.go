@@ -238,7 +238,8 @@ func (s *feedSet) delete(f *feed) {
 func (s *feedSet) idle() bool { return s.waiting.Load() == 0 }
 
 // serveOne sends to the next member of f that has unread messages, and reports whether there
-// was such a member. If f is nil, it uses the feed whose turn it is.
+// was such a member. If f is nil, it uses the feed whose turn it is, so that a small group does
+// not wait for a large one.
 func (s *feedSet) serveOne(f *feed) bool {
 	s.mu.Lock()
 	if f == nil && s.turn != nil {
@@ -259,14 +260,6 @@ func (s *feedSet) serveOne(f *feed) bool {
 	s.mu.Unlock()
 	m.c.out.sendMessages()
 	return true
-}
-
-// runSends serves one member of each feed in turn, so that a small group does not wait
-// for a large one.
-func (l *Loop) runSends(deadline int64) {
-	for !l.feeds.idle() && l.now < deadline && l.feeds.serveOne(nil) {
-		l.pace()
-	}
 }
 
 // The next part is a connection's side of its feeds. A message waits in a feed until the

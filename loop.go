@@ -64,11 +64,12 @@ type Loop struct {
 	draining    bool
 
 	// Loop only.
-	now       int64      // when the last piece of work ended
-	sliceEnds int64      // when the events, or the scheduled visits, have had their time in this turn
-	visiting  *Conn      // the connection whose visit is under way, or nil
-	owed      []appended // the sending that the present callback has left to the loop
-	slept     bool       // The loop slept before this turn.
+	now       int64       // when the last piece of work ended
+	sliceEnds int64       // when the events, or the scheduled visits, have had their time in this turn
+	visiting  *Conn       // the connection whose visit is under way, or nil
+	owed      []appended  // the sending that the present callback has left to the loop
+	refills   fifo[*Conn] // whose sockets had room when the events had used up their time
+	slept     bool        // The loop slept before this turn.
 	yielder   yielder
 	spinner   spinner
 	area      readArea
@@ -224,7 +225,7 @@ func (l *Loop) maySleep() (until int64, ok bool) {
 
 // hasWork needs l.mu.
 func (l *Loop) hasWork() bool {
-	return l.tasks.len()+l.visits.len() > 0 || !l.feeds.idle() || l.wheel.next() <= l.now
+	return l.tasks.len()+l.visits.len()+l.refills.len() > 0 || !l.feeds.idle() || l.wheel.next() <= l.now
 }
 
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
@@ -293,6 +294,9 @@ func (l *Loop) end(failure error) {
 	l.runSends(l.now + workBudget)
 	for _, ch := range l.attached() {
 		ch.owner.abort(failure)
+	}
+	for l.refills.len() > 0 {
+		l.refills.pop().handle(0)
 	}
 	for l.runVisits(never) {
 	}
@@ -438,6 +442,19 @@ func (l *Loop) runVisits(deadline int64) (visited bool) {
 	}
 	l.mu.Unlock()
 	return visited
+}
+
+// runSends serves the feeds and refills sockets, one connection at a time and by turns.
+func (l *Loop) runSends(deadline int64) {
+	for l.now < deadline && (!l.feeds.idle() || l.refills.len() > 0) {
+		if !l.feeds.idle() && l.feeds.serveOne(nil) {
+			l.pace()
+		}
+		if l.refills.len() > 0 {
+			l.refills.pop().handle(0)
+			l.pace()
+		}
+	}
 }
 
 // callback runs a user's function outside any visit. peer may be nil.
