@@ -43,10 +43,13 @@
 // protocol. [Relay] joins two connections. [WithMemoryLimit] bounds the buffered input and
 // output of all connections together.
 //
-// # WebSockets
+// # WebSockets and event streams
 //
-// [Loop.Upgrade] answers a request of net/http and serves it as a [WebSocket], with
-// heartbeats and, if asked, compression. [Group.WriteMessage] frames a broadcast once.
+// [Loop.Upgrade] answers a request of net/http and serves it as a [WebSocket], with heartbeats
+// and, if asked, compression. [Loop.ServeEvents] serves it as Server-Sent Events.
+// [Group.WriteMessage] encodes a broadcast once for each. [Loop.DialWebSocket] and
+// [Loop.ConnectWebSocket] are the client. Such a connection knows its protocol, and refuses
+// whatever would break it.
 //
 // # Closing
 //

@@ -163,12 +163,11 @@ func setPointer[T any](field **T, v *T) error {
 	return nil
 }
 
-// A SocketOption configures the sockets of one call to Listen, Serve, Dial, Connect, Adopt,
-// Listener or ListenPacket, or to a call that opens a WebSocket or an event stream.
-// Unless its documentation says otherwise, an option applies
-// to all of these calls except Listener and ListenPacket, and a zero timeout means no timeout.
-// [Conn.SetOptions] changes some options on a single connection. A call returns an error that
-// names the option if the value is bad, or if the option does not apply to that call.
+// A SocketOption configures the sockets of one call, such as Listen, Dial, Adopt, Upgrade or
+// ServeEvents. Unless its documentation says otherwise, an option applies to all such calls except
+// Listener and ListenPacket, and a zero timeout means no timeout. [Conn.SetOptions] changes some
+// options on a single connection. A call returns an error that names the option if the value is
+// bad, or if the option does not apply to that call.
 type SocketOption struct {
 	name  string
 	fits  origin
