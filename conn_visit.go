@@ -3,6 +3,7 @@ package reactor
 import (
 	"errors"
 	"net"
+	"runtime"
 )
 
 // This file is the visit, in which the loop attends to one connection. A method of Conn runs on
@@ -140,6 +141,8 @@ func (c *Conn) notice(ready Events) {
 	// timestamps.
 	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock().discardNotices())
 	c.hungUp = c.hungUp || failed || ready&Hangup != 0
+	// FreeBSD's poll reports a reset only as a hang-up.
+	failed = failed || runtime.GOOS != "linux" && ready&Hangup != 0
 	// A handshake finds a failure by reading, after the alert that explains it.
 	if failed && c.stage >= established {
 		if err := c.sock().failure(); err != nil {

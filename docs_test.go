@@ -31,6 +31,9 @@ func TestCodeInTheDocsCompiles(t *testing.T) {
 	blocks := regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(readAll("README.md", "docs/*.md"), -1)
 	atLeast(t, len(blocks), 1)
 	for _, block := range blocks {
+		if strings.Contains(readAll("docs/frameworks.md"), block[1]) {
+			continue // It needs other modules, so interop compiles it.
+		}
 		name := filepath.Join(t.TempDir(), "block.go")
 		ok(t, os.WriteFile(name, []byte(block[1]), 0o600))
 		if out, err := exec.Command("go", "vet", name).CombinedOutput(); err != nil {

@@ -3,9 +3,13 @@
 package reactor_test
 
 import (
+	"bufio"
 	"context"
 	"fmt"
+	"io"
 	"net"
+	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strconv"
 	"sync"
@@ -64,12 +68,25 @@ func ExampleGroup_WriteIf() {
 // A ticker sends each subscriber the newest price that it can take.
 type ticker struct{ subscribers reactor.Group }
 
-func (t *ticker) subscribe(c *reactor.Conn) error {
-	t.subscribers.AddLatest(c)
-	return nil
+func (t *ticker) subscribe(c *reactor.Conn) { t.subscribers.AddLatest(c) }
+
+func (t *ticker) publish(price int) error {
+	return t.subscribers.WriteMessage(reactor.Message{Data: fmt.Append(nil, price), Text: true})
 }
 
-func (t *ticker) publish(price int) { fmt.Fprintln(&t.subscribers, "price", price) }
+// subscribeToEvents serves one event stream with that setup, and returns the client's end.
+func subscribeToEvents(r *reactor.Reactor, lastID string, setup func(*reactor.Conn, *http.Request)) io.ReadCloser {
+	srv := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		r.NextLoop().ServeEvents(w, req, func(c *reactor.Conn) reactor.Handler {
+			setup(c, req)
+			return reactor.Handler{}
+		})
+	}))
+	defer srv.Close() // The stream has moved to a loop, and outlives the server.
+	req := must(http.NewRequest("GET", srv.URL, nil))
+	req.Header.Set("Last-Event-ID", lastID)
+	return must(http.DefaultClient.Do(req)).Body
+}
 
 // This subscriber does not read until 200,000 prices have been published. It misses most
 // of them, but never the last.
@@ -78,19 +95,14 @@ func ExampleGroup_AddLatest() {
 	defer r.Shutdown(context.Background())
 
 	var prices ticker
-	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
-		c.WriteString("welcome\n")
-		return reactor.Handler{OnOpen: prices.subscribe}
-	}))
-
-	subscriber := join(a.Addr())
-	defer subscriber.Close()
+	stream := subscribeToEvents(r, "", func(c *reactor.Conn, _ *http.Request) { prices.subscribe(c) })
+	defer stream.Close()
 	for price := range 200_000 {
 		prices.publish(price)
 	}
 	got := 1
-	for subscriber.line() != "price 199999\n" {
-		got++
+	for in := bufio.NewReader(stream); must(in.ReadString('\n')) != "data: 199999\n"; got++ {
+		in.ReadString('\n')
 	}
 	fmt.Println("got the last price; skipped some:", got < 200_000)
 	// Output: got the last price; skipped some: true
@@ -131,62 +143,64 @@ func ExampleGroup_Members() {
 	// Output: [guest1 guest2]
 }
 
-// A topic numbers its messages, and remembers the last thousand.
+// A topic numbers its messages from 1, and remembers the last thousand.
 type topic struct {
 	mu      sync.Mutex
 	members reactor.Group
-	history [][]byte
-	next    int // the number of the next message
+	history []reactor.Message
+	last    int
 }
 
-func (t *topic) publish(text string) {
+func (t *topic) publish(text string) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	message := fmt.Appendf(nil, "%d %q\n", t.next, text)
-	t.next++
-	t.history = append(t.history[max(0, len(t.history)-999):], message)
-	t.members.Write(message)
-}
-
-// resume sends c every message from that number on, and then the new ones.
-func (t *topic) resume(c *reactor.Conn, from int) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if from > t.next || from < t.next-len(t.history) {
-		return fmt.Errorf("message %d is not in the history", from)
+	m := reactor.Message{ID: strconv.Itoa(t.last + 1), Data: []byte(text), Text: true}
+	if err := t.members.WriteMessage(m); err != nil {
+		return err
 	}
-	c.WriteShared(t.history[len(t.history)-(t.next-from):]...)
+	t.history, t.last = append(t.history[max(0, len(t.history)-999):], m), t.last+1
+	return nil
+}
+
+// resume sends c every message after the one with lastID, and then the new ones.
+func (t *topic) resume(c *reactor.Conn, lastID string) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	missed := []reactor.Message{{ID: strconv.Itoa(t.last), Event: "start", Text: true}}
+	if seen, err := strconv.Atoi(lastID); err == nil && seen <= t.last && seen >= t.last-len(t.history) {
+		missed = t.history[len(t.history)-(t.last-seen):]
+	}
+	for _, m := range missed {
+		if err := c.WriteMessage(m); err != nil {
+			return err
+		}
+	}
 	t.members.Add(c)
 	return nil
 }
 
-// A client that comes back says which message it needs next, and sees no gap.
+// A client that comes back says which message it saw last, and sees no gap.
 func ExampleGroup_resume() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())
 
 	var news topic
-	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
-		c.WriteString("from where?\n")
-		return reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(c *reactor.Conn, line []byte) error {
-			from, err := strconv.Atoi(string(line))
-			if err != nil {
-				return err
-			}
-			return news.resume(c, from)
-		})}
-	}))
-
 	news.publish("seen before")
 	news.publish("missed")
-	client := join(a.Addr())
-	defer client.Close()
-	fmt.Fprintln(client, 1)
-	news.publish("just then") // It makes no difference whether this comes before the resume.
-	fmt.Print(client.line(), client.line())
+	stream := subscribeToEvents(r, "1", func(c *reactor.Conn, req *http.Request) {
+		news.resume(c, req.Header.Get("Last-Event-ID"))
+	})
+	defer stream.Close()
+	news.publish("new")
+	for in, lines := bufio.NewReader(stream), 0; lines < 5; lines++ {
+		fmt.Print(must(in.ReadString('\n')))
+	}
 	// Output:
-	// 1 "missed"
-	// 2 "just then"
+	// id: 2
+	// data: missed
+	//
+	// id: 3
+	// data: new
 }
 
 // A goroutine publishes readings that nobody would miss, and skips them while the loops are behind.

@@ -295,9 +295,10 @@ func WithNagle() SocketOption {
 // [Conn.Congested] and [Group.AddLatest] cannot see those bytes, and a Group cannot share them
 // among its members. Bytes that are in flight do not count, so a fast link stays full.
 //
-// This is TCP_NOTSENT_LOWAT. It has no effect on a Unix socket, or on systems other
-// than Linux and macOS. A value of 0 is the system's own setting. That is the default, except for
-// WebSockets, event streams and [Group.AddLatest].
+// This is TCP_NOTSENT_LOWAT. It has no effect on a Unix socket, or on the BSDs. On macOS it only
+// delays the report that a socket has room, so the kernel still takes a whole buffer. A value of 0
+// is the system's own setting. That is the default, except for WebSockets, event streams and
+// [Group.AddLatest].
 func WithUnsentLimit(n int) SocketOption {
 	return SocketOption{"WithUnsentLimit", anyTime, func(cfg *socketConfig) error {
 		cfg.unsentChosen = true

@@ -161,3 +161,21 @@ func TestWritevCopiesAndWriteSharedHoldsASliceOnce(t *testing.T) {
 	}
 	eventually(t, "nothing is held", func() bool { return s.r.Stats().Memory == 0 })
 }
+
+func TestStalledMembersShareThePagesOfSmallMessages(t *testing.T) {
+	const members, messages, size = 50, 5000, 100
+	s := serveOn(t, newReactor(t), "unix", reactor.Handler{})
+	var g reactor.Group
+	peers, conns := s.fill(&g, members)
+	var filler int
+	for _, c := range conns {
+		filler = stall(t, c)
+	}
+	before := s.r.Stats().Memory
+	for message := range slices.Chunk(noise(messages*size), size) {
+		g.Write(message)
+	}
+	ok(t, g.Wait(t.Context()))
+	atMost(t, s.r.Stats().Memory-before, 2*messages*size)
+	sameBytes(t, peers[members-1].read(filler + messages*size)[filler:], noise(messages*size))
+}
