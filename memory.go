@@ -250,9 +250,13 @@ func (g *memoryGuard) freeMemory() {
 		c := next.conn()
 		aborted := c != nil && evict(c, next.kept, g.holdersHaveTooMuch)
 		if g.dismiss(next); aborted {
-			next.loop.log.once("reactor: aborting connections to stay within WithMemoryLimit", "limit", g.limit)
+			next.loop.QueueInLoop(g.warn) // The caller may be in the middle of a Write, which a logger could call.
 		}
 	}
+}
+
+func (g *memoryGuard) warn() {
+	g.loops[0].log.once("reactor: aborting connections to stay within WithMemoryLimit", "limit", g.limit)
 }
 
 func (g *memoryGuard) nextSuspect() (_ suspect, ok bool) {
