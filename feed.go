@@ -237,29 +237,47 @@ func (s *feedSet) delete(f *feed) {
 // idle reports whether every member on the loop has read all its messages.
 func (s *feedSet) idle() bool { return s.waiting.Load() == 0 }
 
-// serveOne sends to the next member of f that has unread messages, and reports whether there
-// was such a member. If f is nil, it uses the feed whose turn it is, so that a small group does
-// not wait for a large one.
-func (s *feedSet) serveOne(f *feed) bool {
+// next returns the next member of f that has unread messages, or nil. If f is nil, it uses the feed
+// whose turn it is, so that a small group does not wait for a large one.
+func (s *feedSet) next(f *feed) *Conn {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if f == nil && s.turn != nil {
 		f, s.turn = s.turn, s.turn.next
 	}
 	if f == nil || f.head == f.tail {
-		s.mu.Unlock()
-		return false
+		return nil
 	}
-	var m *member
-	for m == nil || m.position == f.tail { // This ends, because the head has a reader.
+	for { // This ends, because the head has a reader.
 		if f.cursor >= len(f.members) {
 			f.cursor = 0
 		}
-		m = f.members[f.cursor]
-		f.cursor++
+		m := f.members[f.cursor]
+		if f.cursor++; m.position != f.tail {
+			return m.c
+		}
 	}
-	s.mu.Unlock()
-	m.c.out.sendMessages()
-	return true
+}
+
+// A loop prepares the output of this many members before it sends any. A system call evicts the
+// loop's own code and data from the processor's caches, so the preparing is quicker in one run
+// (benchmark: wss).
+const membersAtOnce, bytesAtOnce = 32, 256 << 10
+
+// serveMembers sends to the next few members of the loop's feeds.
+func (l *Loop) serveMembers() {
+	prepared := make([]*Conn, 0, membersAtOnce)
+	for tried, size := 0, int64(0); tried < membersAtOnce && size < bytesAtOnce; tried++ {
+		c := l.feeds.next(nil)
+		if c == nil {
+			break
+		}
+		size += c.out.prepareMessages()
+		prepared = append(prepared, c)
+	}
+	for _, c := range prepared {
+		c.out.flush()
+	}
 }
 
 // The next part is a connection's side of its feeds. A message waits in a feed until the
@@ -400,17 +418,19 @@ func (o *connOutput) unreadSize() (size int64) {
 	return size
 }
 
-// sendMessages is how the loop serves a member. It takes mu.
-func (o *connOutput) sendMessages() {
+// prepareMessages makes c's unread messages ready for flush, which must follow. It returns how
+// many bytes it has dealt with. It takes mu.
+func (o *connOutput) prepareMessages() (size int64) {
 	c := o.conn()
 	c.mu.Lock()
-	defer c.unlock()
-	if o.mayHaveUnread() {
-		o.takeMessages(true)
-	}
+	defer c.mu.Unlock()
+	before := o.sent
+	o.admit()
+	o.prepareSend()
+	return o.sent - before + o.weight()
 }
 
-func (o *connOutput) takeMessages(sendNow bool) {
+func (o *connOutput) takeMessages() {
 	c := o.conn()
 	feeds := &c.ch.loop.feeds
 	feeds.mu.Lock()
@@ -433,9 +453,6 @@ func (o *connOutput) takeMessages(sendNow bool) {
 	}
 
 	// Try to send first, so that only output that the kernel refuses counts towards the limits.
-	if sendNow {
-		o.send()
-	}
 	o.sendWhile(func() bool { return hasLatest || o.weight() > int64(c.cfg.highMark) })
 	if hasLatest {
 		for _, s := range spans {

@@ -95,7 +95,7 @@ func TestGroupsTakeTurnsOnALoop(t *testing.T) {
 	release := hold(t, s.r.Loops()[0])
 	large.Write(noise(KiB))
 	small.Write([]byte("x"))
-	defer reactor.LockConns(crowd[2:]...)() // The loop cannot get past the third of these.
+	defer reactor.LockConns(crowd[32:]...)() // The loop cannot get past its first run of members.
 	release()
 	peers[0].expect("x")
 }

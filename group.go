@@ -390,9 +390,15 @@ func (a appended) assist() {
 	budget := a.feed.loop.account.budget
 	for served := 0; served < a.members; served++ {
 		owed := served < a.assists && a.feed.backlog.Load() > assistBacklog
-		if !owed && !budget.logsAreTooLarge() || !a.feed.loop.feeds.serveOne(a.feed) {
+		if !owed && !budget.logsAreTooLarge() {
 			return
 		}
+		c := a.feed.loop.feeds.next(a.feed)
+		if c == nil {
+			return
+		}
+		c.out.prepareMessages()
+		c.out.flush()
 	}
 }
 

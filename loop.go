@@ -34,7 +34,8 @@ type Loop struct {
 	plainTimers  timerTraits
 
 	// These fields do their own locking.
-	inCallback atomic.Bool  // a user's function is running: Writes can wait for a visit
+	inCallback atomic.Bool // a user's function is running: Writes can wait for a visit
+	asleep     atomic.Bool
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
 	thread     atomic.Int64 // the thread to which the running loop is locked, or 0
 	counters   counters
@@ -69,7 +70,6 @@ type Loop struct {
 	visiting  *Conn       // the connection whose visit is under way, or nil
 	owed      []appended  // the sending that the present callback has left to the loop
 	refills   fifo[*Conn] // whose sockets had room when the events had used up their time
-	slept     bool        // The loop slept before this turn.
 	yielder   yielder
 	spinner   spinner
 	area      readArea
@@ -219,7 +219,8 @@ func (l *Loop) maySleep() (until int64, ok bool) {
 	if l.state != loopLive || l.hasWork() {
 		return 0, false
 	}
-	l.wakeBy, l.slept = l.wheel.next(), true
+	l.wakeBy = l.wheel.next()
+	l.asleep.Store(true)
 	return l.wakeBy, true
 }
 
@@ -231,8 +232,8 @@ func (l *Loop) hasWork() bool {
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
 	t := time.Now()
 	l.now, l.yielder.unclocked = l.clockAt(t), 0
-	if l.slept {
-		l.slept = false
+	if l.asleep.Load() {
+		l.asleep.Store(false)
 		l.yielder.noteSleep(l.now)
 	}
 	l.mu.Lock()
@@ -444,10 +445,11 @@ func (l *Loop) runVisits(deadline int64) (visited bool) {
 	return visited
 }
 
-// runSends serves the feeds and refills sockets, one connection at a time and by turns.
+// runSends serves the feeds and refills sockets, by turns.
 func (l *Loop) runSends(deadline int64) {
 	for l.now < deadline && (!l.feeds.idle() || l.refills.len() > 0) {
-		if !l.feeds.idle() && l.feeds.serveOne(nil) {
+		if !l.feeds.idle() {
+			l.serveMembers()
 			l.pace()
 		}
 		if l.refills.len() > 0 {

@@ -128,7 +128,7 @@ func (o *connOutput) sendsAtOnce(size int) bool {
 // takes in the unread messages of c's groups, and so keeps them in order with c's own output.
 func (o *connOutput) admit() error {
 	if o.mayHaveUnread() {
-		o.takeMessages(false)
+		o.takeMessages()
 	}
 	if !o.conn().writable() {
 		return net.ErrClosed
@@ -439,6 +439,14 @@ func (o *connOutput) send() {
 		o.completeSend(n, offered, err)
 		budget -= max(n, callCost)
 	}
+}
+
+// flush is send for a caller outside a visit. It takes mu.
+func (o *connOutput) flush() {
+	c := o.conn()
+	c.mu.Lock()
+	defer c.unlock()
+	o.send()
 }
 
 // sendWhile sends past the budget, until tooMuch is false or the kernel refuses.
