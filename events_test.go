@@ -278,19 +278,38 @@ func TestAnEventStreamWhoseClientStopsReadingIsDropped(t *testing.T) {
 
 func TestAQuietEventStreamGetsCommentsAndStaysOpen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, ln := &eventServer{spy: newSpy(t, reactor.Handler{}), r: newReactor(t, reactor.WithSynctest()), returned: make(chan error, 1)}, make(pipeListener)
-		srv := &http.Server{Handler: s}
-		go srv.Serve(ln)
-		defer srv.Close()
-		p, nc := pipeEnds(t)
-		p.SetDeadline(time.Time{})
-		ln <- nc
-		p.send("GET / HTTP/1.0\r\n\r\n")
-		source := &eventSource{t: t, in: bufio.NewReader(must(http.ReadResponse(bufio.NewReader(p), nil)).Body)}
-		c := s.conn()
+		_, source, c := openEventsInBubble(t)
 		c.AfterFunc(10*wsBeat+time.Second, func() { c.WriteMessage(textMessage("at last")) })
 		equal(t, source.next().Data, "at last")
 		equal(t, source.comments, 10)
+	})
+}
+
+func openEventsInBubble(t *testing.T) (*eventServer, *eventSource, *reactor.Conn) {
+	s, ln := &eventServer{spy: newSpy(t, reactor.Handler{}), r: newReactor(t, reactor.WithSynctest()), returned: make(chan error, 1)}, make(pipeListener)
+	srv := &http.Server{Handler: s}
+	go srv.Serve(ln)
+	t.Cleanup(func() { srv.Close() })
+	p, nc := pipeEnds(t)
+	p.SetDeadline(time.Now().Add(time.Hour))
+	ln <- nc
+	p.send("GET / HTTP/1.0\r\n\r\n")
+	return s, &eventSource{t: t, in: bufio.NewReader(must(http.ReadResponse(bufio.NewReader(p), nil)).Body)}, s.conn()
+}
+
+func TestAStreamOutlivesAHeartbeatThatWaitedBehindAWithdrawnMessage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var latest reactor.Group
+		s, source, c := openEventsInBubble(t)
+		latest.AddLatest(c)
+		ok(t, cmp.Or(c.WriteMessage(textMessage(prose(MiB))), latest.WriteMessage(textMessage(prose(100*KiB)))))
+		pass(wsBeat + time.Second)
+		ok(t, latest.WriteMessage(textMessage("newer")))
+		synctest.Wait()
+		equal(t, []string{source.next().Data, source.next().Data}, []string{prose(MiB), "newer"})
+		c.AfterFunc(5*wsBeat, func() { c.WriteMessage(textMessage("later")) })
+		equal(t, source.next().Data, "later")
+		equal(t, len(s.closed), 0)
 	})
 }
 

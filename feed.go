@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // This file is a loop's side of broadcast. A publisher appends a message to one feed on
@@ -56,7 +57,8 @@ type member struct {
 	slot   int32    // a small number that no other member of the group has now
 	form   form
 
-	left bool // Guarded by the Group's mu.
+	standing standing // Guarded by the Conn's mu.
+	left     bool     // Guarded by the Group's mu.
 
 	// Guarded by the feedSet's mu.
 	index    int32  // in feed.members
@@ -353,13 +355,35 @@ func (o *connOutput) dropMembership(m *member) {
 	}
 }
 
-// tellGroups counts c among its groups' congested members, or takes it off that count.
-func (o *connOutput) tellGroups(delta int32) {
-	if o.member != nil {
-		o.member.feed.group.congested[o.member.form].Add(delta)
+// readingLately is how recently the kernel must have taken output for a member to count as reading.
+const readingLately = 2 * time.Second
+
+func (o *connOutput) standing() standing {
+	switch c := o.conn(); {
+	case !c.writable():
+		return finishing
+	case !c.Congested():
+		return keepingUp
+	case o.weight() > int64(c.cfg.outputLimit)/4 && (c.watchdog == nil || c.clock() < after(c.watchdog.lastSent, readingLately)):
+		return endangered
 	}
+	return lagging
+}
+
+// tellGroups brings the census of c's groups up to date.
+func (o *connOutput) tellGroups() {
+	before, now := o.member.standing, o.standing()
+	if now == before {
+		return
+	}
+	tell := func(m *member) {
+		m.standing = now
+		m.feed.group.census[now].Add(+1)
+		m.feed.group.census[before].Add(-1)
+	}
+	tell(o.member)
 	for _, m := range o.otherGroups().all() {
-		m.feed.group.congested[m.form].Add(delta)
+		tell(m)
 	}
 }
 

@@ -26,13 +26,13 @@ import (
 // for example by Close, is skipped. So if a Shutdown must deliver every message, stop the
 // publishers first.
 //
-// A member that is behind on a group is still read, and a few slow members never slow a publisher.
+// A member that is behind on a group is still read, and no member ever slows a goroutine that publishes.
 //
 // # Publishers that outrun the group
 //
 // A connection whose callback publishes while the group is [Group.Behind] is not read until the
-// loops have passed that message on. A WebSocket client that publishes while most of the other
-// members are congested is read at [WithPublishRate].
+// loops have passed that message on. A WebSocket client that publishes while the other members cannot
+// keep up is read at [WithPublishRate].
 //
 // A goroutine that gets more than 1 MiB ahead of a loop does part of that loop's sending, inside its
 // Write. It waits for no peer and no callback, so it may hold a lock that callbacks take.
@@ -41,7 +41,7 @@ type Group struct {
 	size    atomic.Int32
 	present atomic.Uint32 // a formSet of the forms that members have
 
-	congested [forms]atomic.Int32 // how many members of each form are congested; they write it themselves
+	census [standings]atomic.Int32 // how many members have each standing; they write it themselves
 
 	// mu is held while a message is appended to the feeds, so every feed has the same order.
 	// Its holder takes no other lock except a feedSet's.
@@ -80,6 +80,9 @@ func (g *Group) join(c *Conn, latest *[]place) {
 		c.limitUnsent(before)
 	}
 	m := &member{c: c, latest: latest, form: c.form()}
+	if m.standing = c.out.standing(); c.out.member != nil {
+		m.standing = c.out.member.standing // All its places agree.
+	}
 	if g.enrol(m); c.out.member == nil {
 		c.out.member = m
 		return
@@ -249,13 +252,12 @@ func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 			written = append(written, f.append(m))
 		}
 	}
-	members := g.takeCensus()
 	g.mu.Unlock()
 
 	for _, w := range written {
 		w.wakeLoop()
 	}
-	g.slowPublisher(written, len(d.message.Data), &members)
+	g.slowPublisher(written, len(d.message.Data))
 	return nil
 }
 
@@ -339,9 +341,7 @@ func (g *Group) dismiss(m *member) {
 
 func (g *Group) count(m *member, delta int32) {
 	g.size.Add(delta)
-	if m.c.Congested() {
-		g.congested[m.form].Add(delta)
-	}
+	g.census[m.standing].Add(delta)
 	if g.counts[m.form] += delta; g.counts[m.form] == 0 {
 		g.present.And(^(1 << m.form))
 	} else {
@@ -350,25 +350,17 @@ func (g *Group) count(m *member, delta int32) {
 	g.snapshot = nil
 }
 
-// takeCensus needs mu.
-func (g *Group) takeCensus() (k census) {
-	for f := range forms {
-		k[f].members, k[f].congested = g.counts[f], g.congested[f].Load()
-	}
-	return k
-}
-
 // The next part makes whoever publishes too much pay for it. A connection is paused. A goroutine does
 // some of the sending itself. A loop does that for its timers and tasks, once they have returned.
 
 // slowPublisher is called after a message of that size has been appended to g's feeds.
-func (g *Group) slowPublisher(written []appended, size int, members *census) {
+func (g *Group) slowPublisher(written []appended, size int) {
 	behind := false
 	for _, w := range written {
 		w.feed.loop.account.budget.enforce()
 		behind = behind || w.feed.behind()
 	}
-	if !behind && !members.jammed(1) {
+	if !behind && !g.jammed(keepingUp) {
 		return // Finding the publisher is slow, so the usual case does without.
 	}
 	l := currentLoop()
@@ -380,7 +372,7 @@ func (g *Group) slowPublisher(written []appended, size int, members *census) {
 		}
 	}
 	if l != nil && l.visiting != nil {
-		g.pause(l.visiting, behind, size, *members)
+		g.pause(l.visiting, behind, size)
 	}
 }
 
@@ -432,21 +424,27 @@ func (l *Loop) assistNow() {
 	}
 }
 
-// A census counts a group's members of each form.
-type census [forms]struct{ members, congested int32 }
+// A standing is how well a member keeps up with its output.
+type standing uint8
 
-// jammed reports whether more than half of the members are congested, given that so many of those
-// that are not may be left out. Each form also counts by itself, since a message that compresses
-// well costs the members with compression nothing.
-func (k *census) jammed(leftOut int32) bool {
-	var members, congested int32
-	for _, f := range k {
-		if f.congested > 1 && 2*f.congested > f.members-leftOut {
-			return true
-		}
-		members, congested = members+f.members, congested+f.congested
+const (
+	keepingUp  standing = iota
+	lagging             // It is congested.
+	endangered          // It is reading, but has a quarter of its output limit queued.
+	finishing           // It gets no more messages.
+	standings
+)
+
+// jammed reports whether more than half of the members that get messages are congested, apart from
+// a publisher with that standing. One endangered member is enough too. Otherwise a flood could drop
+// the slower half of a group, and then the slower half of the rest.
+func (g *Group) jammed(publisher standing) bool {
+	var count [standings]int32
+	for s := range standings {
+		count[s] = g.census[s].Load()
 	}
-	return congested > 0 && 2*congested > members-leftOut
+	count[publisher]--
+	return count[endangered] > 0 || count[lagging] > max(count[keepingUp], 0)
 }
 
 // publishBurst is how much a connection may publish to jammed groups before its rate applies.
@@ -467,17 +465,15 @@ type groupPause struct {
 
 // pause pauses a connection whose callback has published to a group that is behind or
 // jammed. It takes c.mu.
-func (g *Group) pause(c *Conn, behind bool, size int, others census) {
+func (g *Group) pause(c *Conn, behind bool, size int) {
 	c.mu.Lock()
 	defer c.unlock()
-	if c.out.memberOf(g) != nil {
-		own := &others[c.form()]
-		if own.members--; c.Congested() {
-			own.congested--
-		}
+	own := finishing
+	if m := c.out.memberOf(g); m != nil {
+		own = m.standing
 	}
 	rate := c.cfg.publishRate
-	limited := rate > 0 && !c.parting() && others.jammed(0)
+	limited := rate > 0 && g.jammed(own)
 	if c.closing() || !behind && !limited {
 		return
 	}
@@ -492,7 +488,7 @@ func (g *Group) pause(c *Conn, behind bool, size int, others census) {
 	}
 	if limited {
 		timeFor := func(size int) int64 { return int64(size) * int64(time.Second) / int64(rate) }
-		p.paidAt = max(p.paidAt, now-timeFor(publishBurst)) + timeFor(size)
+		p.paidAt = max(p.paidAt, now-timeFor(publishBurst)) + timeFor(max(size, leastWeight))
 	}
 	if (behind || p.paidAt > now) && c.pauses&pausedForGroup == 0 {
 		c.setPause(pausedForGroup, true)

@@ -399,10 +399,12 @@ func TestAClientThatOutrunsTheRoomIsSlowedAndTheReadersStay(t *testing.T) {
 	for name, tc := range map[string]struct {
 		message    string
 		compressed int // of the ten readers
+		quick      int // likewise
 	}{
-		"plain":       {masked(wsFin|wsBinary, string(noise(MiB))), 0},
-		"deflated":    {masked(wsFin|wsDeflated|wsBinary, deflated(zeros, 9)), 0},
-		"mixed forms": {masked(wsFin|wsDeflated|wsBinary, deflated(zeros, 9)), 7},
+		"plain":           {masked(wsFin|wsBinary, string(noise(MiB))), 0, 0},
+		"deflated":        {masked(wsFin|wsDeflated|wsBinary, deflated(zeros, 9)), 0, 0},
+		"mixed forms":     {masked(wsFin|wsDeflated|wsBinary, deflated(zeros, 9)), 7, 0},
+		"one slow reader": {masked(wsFin|wsBinary, string(noise(MiB))), 0, 9},
 	} {
 		runInBubble(t, name, func(t *testing.T) {
 			const count = 20
@@ -412,7 +414,9 @@ func TestAClientThatOutrunsTheRoomIsSlowedAndTheReadersStay(t *testing.T) {
 			var readers sync.WaitGroup
 			for i := range 10 {
 				c, _ := s.open(offerIf(i < tc.compressed)...)
-				c.in.Reset(&slowReader{Reader: c.peer, size: 100_000, period: time.Second / 10})
+				if i >= tc.quick {
+					c.in.Reset(&slowReader{Reader: c.peer, size: 100_000, period: time.Second / 10})
+				}
 				readers.Go(func() {
 					for range count {
 						equal(t, len(c.frame().Payload), MiB)
@@ -465,6 +469,24 @@ func TestThePublishRateAppliesOnlyToWhatIsPastTheBurstInAJammedRoom(t *testing.T
 			pass(time.Second)
 		})
 	}
+}
+
+func TestNeitherClosingMembersNorItsOwnCloseFrameFreeAPublisherOfItsRate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var room reactor.Group
+		s := serveWSInBubble(t, wsEcho)
+		published := s.asRoom(&room)
+		s.open()
+		for range 3 {
+			_, closing := s.open()
+			ok(t, closing.Close(1000, ""))
+		}
+		sender, ws := s.open()
+		ok(t, ws.Close(1012, ""))
+		go io.WriteString(sender, strings.Repeat(masked(wsFin|wsBinary, string(noise(MiB))), 8))
+		pass(time.Second)
+		atMost(t, published.Load(), 3*MiB)
+	})
 }
 
 func TestACallbackNeverServesMembersAndItsConnectionIsPaused(t *testing.T) {

@@ -242,11 +242,11 @@ func (i *connInput) nextFrame(in *Buffer, count int) (wanted bool) {
 		replaced := c.has(pendingHandler) && c.has(pendingOpen)
 		return c.stage != handshaking && !c.closing() && !replaced && c.pauses == 0 && !c.sinkIsFull()
 	}
-	if count%framesBetweenClocks == 0 && i.canOfferAgain() && c.ch.loop.visitIsOver() {
+	if c.sinkIsFull() || count%framesBetweenClocks == 0 && i.canOfferAgain() && c.ch.loop.visitIsOver() {
 		i.offerAgain()
 		return false
 	}
-	return c.delivering() && !c.sinkIsFull()
+	return c.delivering()
 }
 
 // receiveFirst gives a new connection the input that was read before it came to the loop.

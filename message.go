@@ -130,7 +130,7 @@ func (s *scratch) recycle() {
 type message struct {
 	encoding          // the first of a list
 	to       audience // nil if it is for every member
-	weight   int64    // what it adds to a backlog; even a tiny message takes memory and time
+	weight   int64    // what it adds to a backlog
 }
 
 // An encoding is a message in one form.
@@ -144,6 +144,9 @@ type encoding struct {
 // entrySize is about the memory that a message takes in a feed, apart from its bytes.
 const entrySize = 128
 
+// leastWeight is the least that a message counts for, since even a tiny one takes memory and time.
+const leastWeight = 64
+
 // newMessage returns a message whose memory is charged to a's budget, or nil if it is empty in
 // every form. It needs the Group's mu.
 func newMessage(contents *[forms]content, to audience, a *account) (m *message) {
@@ -153,7 +156,7 @@ func newMessage(contents *[forms]content, to audience, a *account) (m *message) 
 			continue
 		}
 		if e := (encoding{form: f, bytes: c.bytes, block: c.page.blockFor(a)}); m == nil {
-			m = &message{encoding: e, to: to, weight: max(64, to.memory())}
+			m = &message{encoding: e, to: to, weight: max(leastWeight, to.memory())}
 		} else {
 			e.next = m.next
 			m.next = new(e)

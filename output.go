@@ -161,18 +161,15 @@ func (o *connOutput) account() {
 	if c.waitsForSink() && c.ignores(c.flow().input.queue) {
 		c.stopWaitingForSink()
 	}
-	if congested && weight > int64(c.cfg.lowMark) || !congested && weight <= int64(c.cfg.highMark) {
-		return
+	if congested && weight <= int64(c.cfg.lowMark) || !congested && weight > int64(c.cfg.highMark) {
+		o.congested.Store(!congested)
+		queue, drain := c.ownQueue(), &c.flow().drain
+		if queue.toggle(c.clock()); queue.full() && drain.queue == nil {
+			queue.join(drain, false)
+		}
 	}
-	if o.congested.Store(!congested); congested {
-		o.tellGroups(-1)
-	} else {
-		o.tellGroups(+1)
-	}
-	queue, drain := c.ownQueue(), &c.flow().drain
-	queue.toggle(c.clock())
-	if queue.full() && drain.queue == nil {
-		queue.join(drain, false)
+	if o.member != nil {
+		o.tellGroups()
 	}
 }
 

@@ -225,6 +225,9 @@ func (c *Conn) beat(now int64) {
 	if p := w.probe; p != nil {
 		unheard := c.pauses != 0 && c.in.roomToSkim() == 0 // An answer would wait unread.
 		throttled := unheard && c.pauses == pausedForSink && c.Congested()
+		if c.out.allSent() { // AddLatest may have withdrawn some of what was ahead of it.
+			p.sentAt = min(p.sentAt, c.out.sent-1)
+		}
 		switch {
 		case w.acked > p.sentAt && !p.answered:
 			w.probe = nil

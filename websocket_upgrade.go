@@ -266,10 +266,12 @@ func WithMessageLimit(n int) SocketOption {
 	}}
 }
 
-// WithPublishRate keeps one client from pushing a whole room past its output limit. While more than
-// half of a group's other members are congested, a client whose callbacks publish to that group is
-// read at bytesPerSecond, after a burst of 1 MiB. The same holds if more than half, and at least
-// two, of the members with or without compression are congested. Bytes count after inflating.
+// WithPublishRate keeps one connection from pushing a room past its output limit. While a group
+// cannot keep up, a client whose callbacks publish to it is read at bytesPerSecond, after a burst of
+// 1 MiB. That is while more than half of the other members are congested, or one that is still
+// reading has a quarter of its [WithOutputLimit] queued. Bytes count after inflating, and a message
+// counts as at least 64. Each connection has its own rate and burst.
+//
 // Only WebSockets take this option, and 0 turns it off. The default is 256 KiB for Upgrade, and 0 for
 // a dialled WebSocket, whose server is a feed that the program has chosen.
 func WithPublishRate(bytesPerSecond int) SocketOption {
