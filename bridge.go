@@ -88,6 +88,14 @@ func beneath[T any](nc net.Conn) (_ T, found bool) {
 	return *new(T), false
 }
 
+// call contains a panic in a wrapper, as net/http would have done.
+func (b *bridge) call(f func([]byte) (int, error), p []byte) (n int, err error) {
+	if panicked := b.c.ch.loop.log.contain(b.c.peer, func() { n, err = f(p) }); panicked != nil {
+		return 0, panicked
+	}
+	return n, err
+}
+
 // read is the goroutine that passes input to the loop.
 func (b *bridge) read() {
 	small, c := make([]byte, idleRead), b.c
@@ -97,7 +105,7 @@ func (b *bridge) read() {
 			chunk = newChunk(bridgeChunk)
 			buf = chunk.buf[:bridgeChunk]
 		}
-		n, err := b.nc.Read(buf)
+		n, err := b.call(b.nc.Read, buf)
 		c.mu.Lock()
 		b.input, b.readErr = buf[:n], err
 		c.pending |= pendingRead
@@ -153,7 +161,7 @@ func (b *bridge) send(socket, *outbox) (n, offered int, err error) { return 0, 0
 
 // run is the worker's job.
 func (b *bridge) run(*worker) {
-	n, err := b.nc.Write(b.sending.buf) // Nothing changes this field while the output holds it.
+	n, err := b.call(b.nc.Write, b.sending.buf) // Nothing changes this field while the output holds it.
 	c := b.c
 	c.mu.Lock()
 	defer c.unlock()
@@ -194,12 +202,15 @@ func (b *bridge) close(reset bool) {
 	l, nc := b.c.ch.loop, b.nc
 	l.counters.bridged.Add(-1)
 	b.control(noSocket, func(s socket) { s.resetOnClose(reset) })
-	if session, secure := nc.(*tls.Conn); secure && reset {
-		nc = session.NetConn() // A close_notify would hide the loss.
-	}
 	l.spawn(func() {
 		if reset {
 			nc.SetWriteDeadline(time.Unix(1, 0)) // Close may wait for a Write that is under way.
+		}
+		if session, secure := beneath[*tls.Conn](nc); secure && reset {
+			session.NetConn().Close() // A close_notify would hide the loss.
+			if nc == net.Conn(session) {
+				return
+			}
 		}
 		nc.Close()
 	})

@@ -171,6 +171,11 @@ func TestUpgradeWorksOnAnyListener(t *testing.T) {
 				equal(t, s.r.Stats().Bridged, 0)
 				eventually(t, "the wrapper is closed", func() bool { return kind == "TLS" || closes.Load() == round+1 })
 			}
+			if kind != "opaque wrapper" {
+				c, ws := s.open()
+				ws.Conn().Abort(nil)
+				c.expectReset()
+			}
 			equal(t, strings.Count(logged.String(), "level=WARN"), 1)
 			contains(t, logged.String(), "Adoptable")
 			contains(t, logged.String(), map[bool]string{true: "*tls.Conn", false: "reactor_test."}[kind == "TLS"])

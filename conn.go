@@ -43,6 +43,7 @@ type traits uint8
 const (
 	exposed     traits = 1 << iota // Other code has had the socket or its listener, and may have made it block.
 	unthrottled                    // Until it has a flowControl, this says that it is not its own sink.
+	overruled                      // The program has failed it, which its protocol must not pass off as a clean end.
 	takesLatest                    // It has joined a group by AddLatest.
 )
 

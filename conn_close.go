@@ -160,7 +160,9 @@ func (c *Conn) finish() {
 	}
 	l, err, source, onClose := c.ch.loop, c.cause(), c.cfg.source, c.handler.OnClose
 	if c.protocol != nil {
-		err = c.protocol.end(err)
+		if verdict := c.protocol.end(err); c.traits&overruled == 0 && !isPanic(err) {
+			err = verdict
+		}
 	}
 	if handOver == nil || c.cfg.origin != byListener {
 		l.counters.countClose(err)
@@ -224,6 +226,9 @@ func (c *Conn) Abort(cause error) {
 	cause = vetted(cause)
 	c.mu.Lock()
 	defer c.unlock()
+	if c.stage < aborted {
+		c.traits |= overruled
+	}
 	c.abortWith(cause)
 }
 

@@ -62,6 +62,8 @@ var (
 	errNoFunc  = errors.New("reactor: nil function")
 	errNoSetup = errors.New("nil setup function")
 
+	errLeftPaused = errors.New("reactor: the peer's last messages were dropped, since reading was paused")
+
 	errBadDescriptor = errors.New("not a descriptor")
 	errBadEvents     = errors.New("unknown bits in Events")
 )

@@ -29,7 +29,9 @@ import (
 // On HTTP/1.1 the connection moves to the loop as with [Loop.Upgrade], and ServeEvents returns when
 // setup has. On HTTP/2 the stream is bridged, and ServeEvents returns at its end. The Shutdown of
 // the http.Server then asks the stream to finish, as the Reactor's does, and its WriteTimeout does
-// not apply.
+// not apply. If such a stream is dropped while net/http is stuck in a write, ServeEvents returns only
+// when that write does. That takes a client whose whole connection is stalled, which
+// [http.HTTP2Config.WriteByteTimeout] ends, or middleware with no Unwrap method.
 //
 // The headers are sent when setup has returned: those that were set on w, Cache-Control: no-cache
 // and X-Accel-Buffering: no. Send events with [Conn.WriteMessage]. Raw bytes must be UTF-8 and end
@@ -106,7 +108,7 @@ func (s *eventStream) farewell(cause error, _ bool) ([]byte, change, error) {
 // end forgives a failure of the socket, since a client has no other way to leave than to hang up.
 func (s *eventStream) end(err error) error {
 	_, hungUp := errors.AsType[*os.SyscallError](err)
-	if !s.closedFirst && !isPanic(err) && (hungUp || errors.Is(err, errClientLeft)) {
+	if !s.closedFirst && (hungUp || errors.Is(err, errClientLeft)) {
 		return nil
 	}
 	return err

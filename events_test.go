@@ -13,7 +13,9 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -207,6 +209,10 @@ func TestAnEventStreamHasItsHeadersAtOnceAndEndsCleanlyWhenItsClientLeaves(t *te
 			await(t, ctx.Done())
 			ok(t, cmp.Or(s.closeErr(), await(t, s.returned)))
 		}
+		_, c := s.open()
+		backends := os.NewSyscallError("read", syscall.ECONNRESET)
+		c.Abort(backends)
+		wantErr(t, s.closeErr(), backends)
 		equal(t, s.r.Stats().ClosedClean, 2)
 	})
 }

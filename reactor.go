@@ -153,8 +153,9 @@ func (r *Reactor) Drain(ctx context.Context) error {
 // Err.
 //
 // When Shutdown returns, every OnClose has run, and no descriptor or goroutine is left. The
-// exception is Go work that is still running a quarter of a second after its context was
-// cancelled. Shutdown may be called again. On any loop, or in the Go or Await work of an open
+// exceptions are Go work that is still running a quarter of a second after its context was
+// cancelled, and a bridged write that net/http or a wrapper does not end.
+// Shutdown may be called again. On any loop, or in the Go or Await work of an open
 // connection, it could deadlock, so it returns an error instead. In those places, start it with
 // a go statement.
 func (r *Reactor) Shutdown(ctx context.Context) error {

@@ -271,6 +271,9 @@ func (c *Conn) checkClosing(now int64) {
 		c.abortWith(nil) // The peer has all the earlier output, so a reset loses none of it.
 	case c.awaitsAnswer() && now >= w.answerBy:
 		w.overdue, w.began = true, now
+	case delivered && quiet && c.output == outputParted && c.pauses == pausedByUser && c.has(pendingOffer):
+		c.close(errLeftPaused)
+		w.quiet = true
 	case delivered && quiet && c.output == outputParted && !c.has(pendingOffer) && c.pauses&^pausedByUser == 0:
 		c.close(nil)
 		w.quiet = true

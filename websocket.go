@@ -159,7 +159,7 @@ func (ws *WebSocket) end(err error) error {
 		return err
 	}
 	x.inflation.cancel()
-	if x.inflation = nil; x.hasVerdict && !isPanic(err) {
+	if x.inflation, x.window = nil, nil; x.hasVerdict {
 		return x.verdict
 	}
 	return err
@@ -227,7 +227,8 @@ func isCloseCode(code int) bool {
 // [Conn.Close] does. No message follows the frame, from any goroutine or Group. The FIN
 // waits for the peer's close frame, for at most a second after the peer has ours. The codes 1001
 // and 1012 are no fault of the peer, so the messages that it sent before its own close frame still
-// reach OnMessage. After any other code they are dropped. On a WebSocket that is already closing it returns net.ErrClosed.
+// reach OnMessage. After any other code they are dropped, as they are, with an error, if a
+// [Conn.PauseRead] outlasts that second. On a WebSocket that is already closing it returns net.ErrClosed.
 //
 // The code is 1000 to 1003, 1007 to 1014, or 3000 to 4999, and the reason is at most 123
 // bytes of UTF-8. Anything else is an error, and the WebSocket stays open.

@@ -226,13 +226,21 @@ func (j *inflation) hold(size int) {
 	}
 }
 
-// deliverInflated delivers the result of an inflation. It takes c.mu.
-func (ws *WebSocket) deliverInflated() error {
+// takeInflation ends the WebSocket's inflation, and returns what that had come to. It takes c.mu.
+func (ws *WebSocket) takeInflation() (result inflation) {
 	ws.c.mu.Lock()
-	j := ws.extras.inflation
+	defer ws.c.mu.Unlock()
+	if j := ws.extras.inflation; j != nil {
+		result = *j
+		j.cancel()
+	}
 	ws.extras.inflation, ws.reader.inflating = nil, false
-	ws.c.mu.Unlock()
-	if j == nil { // The connection has been aborted.
+	return result
+}
+
+func (ws *WebSocket) deliverInflated() error {
+	j := ws.takeInflation()
+	if j.inflater == nil { // The connection has been aborted.
 		return nil
 	}
 	defer j.inflater.recycle()

@@ -51,7 +51,7 @@ func (ws *WebSocket) handleData(in *Buffer) (err error) {
 		if r.compressed {
 			count = 0 // Inflating is slow, so make nextFrame check the time now.
 		}
-		goOn = err == nil && int(r.next) < in.Len() && ws.c.in.nextFrame(in, count)
+		goOn = err == nil && !r.inflating && int(r.next) < in.Len() && ws.c.in.nextFrame(in, count)
 	}
 	r.cutGap(in)
 	r.skimmed = max(0, r.skimmed-int64(before-in.Len()))
@@ -143,6 +143,9 @@ func (ws *WebSocket) skim(in *Buffer, closing bool) {
 	r.skimmed = at - removed
 	ws.sendPongs(pongs)
 	if closing {
+		if r.inflating {
+			ws.takeInflation()
+		}
 		*r = messageReader{sawClose: r.sawClose, skimmed: r.skimmed - int64(in.Discard(int(min(r.skimmed, size))))}
 	}
 	if r.sawClose {

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"compress/flate"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +15,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/reactor/reactor"
 )
@@ -456,4 +459,44 @@ func TestACloseFrameIsSentThoughTwoCallsOfGoFail(t *testing.T) {
 	eventually(t, "the second has failed", func() bool { return errOf(ws.Conn().Write(nil)) != nil })
 	close(release)
 	equal(t, string(must(io.ReadAll(io.LimitReader(c.in, 4)))), "\x88\x02"+closePayload(1011, ""))
+}
+
+func TestMessagesThatAreInflatedOffTheLoopKeepTheirPlaces(t *testing.T) {
+	c, _ := serveWS(t, wsEcho, reactor.WithCompression()).open(wsOffer)
+	message := func(i int) string { return string(noise(MiB)[i:][:10+i%3/2*9*KiB]) }
+	var input strings.Builder
+	for i := range 600 {
+		input.WriteString(masked(wsFin|wsDeflated|wsBinary, "\x00"+string(binary.LittleEndian.AppendUint32(nil, uint32(len(message(i)))|^uint32(len(message(i)))<<16))+message(i)+"\x00"))
+	}
+	sent := async(func() error { return errOf(io.WriteString(c, input.String())) })
+	for i := range 600 {
+		c.expectFrame(wsBinary, message(i))
+	}
+	ok(t, await(t, sent))
+}
+
+func TestOnCloseHearsOfWorkThatFailsAfterThePeersCloseFrame(t *testing.T) {
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		left := ws.Conn().Context().Done()
+		return ws.Conn().Go(nil, func(context.Context, []byte, *reactor.Buffer) error { <-left; return errBoom })
+	}}, reactor.WithMaxInFlight(2))
+	c, _ := s.open()
+	c.sendText("save this")
+	c.sendClose("")
+	c.expectClose(1011)
+	wantErr(t, s.closeErr(), errBoom)
+}
+
+func TestAPausedWebSocketDoesNotHoldUpShutdownAndSaysWhatItDropped(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho)
+		c, ws := s.open()
+		ws.Conn().PauseRead()
+		c.sendText("unheard")
+		start, done := time.Now(), async(func() error { return shutdown(s.r) })
+		c.expectClose(1001)
+		ok(t, await(t, done))
+		atMost(t, time.Since(start), 2*time.Second)
+		wantErrText(t, s.closeErr(), "paused")
+	})
 }

@@ -188,6 +188,9 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	c := j.c
 	c.mu.Lock()
 	defer c.unlock()
+	if err != nil && c.loss == lostNothing && !errors.Is(err, net.ErrClosed) {
+		c.traits |= overruled
+	}
 	switch {
 	case err == nil:
 		c.out.fillPlace(c.out.box, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
