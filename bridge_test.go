@@ -117,6 +117,8 @@ func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
 		TestAWebSocketsContextEndsAtTheCloseFrameButThatOfItsWorkDoesNot,
 		TestMessagesThatCrossAShutdownsCloseFrameAreDelivered,
 		TestTheFINWaitsASecondForTheClientsCloseFrame,
+		TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved,
+		TestMessagesThatAreInflatedOffTheLoopKeepTheirPlaces,
 		TestStatsAgreesWithOnCloseWhenAClientHangsUpAfterItsCloseFrame,
 		TestAConnectionFromListenerIsCountedOnce,
 		TestACallbackMayKeepItsThreadWhileAMessageIsHalfInflated,

@@ -94,6 +94,12 @@ func (c *Conn) awaitsAnswer() bool {
 	return (c.output == outputParting || c.output == outputClosing && c.input == inputSkimmed) && !c.watchdog.foundOverdue()
 }
 
+// takesLastMessages reports whether nothing can be sent any more, but the messages of a protocol are
+// still being delivered. A failed Write does not end that, and the messages may still start work.
+func (c *Conn) takesLastMessages() bool {
+	return c.protocol != nil && !c.closing() && (c.parting() || c.stage == broken)
+}
+
 // canSendFIN reports whether the FIN is due now. It is never due after a loss of output that a
 // FIN would hide. The watchdog then sends a reset instead, once the peer has the output from
 // before the loss.
@@ -294,7 +300,9 @@ func (c *Conn) dropOutput(how loss, cause error) {
 	c.loss = max(c.loss, how)
 	c.out.box.clear()
 	c.transport.stop()
-	c.cancelWork()
+	if c.stage != broken || c.traits&peerClosed == 0 {
+		c.cancelWork()
+	}
 }
 
 // Detach takes the connection off its loop, and returns at once. Reading stops and queued

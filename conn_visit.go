@@ -87,7 +87,7 @@ func (c *Conn) visit(ready Events) {
 // OnDrain and a turn at a sink have none: a sinkQueue schedules those visits itself.
 func (c *Conn) needsVisit() bool {
 	if c.stage >= broken {
-		return c.stage != closed && (!c.in.keepsLast() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())
+		return c.stage != closed && (!c.in.keepsLast() || c.delivering() && c.in.isReady() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())
 	}
 	return c.canAdvanceOpening() ||
 		c.owesThen() ||
@@ -195,7 +195,7 @@ func (c *Conn) call(f func() error) {
 	case panicked != nil:
 		c.abortWith(panicked)
 	case err == nil:
-	case errors.Is(err, net.ErrClosed) && c.parting(): // A failed Write must not cost the peer its last messages.
+	case errors.Is(err, net.ErrClosed) && c.takesLastMessages():
 	case errors.Is(err, net.ErrClosed) && (c.closing() || c.stage == broken):
 		c.close(nil) // Once a connection is ending, this error is an effect, not a cause.
 	default:

@@ -257,7 +257,7 @@ func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 	for _, w := range written {
 		w.wakeLoop()
 	}
-	g.slowPublisher(written, len(d.message.Data))
+	g.slowPublisher(written, d.size())
 	return nil
 }
 

@@ -113,10 +113,11 @@ func (i *connInput) receive() {
 	}
 }
 
-// keepsLast reports whether a broken connection has input that is waiting for a pause to end.
+// keepsLast reports whether a broken connection has input that is waiting for a pause to end, or
+// whose work has yet to finish.
 func (i *connInput) keepsLast() bool {
 	c := i.conn()
-	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0)
+	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0) || c.finishesWork()
 }
 
 // read puts up to limit bytes of decoded input in the loop's read area, and returns how many. It
@@ -134,6 +135,8 @@ func (i *connInput) read(limit int) int {
 	c.noteReadSize(n)
 	switch {
 	case err == nil, err == errWouldBlock && readErr == nil: // Part of a record may have come, so more may follow.
+	case c.finishesWork():
+		c.apply(finReceived)
 	case err != errWouldBlock && err != io.EOF && c.pauses != 0 && c.stage == established:
 		c.failSocket(err) // What was read ahead of the failure is still delivered.
 	case err != errWouldBlock && err != io.EOF:

@@ -298,6 +298,15 @@ func (d *draft) encode(f form) []byte {
 	return d.scratch.buf[before:]
 }
 
+// size is what the message costs the members that pay most for it, or the publisher.
+func (d *draft) size() int {
+	size := len(d.message.Data)
+	if d.prepared.has(eventForm) { // Each line of text takes seven more bytes.
+		size = max(size, len(d.contents[eventForm].bytes))
+	}
+	return size
+}
+
 func (c *content) storeAlone() {
 	c.bytes = bytes.Clone(c.bytes)
 	c.page = newPage(c.bytes[:len(c.bytes):len(c.bytes)], blockOfOneMessage)

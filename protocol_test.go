@@ -5,6 +5,7 @@ package reactor_test
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -383,4 +384,83 @@ func TestACallbackMayKeepItsThreadWhileAMessageIsHalfInflated(t *testing.T) {
 	eventually(t, "it has come", func() bool { return ws.Conn().Stats().BytesIn == int64(len(slow)) })
 	onLoop(t, ws.Conn().Loop(), runtime.LockOSThread)
 	c.expectFrame(wsText, "at last")
+}
+
+// savers are the ways to answer a message at once, and save it by slow work.
+var savers = map[string]func(c *reactor.Conn, save func(context.Context) error) error{
+	"Go": func(c *reactor.Conn, save func(context.Context) error) error {
+		return c.Go(nil, func(ctx context.Context, _ []byte, _ *reactor.Buffer) error { return save(ctx) })
+	},
+	"Await": func(c *reactor.Conn, save func(context.Context) error) error {
+		return c.Await(save, func(err error) error { return cmp.Or(err, c.WriteMessage(textMessage("saved"))) })
+	},
+}
+
+func TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved(t *testing.T) {
+	for name, saver := range savers {
+		for _, why := range []string{"it leaves", "Shutdown"} {
+			t.Run(name+", "+why, func(t *testing.T) {
+				saved, release := make(chan string, 10), make(chan struct{})
+				s := newWSServer(t, newReactor(t), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+					text := string(m.Data)
+					return saver(ws.Conn(), func(ctx context.Context) error {
+						if <-release; ctx.Err() == nil {
+							saved <- text
+						}
+						return ctx.Err()
+					})
+				}}, nil).listen(true)
+				c, ws := s.open()
+				ctx := ws.Conn().Context()
+				if why == "Shutdown" {
+					ok(t, ws.Close(1001, ""))
+					c.expectFrame(wsClose, closePayload(1001, ""))
+				}
+				for i := range cap(saved) {
+					c.sendText(fmt.Sprint(i))
+				}
+				c.sendClose("")
+				await(t, ctx.Done())
+				socket := peer{t, c.Conn.(*tls.Conn).NetConn()}
+				if why == "Shutdown" {
+					socket.Close()
+					time.AfterFunc(1300*time.Millisecond, func() { close(release) }) // The FIN would be overdue by then.
+				} else {
+					socket.reset()
+					eventually(t, "the reset is noticed", func() bool { return ws.Write(textMessage("hello?")) != nil })
+					close(release)
+				}
+				ok(t, s.closeErr())
+				equal(t, len(saved), cap(saved))
+				for i := range cap(saved) {
+					equal(t, <-saved, fmt.Sprint(i))
+				}
+			})
+		}
+	}
+}
+
+func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *testing.T) {
+	started, saved := make(chan struct{}), make(chan string, 2)
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		return ws.Conn().Go(m.Data, func(ctx context.Context, text []byte, _ *reactor.Buffer) error {
+			if string(text) == "first" {
+				close(started)
+				<-ctx.Done()
+			} else if ctx.Err() == nil {
+				saved <- string(text)
+			}
+			return ctx.Err()
+		})
+	}})
+	c, ws := s.open()
+	c.sendText("first")
+	await(t, started)
+	release := hold(t, ws.Conn().Loop())
+	c.sendText("second")
+	c.sendClose("")
+	c.reset()
+	release()
+	wantErr(t, s.closeErr(), unix.ECONNRESET)
+	equal(t, await(t, saved), "second")
 }

@@ -263,7 +263,9 @@ func (c *Conn) checkClosing(now int64) {
 		c.transport.control(c.sock(), func(s socket) { w.waiting = !s.finIsAcknowledged() })
 	}
 	delivered := !w.waiting && c.out.flushed()
-	if !delivered {
+	// While the peer's messages wait for work, its answer may wait behind them. It may also have
+	// closed its socket, and would answer a close_notify with a reset that destroys those messages.
+	if !delivered || c.parting() && c.pauses&passingPauses != 0 {
 		w.answerBy = after(now, c.withinCloseTimeout(answerWait))
 	}
 	switch {

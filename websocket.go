@@ -225,7 +225,8 @@ func isCloseCode(code int) bool {
 
 // Close sends a close frame behind all that was written, and closes the connection as
 // [Conn.Close] does. No message follows the frame, from any goroutine or Group. The FIN
-// waits for the peer's close frame, for at most a second after the peer has ours. The codes 1001
+// waits for the peer's close frame, for at most a second after the peer has ours, not counting the
+// time for which its messages wait for your work. The codes 1001
 // and 1012 are no fault of the peer, so the messages that it sent before its own close frame still
 // reach OnMessage. After any other code they are dropped, as they are, with an error, if a
 // [Conn.PauseRead] outlasts that second. On a WebSocket that is already closing it returns net.ErrClosed.
@@ -308,6 +309,7 @@ func (ws *WebSocket) handleCloseFrame(payload []byte) {
 	c := ws.c
 	c.mu.Lock()
 	defer c.unlock()
+	c.traits |= peerClosed
 	c.apply(peerEnded)
 	c.take(pendingEOF)
 	switch x := ws.ensureExtras(); {

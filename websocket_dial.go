@@ -50,7 +50,8 @@ func (l *Loop) DialWebSocket(req *http.Request, setup func(*WebSocket) WebSocket
 // ConnectWebSocket is [Loop.DialWebSocket] with the reconnection of [Loop.Connect], and returns at
 // once. It calls request before each attempt, off the loop, so that a token can be fresh. The
 // context ends at the open timeout, or when the Connector does. An attempt that fails has no
-// callback, and is logged. It also takes [WithReconnectDelay].
+// callback, and is logged. It also takes [WithReconnectDelay]. Like a feed from a goroutine, its
+// server is not slowed for a group's slow members unless you give [WithPublishRate].
 func (l *Loop) ConnectWebSocket(request func(context.Context) (*http.Request, error), setup func(*WebSocket) WebSocketHandler, opts ...SocketOption) (*Connector, error) {
 	cfg, err := newProtocolConfig(byConnectWebSocket, setup != nil, opts)
 	if err != nil || request == nil {

@@ -91,7 +91,7 @@ func (ws *WebSocket) deliver(m Message) error {
 	if err != nil && errors.Is(err, net.ErrClosed) {
 		ws.c.mu.Lock()
 		defer ws.c.mu.Unlock()
-		if ws.c.parting() || ws.c.stage == broken { // A failed Write must not cost the peer its last frames.
+		if ws.c.takesLastMessages() {
 			return nil
 		}
 	}
@@ -164,6 +164,7 @@ func (ws *WebSocket) noteCloseAhead(payload []byte, isNext bool) {
 	c.mu.Lock()
 	waits := !c.closing() && (!isNext || c.inFlight() > 0 || c.awaiting() || ws.reader.inflating)
 	if frame, err := parseClose(payload); waits && err == nil {
+		c.traits |= peerClosed
 		c.cancelContext(frame)
 	}
 	c.unlock()

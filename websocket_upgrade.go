@@ -272,7 +272,8 @@ func WithMessageLimit(n int) SocketOption {
 // reading has a quarter of its [WithOutputLimit] queued. Bytes count after inflating, and a message
 // counts as at least 64. Each connection has its own rate and burst.
 //
-// Only WebSockets take this option, and 0 turns it off. The default is 256 KiB for Upgrade, and 0 for
+// Only WebSockets take this option, and 0 turns it off. The default is 256 KiB a second for
+// Upgrade, and 0 for
 // a dialled WebSocket, whose server is a feed that the program has chosen.
 func WithPublishRate(bytesPerSecond int) SocketOption {
 	return SocketOption{"WithPublishRate", anyWebSocket, func(cfg *socketConfig) error { return setAtLeast(&cfg.publishRate, bytesPerSecond, 0) }}

@@ -87,6 +87,20 @@ func (c *Conn) ensureWork() *connWork {
 // workContext returns a context that ends when the connection fails or closes.
 func (c *Conn) workContext() context.Context { return c.ensureWork().ctx }
 
+// contextForNewWork is workContext, but work for a message that came before a reset starts afresh.
+func (c *Conn) contextForNewWork() context.Context {
+	w := c.ensureWork()
+	if c.stage == broken && w.ctx.Err() != nil {
+		w.ctx, w.cancel = context.WithCancel(context.Background())
+	}
+	return w.ctx
+}
+
+// finishesWork reports whether a broken connection has work that has not been cancelled.
+func (c *Conn) finishesWork() bool {
+	return c.stage == broken && (c.inFlight() > 0 || c.awaiting() && !c.closing()) && c.work().ctx.Err() == nil
+}
+
 // cancelWork ends the context of all work, whose output is no longer wanted.
 func (c *Conn) cancelWork() {
 	if w := c.work(); w != nil {
@@ -121,8 +135,12 @@ func (c *Conn) releaseWork() {
 // dropped output included a Write or a file, and otherwise a FIN. work must not keep reply
 // after it returns.
 //
-// On a WebSocket, a reply that is not whole frames counts as an error of work. Go also runs the
-// work for a message that crosses a close frame with code 1001 or 1012, but drops its reply.
+// Once writing has ended, Go returns net.ErrClosed. To stream a reply, see [Conn.Context].
+//
+// On a WebSocket, a reply that is not whole frames counts as an error of work. So that a peer's last
+// messages are saved, Go and Await also run work for a message that crosses a close frame with code
+// 1001 or 1012, or that came before a reset. Its reply is dropped. A reset that follows the peer's
+// close frame cancels no work.
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
@@ -131,13 +149,13 @@ func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte,
 	c.mu.Lock()
 	if err := c.out.admit(); err == nil {
 		job.place = c.out.outbox().reserve()
-	} else if c.parting() && c.stage == established {
+	} else if c.takesLastMessages() {
 		job.place = &segment{kind: segmentDropped}
 	} else {
 		c.unlock()
 		return err
 	}
-	job.ctx = c.workContext()
+	job.ctx = c.contextForNewWork()
 	c.addInFlight(+1)
 	c.unlock()
 	c.ch.loop.workers.start(job)
@@ -188,7 +206,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	c := j.c
 	c.mu.Lock()
 	defer c.unlock()
-	if err != nil && c.loss == lostNothing && !errors.Is(err, net.ErrClosed) {
+	if err != nil && c.stage < aborted && !errors.Is(err, net.ErrClosed) {
 		c.traits |= overruled
 	}
 	switch {
@@ -198,6 +216,8 @@ func (j *goJob) finish(reply *Buffer, err error) {
 		j.dropReply(err)
 	case c.protocol != nil && c.loss == lostNothing: // The call came while the connection was parting.
 		c.close(err)
+	case c.protocol != nil && c.stage == broken && !errors.Is(err, context.Canceled):
+		c.addCause(err)
 	}
 	c.addInFlight(-1)
 	// Sending the last reply from here saves waking the loop. The loop sends the earlier
@@ -248,12 +268,12 @@ func (c *Conn) Await(work func(ctx context.Context) error, then func(err error) 
 	}
 	job := &awaitJob{c: c, work: work, then: then}
 	c.mu.Lock()
-	if c.closing() || c.stage == broken {
+	if c.closing() || c.stage == broken && !c.takesLastMessages() {
 		c.mu.Unlock()
 		return net.ErrClosed
 	}
 	w := c.ensureWork()
-	job.ctx = w.ctx
+	job.ctx = c.contextForNewWork()
 	w.awaited.push(job)
 	c.setPause(pausedForAwait, true)
 	c.unlock()
