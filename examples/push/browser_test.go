@@ -5,6 +5,8 @@ package main
 import (
 	"bufio"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"os/exec"
 	"strings"
@@ -121,22 +123,76 @@ func TestThePageSendsTheTokenInItsField(t *testing.T) {
 	other.Close()
 }
 
-func TestThePageReconnectsAfterAGapAndSaysSo(t *testing.T) {
-	addr := freeAddress()
-	startRedis(t, addr)
-	l := newLink(t, "redis", addr)
-	s := l.spawn(t)
-	page := openTab(t, s.url+"/")
-	page.shows("#status", "Subscribed to lobby")
-	s.publish("lobby", "before")
-	page.shows("#messages li", "before")
+func TestThePageWorksByEventStream(t *testing.T) {
+	const send = `document.querySelector("#message").value = %q; document.querySelector("#send").click()`
+	eachScheme(t, func(t *testing.T, flags []string) {
+		const markup = ` <img src=x onerror="document.title='owned'"> é世`
+		s := start(t, append(flags, "-token", "a+b&c")...)
+		other, page := s.subscribe("a%26b", "Authorization", "Bearer a+b&c"), openTab(t, s.url+"/?via=events")
+		page.shows("#status", "Subscribed to lobby")
+		page.eval(fmt.Sprintf(send, "forbidden"))
+		page.shows("#status", "Refused (401). To publish, enter the token and subscribe again.")
+		page.eval(`document.querySelector("#topic").value = "a&b"; document.querySelector("#token").value = "a+b&c"; document.querySelector("#subscribe button").click()`)
+		page.shows("#status", "Subscribed to a&b")
+		becomes(t, func() int { return s.figures().Topics }, 1)
+		equal(t, s.figures().Reactor.Bridged, int64(len(flags)/4)) // Under TLS, Chromium uses HTTP/2.
 
-	page.eval(`var attempts = 0; WebSocket = class extends WebSocket { constructor(url) { super(url); attempts++; } }`)
-	l.cut()
-	page.shows("#status", "Messages may have been missed. Reconnecting…")
-	becomes(t, func() string { return page.eval("attempts > 1") }, "true") // A refusal does not stop it.
-	l.down.Store(false)
-	page.shows("#status", "Reconnected to lobby. Messages may have been missed.")
-	s.publish("lobby", "after")
-	page.shows("#messages", "after(messages may be missing here)before")
+		page.eval(fmt.Sprintf(send, markup))
+		other.expect(gorilla.TextMessage, markup)
+		page.shows("#messages li", markup)
+		equal(t, page.eval(`document.title + document.images.length`), "push0")
+		equal(t, other.WriteMessage(gorilla.TextMessage, []byte("two\n\nlines\n")), nil)
+		page.shows("#messages li", "two\n\nlines\n")
+		equal(t, other.WriteMessage(gorilla.BinaryMessage, make([]byte, 4)), nil)
+		page.shows("#messages li", "(4 bytes of binary data)")
+
+		other.Close()
+		equal(t, s.stop(), nil)
+		page.shows("#status", "Messages may have been missed. Reconnecting…")
+	})
+}
+
+func TestOnlyAListedSitesPageCanReadAStreamAndPublish(t *testing.T) {
+	site := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "<p>loaded</p>") }))
+	defer site.Close()
+	page := openTab(t, site.URL)
+	page.shows("p", "loaded")
+	for _, tc := range []struct{ origins, want string }{{site.URL, "open 204 hello"}, {"https://other.test", "refused"}} {
+		s := start(t, "-origins", tc.origins, "-token", "sesame")
+		page.eval(fmt.Sprintf(`{
+			const server = %q, show = text => document.querySelector("p").textContent = text;
+			const source = new EventSource(server + "/events?topic=a"), message = new Promise(got => source.onmessage = got);
+			source.onerror = () => show("refused");
+			source.onopen = async () => {
+				const response = await fetch(server + "/publish?topic=a", {method: "POST", body: "hello", headers: {Authorization: "Bearer sesame"}});
+				show("open " + response.status + " " + (await message).data);
+				source.close();
+			};
+		}`, s.url))
+		page.shows("p", tc.want)
+	}
+}
+
+func TestThePageReconnectsAfterAGapAndSaysSo(t *testing.T) {
+	for via, class := range map[string]string{"ws": "WebSocket", "events": "EventSource"} {
+		t.Run(via, func(t *testing.T) {
+			addr := freeAddress()
+			startRedis(t, addr)
+			l := newLink(t, "redis", addr)
+			s := l.spawn(t)
+			page := openTab(t, s.url+"/?via="+via)
+			page.shows("#status", "Subscribed to lobby")
+			s.publish("lobby", "before")
+			page.shows("#messages li", "before")
+
+			page.eval(fmt.Sprintf(`var attempts = 0; %s = class extends %[1]s { constructor(url) { super(url); attempts++; } }`, class))
+			l.cut()
+			page.shows("#status", "Messages may have been missed. Reconnecting…")
+			becomes(t, func() string { return page.eval("attempts > 1") }, "true") // A refusal does not stop it.
+			l.down.Store(false)
+			page.shows("#status", "Reconnected to lobby. Messages may have been missed.")
+			s.publish("lobby", "after")
+			page.shows("#messages", "after(messages may be missing here)before")
+		})
+	}
 }

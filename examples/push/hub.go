@@ -43,9 +43,9 @@ type topic struct {
 	hub     *hub
 	name    string
 	members reactor.Group
-	handler reactor.WebSocketHandler // shared by all its subscribers
+	handler reactor.WebSocketHandler // shared by all its WebSockets
 	ready   *round                   // tells Redis of the topic; nil if there is nothing to wait for
-	users   int                      // subscribers, and upgrades under way; guarded by hub.mu
+	users   int                      // subscribers, and requests to subscribe; guarded by hub.mu
 
 	abandoned atomic.Bool // The subscription to Redis that fed it has ended.
 }
@@ -77,7 +77,7 @@ func (h *hub) use(name string) (*topic, error) {
 	t := h.topics[name]
 	if t == nil {
 		t = &topic{hub: h, name: strings.Clone(name)} // The name must not keep its request alive.
-		t.handler = reactor.WebSocketHandler{OnMessage: t.onMessage, OnClose: t.onClose}
+		t.handler = reactor.WebSocketHandler{OnMessage: t.onMessage, OnClose: func(ws *reactor.WebSocket, err error) { t.onClose(ws.Conn(), err) }}
 		if h.bridge != nil {
 			if t.handler.OnMessage, t.ready = t.forward, h.bridge.want(t.name, true); t.ready == nil {
 				return nil, errRedisAway
@@ -115,7 +115,8 @@ func (h *hub) abandonTopics() {
 	}
 }
 
-// closeForGap picks a random moment, so that the clients do not all return at once.
+// closeForGap picks a random moment, so that the clients do not all return at once. An event
+// stream has no close codes, so it just ends.
 func closeForGap(c *reactor.Conn) {
 	c.AfterFunc(rand.N(closeSpread), func() {
 		c.CloseWithError(&reactor.CloseError{Code: tryAgainLater, Reason: "messages may have been missed"})
@@ -153,12 +154,23 @@ func (h *hub) deliver(name string, m reactor.Message) {
 	}
 }
 
-// join runs before the client can know that its upgrade has succeeded.
-func (t *topic) join(ws *reactor.WebSocket) reactor.WebSocketHandler {
-	t.members.Add(ws.Conn())
-	if t.abandoned.Load() { // It was abandoned during the upgrade.
-		closeForGap(ws.Conn())
+// add runs before the client can know that its request has succeeded.
+func (t *topic) add(c *reactor.Conn) {
+	t.members.Add(c)
+	if t.abandoned.Load() { // It was abandoned during the request.
+		closeForGap(c)
 	}
+}
+
+// stream is the setup of an event stream.
+func (t *topic) stream(c *reactor.Conn) reactor.Handler {
+	t.add(c)
+	return reactor.Handler{OnClose: t.onClose}
+}
+
+// join is the setup of a WebSocket.
+func (t *topic) join(ws *reactor.WebSocket) reactor.WebSocketHandler {
+	t.add(ws.Conn())
 	return t.handler
 }
 
@@ -210,10 +222,10 @@ func (t *topic) forward(ws *reactor.WebSocket, m reactor.Message) error {
 	return nil
 }
 
-func (t *topic) onClose(ws *reactor.WebSocket, err error) {
+func (t *topic) onClose(c *reactor.Conn, err error) {
 	t.release()
 	if errors.Is(err, reactor.ErrOutputLimit) || errors.Is(err, reactor.ErrMemoryLimit) || errors.Is(err, reactor.ErrHeartbeat) {
-		slog.Warn("dropped a subscriber", "peer", ws.Conn().RemoteAddr().String(), "topic", t.name, "err", err)
+		slog.Warn("dropped a subscriber", "peer", c.RemoteAddr().String(), "topic", t.name, "err", err)
 	}
 }
 

@@ -1,11 +1,12 @@
-// Push is a WebSocket pub/sub server.
+// Push is a pub/sub server for WebSockets and Server-Sent Events.
 //
 //	go run -C examples/push .
 //	curl -H 'Content-Type: text/plain' -d hello '127.0.0.1:7004/publish?topic=lobby'
 //
 // The loops accept connections and do their TLS handshakes. Package net/http does the routing
 // and HTTP/2 (routes.go). Each subscriber's connection then moves back to a loop, where it
-// needs no goroutine. A topic is a Group (hub.go), and instances can share topics (redis.go).
+// needs no goroutine. Only an event stream on HTTP/2 stays with net/http. A topic is a Group
+// (hub.go), and instances can share topics (redis.go).
 package main
 
 import (
@@ -23,6 +24,8 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"runtime/debug"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -35,9 +38,10 @@ import (
 const usage = `Usage: push [flags]
 
 Push passes each message to all the subscribers of its topic, until SIGINT or
-SIGTERM. They then get what is queued for them, and close code 1001.
+SIGTERM. They then get what is queued for them, and a WebSocket gets close code 1001.
 
   GET  /ws?topic=T       subscribes by WebSocket; what the client sends is published
+  GET  /events?topic=T   subscribes by Server-Sent Events
   POST /publish?topic=T  publishes the body, as text if it is text/plain
   GET  /healthz          gives 200, or 503 while Redis is away
   GET  /                 is a page to try it with
@@ -48,8 +52,8 @@ With -token, a client that publishes needs the header Authorization: Bearer TOKE
 A 204 from /publish means that this instance's subscribers have the message queued.
 While Redis is away, /publish gives 503, and a WebSocket client that sends is closed
 with code 1013. If the subscription to Redis fails, so are all subscribers, within 3
-seconds, and /ws gives 503. A message that was on its way as Redis went may arrive
-though /publish gave 503.
+seconds, and /ws and /events give 503. A message that was on its way as Redis went
+may arrive though /publish gave 503.
 
 `
 
@@ -69,7 +73,7 @@ type settings struct {
 	origins, subprotocols                []string
 	compress                             bool
 	loops                                int
-	memory                               int64
+	memory                               *int64 // in bytes; nil leaves the limit to the library
 }
 
 func parse(args []string, stdout io.Writer) (s settings, err error) {
@@ -83,7 +87,7 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.Func("subprotocols", "choose the first subprotocol in this `LIST` with commas that a client offers", appendTo(&s.subprotocols))
 	flags.BoolVar(&s.compress, "compress", false, "compress messages for the clients that offer permessage-deflate")
 	flags.StringVar(&s.redis, "redis", "", "share topics with other instances through the Redis at `HOST:PORT`, or at a redis:// URL; by default $PUSH_REDIS")
-	flags.Int64Var(&s.memory, "memory", 1024, "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit")
+	flags.Func("memory", "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit; by default a quarter of $GOMEMLIMIT, or else 1024", s.setMemory)
 	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`")
 	flags.SetOutput(io.Discard) // main reports errors
 	switch err := flags.Parse(args); {
@@ -98,8 +102,8 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 		return s, fmt.Errorf("argument %d is not a flag; try -h", len(args)-flags.NArg()+1)
 	case (s.cert == "") != (s.key == ""):
 		return s, errors.New("-cert and -key go together")
-	case s.loops < 0 || s.memory < 0 || s.memory > math.MaxInt64>>20:
-		return s, errors.New("-loops or -memory is out of range")
+	case s.loops < 0:
+		return s, errors.New("-loops is out of range")
 	}
 	// These are not the flags' defaults, which -h would print.
 	s.token, s.redis = cmp.Or(s.token, os.Getenv("PUSH_TOKEN")), cmp.Or(s.redis, os.Getenv("PUSH_REDIS"))
@@ -112,6 +116,34 @@ func appendTo(list *[]string) func(string) error {
 		*list = append(*list, strings.Fields(strings.ReplaceAll(value, ",", " "))...)
 		return nil
 	}
+}
+
+func (s *settings) setMemory(text string) error {
+	mib, err := strconv.ParseInt(text, 0, 64)
+	if err != nil || mib < 0 || mib > math.MaxInt64>>20 {
+		return errors.New("want a number of MiB")
+	}
+	s.memory = new(mib << 20)
+	return nil
+}
+
+// memoryLimit returns the limit that the loops have, in bytes.
+func (s settings) memoryLimit() int64 {
+	if s.memory != nil {
+		return *s.memory
+	}
+	if limit := debug.SetMemoryLimit(-1); limit < math.MaxInt64 { // as reactor.WithMemoryLimit documents
+		return limit / 4
+	}
+	return 1 << 30
+}
+
+func (s settings) loopOptions() []reactor.Option {
+	options := []reactor.Option{reactor.WithLoops(s.loops), reactor.WithStallWarning(time.Second)}
+	if s.memory != nil {
+		options = append(options, reactor.WithMemoryLimit(*s.memory))
+	}
+	return options
 }
 
 // upgradeOptions returns what each WebSocket is opened with.
@@ -131,7 +163,10 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	if err != nil {
 		return err
 	}
-	loops, err := reactor.New(reactor.WithLoops(set.loops), reactor.WithMemoryLimit(set.memory<<20), reactor.WithStallWarning(time.Second))
+	if err := checkOptions(set.upgradeOptions()); err != nil {
+		return err
+	}
+	loops, err := reactor.New(set.loopOptions()...)
 	if err != nil {
 		return err
 	}
@@ -139,9 +174,6 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	s := &server{
 		loops: loops, options: set.upgradeOptions(), origins: set.origins, token: set.token,
 		hub: &hub{topics: map[string]*topic{}}, bodies: semaphore.NewWeighted(maxBodies),
-	}
-	if err := s.checkOptions(); err != nil {
-		return err
 	}
 	web := &http.Server{
 		Handler: s.routes(), MaxHeaderBytes: 16 << 10,
@@ -161,7 +193,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		listening, scheme = append(listening, reactor.WithTLS(config)), "https"
 	}
 	if set.redis != "" {
-		stop, err := s.hub.connect(set.redis, set.memory<<20)
+		stop, err := s.hub.connect(set.redis, set.memoryLimit())
 		if err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}
@@ -173,9 +205,9 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		if private, err = net.Listen("tcp", set.debug); err != nil {
 			return fmt.Errorf("-debug: %w", err)
 		}
-		debug := &http.Server{Handler: s.debugRoutes(), ReadHeaderTimeout: 10 * time.Second}
-		defer debug.Close()
-		go debug.Serve(private)
+		operators := &http.Server{Handler: s.debugRoutes(), ReadHeaderTimeout: 10 * time.Second}
+		defer operators.Close()
+		go operators.Serve(private)
 	}
 	ln, err := net.Listen("tcp", set.addr)
 	if err != nil {
@@ -200,18 +232,17 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		return loops.Err()
 	}
 	fmt.Fprintf(stdout, "stopping within %v; signal again to kill\n", grace)
-	s.stop(web)
+	s.stop(ln, web)
 	return loops.Err()
 }
 
-// stop lets each message that was accepted reach its subscribers before they go.
-func (s *server) stop(web *http.Server) {
+// stop lets each message that was accepted reach its subscribers before they go. The Shutdown of
+// web comes last, since it would end the event streams on HTTP/2 while messages are on their way.
+func (s *server) stop(ln net.Listener, web *http.Server) {
 	ctx, cancel := context.WithTimeout(context.Background(), grace)
 	defer cancel()
-	requests, cancelRequests := context.WithTimeout(ctx, requestGrace)
-	defer cancelRequests()
-	web.Shutdown(requests)
-	web.Close() // A request that is still going must not be told that it has published.
+	ln.Close()
+	s.stopPublishing()
 	if s.hub.bridge != nil {
 		s.hub.bridge.flush(ctx)
 	}
@@ -221,4 +252,7 @@ func (s *server) stop(web *http.Server) {
 	if s.hub.bridge != nil {
 		s.hub.bridge.flush(ctx) // Other instances still want what clients sent meanwhile.
 	}
+	responses, cancelResponses := context.WithTimeout(ctx, requestGrace)
+	defer cancelResponses()
+	web.Shutdown(responses)
 }

@@ -16,12 +16,14 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"syscall"
@@ -267,11 +269,7 @@ func TestOnSIGTERMSubscribersGetWhatIsQueuedAndThen1001(t *testing.T) {
 			s.publish("a", large)
 		}
 		s.client.CloseIdleConnections()
-		go s.stop()
-		becomes(t, func() bool {
-			nc, err := net.Dial("tcp", s.addr)
-			return err != nil || nc.Close() != nil
-		}, true)
+		s.beginStopping()
 		for range 7 {
 			c.expect(gorilla.TextMessage, large)
 		}
@@ -279,4 +277,38 @@ func TestOnSIGTERMSubscribersGetWhatIsQueuedAndThen1001(t *testing.T) {
 		c.Close()
 		equal(t, s.stop(), nil)
 	})
+}
+
+func TestTheCheckOfFlagsIsNeitherCountedNorLogged(t *testing.T) {
+	equal(t, start(t, "-origins", "https://a.test").figures().Reactor.Refused, 0)
+	bad := exec.Command(must(os.Executable()), "-addr", "127.0.0.1:0", "-origins", "a.test")
+	bad.Env = append(os.Environ(), asProgram+"=1")
+	if out, err := bad.CombinedOutput(); err == nil || !regexp.MustCompile(`^push: -origins.*\n$`).Match(out) {
+		t.Errorf("got %q, %v; want one line about -origins, and a failure", out, err)
+	}
+}
+
+func TestTheMemoryLimitFollowsGOMEMLIMITUnlessTheFlagSetsIt(t *testing.T) {
+	t.Setenv("GOMEMLIMIT", "24MiB")
+	for limit, flags := range map[int][]string{6 << 20: nil, 2 << 20: {"-memory", "2"}} {
+		s := spawn(t, flags...)
+		c := s.subscribe("a")
+		for i := 0; s.figures().Reactor.ClosedLimit == 0 && i < 100; i++ {
+			s.publish("a", strings.Repeat("x", maxMessage/4))
+		}
+		c.Close()
+		equal(t, s.stop(), nil)
+		if want := fmt.Sprintf("WithMemoryLimit limit=%d\n", limit); !strings.Contains(s.log.String(), want) {
+			t.Errorf("%v: got the log %q, want %q in it", flags, s.log, want)
+		}
+	}
+}
+
+// Clients that wait for Redis have a budget of their own, which follows the same limit.
+func TestTheBudgetForRedisFollowsTheMemoryLimit(t *testing.T) {
+	limit := func(args ...string) int64 { return must(parse(args, io.Discard)).memoryLimit() }
+	defer debug.SetMemoryLimit(debug.SetMemoryLimit(math.MaxInt64))
+	equal(t, limit(), 1<<30)
+	debug.SetMemoryLimit(8 << 30)
+	equal(t, [...]int64{limit(), limit("-memory", "0"), limit("-memory", "3")}, [...]int64{2 << 30, 0, 3 << 20})
 }

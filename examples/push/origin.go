@@ -1,6 +1,6 @@
 package main
 
-// This file gives /publish the rule for origins that reactor.WithOrigins gives /ws.
+// This file gives /events and /publish the rule for origins that reactor.WithOrigins gives /ws.
 
 import (
 	"cmp"
@@ -9,6 +9,28 @@ import (
 	"slices"
 	"strings"
 )
+
+// forOrigins refuses the pages that may not use the server, and lets the others read its answer.
+func (s *server) forOrigins(next http.HandlerFunc) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Vary", "Origin")
+		if !allowsOrigin(s.origins, r) {
+			http.Error(w, "the Origin is another site", http.StatusForbidden)
+			return
+		}
+		if page := r.Header.Get("Origin"); page != "" {
+			w.Header().Set("Access-Control-Allow-Origin", page)
+		}
+		next(w, r)
+	}
+}
+
+// preflight answers a browser that asks whether another site's page may set headers.
+func preflight(w http.ResponseWriter, _ *http.Request) {
+	w.Header().Set("Access-Control-Allow-Headers", "Authorization, Content-Type")
+	w.Header().Set("Access-Control-Max-Age", "600")
+	w.WriteHeader(http.StatusNoContent)
+}
 
 // allowsOrigin keeps the pages of other sites out, unless patterns names them.
 func allowsOrigin(patterns []string, r *http.Request) bool {

@@ -8,8 +8,8 @@ import (
 	"testing"
 )
 
-// expectOrigins checks that /ws and /publish both let in just the origins that are marked. In
-// an origin, OWN stands for the server's address, and a space begins a second header line.
+// expectOrigins checks that /ws, /events and /publish all let in just the origins that are marked.
+// In an origin, OWN stands for the server's address, and a space begins a second header line.
 func expectOrigins(t *testing.T, s *instance, origins map[string]bool) {
 	t.Helper()
 	client := &http.Client{Timeout: patience, Transport: &http.Transport{TLSClientConfig: s.tls}} // It speaks HTTP/1.1.
@@ -21,19 +21,23 @@ func expectOrigins(t *testing.T, s *instance, origins map[string]bool) {
 			request.Header["Origin"] = strings.Split(strings.ReplaceAll(origin, "OWN", s.addr), " ")
 			response := must(client.Do(request))
 			response.Body.Close()
+			if cors, want := response.Header.Get("Access-Control-Allow-Origin"), request.Header.Get("Origin"); path != "/ws" && (allowed && cors != want || !allowed && cors != "") {
+				t.Errorf("Origin %q, allowed %v: %s %s gave Access-Control-Allow-Origin %q", origin, allowed, method, path, cors)
+			}
 			return response.StatusCode
 		}
-		got, want := [2]int{status("GET", "/ws", upgrade...), status("POST", "/publish")}, [2]int{403, 403}
+		got := [...]int{status("GET", "/ws", upgrade...), status("GET", "/events"), status("POST", "/publish"), status("OPTIONS", "/events"), status("OPTIONS", "/publish")}
+		want := [...]int{403, 403, 403, 403, 403}
 		if allowed {
-			want = [2]int{101, 204}
+			want = [...]int{101, 200, 204, 204, 204}
 		}
 		if got != want {
-			t.Errorf("Origin %q: /ws and /publish gave %v, want %v", origin, got, want)
+			t.Errorf("Origin %q: /ws, /events, /publish and two preflights gave %v, want %v", origin, got, want)
 		}
 	}
 }
 
-func TestBothRoutesGiveOneAnswerToAnOrigin(t *testing.T) {
+func TestAllRoutesGiveOneAnswerToAnOrigin(t *testing.T) {
 	eachScheme(t, func(t *testing.T, flags []string) {
 		list := "HTTPS://Upper.Test,https://port.test:443,https://slash.test/,ws://plain.test,https://[::1]:8443,app://local"
 		expectOrigins(t, start(t, append(flags, "-origins", list)...), map[string]bool{
@@ -50,7 +54,7 @@ func TestBothRoutesGiveOneAnswerToAnOrigin(t *testing.T) {
 	expectOrigins(t, start(t, "-origins", "*"), map[string]bool{"https://a.test": true, "null": true, "": true, "a b": true})
 }
 
-func TestBothRoutesGiveOneAnswerToASubdomain(t *testing.T) {
+func TestAllRoutesGiveOneAnswerToASubdomain(t *testing.T) {
 	expectOrigins(t, start(t, "-origins", "https://*.Example.test:443/,http://*.port.test:8080"), map[string]bool{
 		"https://a.example.test": true, "https://a.b.EXAMPLE.test:443": true, "wss://a.example.test": true, "http://a.port.test:8080": true,
 		"https://example.test": false, "https://.example.test": false, "https://badexample.test": false, "https://a.example.test.other.test": false,

@@ -7,10 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"mime"
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 	"unicode/utf8"
 
@@ -39,12 +42,18 @@ type server struct {
 	hub     *hub
 	bodies  *semaphore.Weighted
 	token   string
+
+	publishing sync.RWMutex // Each request to publish holds it for reading, and stopPublishing takes it for good.
+	stopped    atomic.Bool  // Subscribers are being closed, so they may miss what is published now.
 }
 
 func (s *server) routes() http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /ws", s.subscribe)
-	mux.HandleFunc("POST /publish", s.publish)
+	mux.HandleFunc("GET /events", s.forOrigins(s.stream))
+	mux.HandleFunc("POST /publish", s.forOrigins(s.publish))
+	mux.HandleFunc("OPTIONS /events", s.forOrigins(preflight))
+	mux.HandleFunc("OPTIONS /publish", s.forOrigins(preflight))
 	mux.HandleFunc("GET /healthz", s.health)
 	mux.HandleFunc("GET /{$}", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "text/html; charset=utf-8")
@@ -76,14 +85,23 @@ func bearerToken(r *http.Request) string {
 	return strings.TrimLeft(token, " ")
 }
 
-func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
+// acquire returns the topic that a subscriber asks for, or nil if it has refused the request.
+func (s *server) acquire(w http.ResponseWriter, r *http.Request) *topic {
 	name := topicOf(w, r)
 	if name == "" {
-		return
+		return nil
 	}
 	t, err := s.hub.acquire(r.Context(), name)
 	if err != nil {
 		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
+		return nil
+	}
+	return t
+}
+
+func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
+	t := s.acquire(w, r)
+	if t == nil {
 		return
 	}
 	setup := t.listen
@@ -95,11 +113,28 @@ func (s *server) subscribe(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// stream needs no token, since its client can only listen.
+func (s *server) stream(w http.ResponseWriter, r *http.Request) {
+	t := s.acquire(w, r)
+	if t == nil {
+		return
+	}
+	if err := s.loops.NextLoop().ServeEvents(w, r, t.stream, reactor.WithOutputLimit(maxLag)); err != nil {
+		t.release() // ServeEvents has answered the request.
+	}
+}
+
 // checkOptions finds a bad flag before any client does. Upgrade checks its options
-// before the request, and answers 500 only for them.
-func (s *server) checkOptions() error {
+// before the request, and answers 500 only for them. The trial has a loop of its own, so that
+// its refusal is in neither the server's figures nor its log.
+func checkOptions(options []reactor.SocketOption) error {
+	loops, err := reactor.New(reactor.WithLoops(1), reactor.WithLogger(slog.New(slog.DiscardHandler)))
+	if err != nil {
+		return err
+	}
+	defer loops.Close()
 	trial := httptest.NewRecorder()
-	if _, err := s.loops.NextLoop().Upgrade(trial, new(http.Request), new(topic).join, s.options...); trial.Code == http.StatusInternalServerError {
+	if _, err := loops.NextLoop().Upgrade(trial, new(http.Request), new(topic).join, options...); trial.Code == http.StatusInternalServerError {
 		return fmt.Errorf("-origins or -subprotocols: %w", err)
 	}
 	return nil
@@ -111,10 +146,11 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "want the header Authorization: Bearer TOKEN", http.StatusUnauthorized)
 		return
 	}
-	if !allowsOrigin(s.origins, r) {
-		http.Error(w, "the Origin is another site", http.StatusForbidden)
+	if !s.publishing.TryRLock() {
+		http.Error(w, stopping, http.StatusServiceUnavailable)
 		return
 	}
+	defer s.publishing.RUnlock()
 	name := topicOf(w, r)
 	if name == "" {
 		return
@@ -133,9 +169,24 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "text/plain must be UTF-8", http.StatusBadRequest)
 	case s.hub.publish(name, m) != nil:
 		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
+	case s.stopped.Load():
+		http.Error(w, stopping, http.StatusServiceUnavailable)
 	default:
 		w.WriteHeader(http.StatusNoContent)
 	}
+}
+
+const stopping = "the server is stopping"
+
+// stopPublishing refuses new requests to publish, and gives those under way some time to finish.
+func (s *server) stopPublishing() {
+	finished := make(chan struct{})
+	go func() { s.publishing.Lock(); close(finished) }()
+	select {
+	case <-finished:
+	case <-time.After(requestGrace):
+	}
+	s.stopped.Store(true)
 }
 
 // An upload is the body of a request to publish. It takes a share of the server's budget
