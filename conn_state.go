@@ -127,7 +127,7 @@ const (
 	pausedForWork                       // As many calls of Go are unfinished as are allowed.
 	pausedForAwait                      // The then callback of an Await has yet to return.
 	pausedForServe                      // The serve function of Blocking has input, and has not asked for more.
-	pausedForProtocol                   // The protocol is decoding a message off the loop.
+	pausedForProtocol                   // The protocol holds a message that it cannot deliver yet.
 	pausedForPace                       // The function of PaceReads has asked for a pause, whose timer has yet to run.
 	pausedForGroup                      // A callback has published too much.
 	pausedForSink                       // Input is waiting in the queue of a congested connection.

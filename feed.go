@@ -82,6 +82,7 @@ type feedSet struct {
 const (
 	behindBacklog = 256 << 10 // Past this, Group.Behind is true.
 	assistBacklog = 1 << 20   // Past this, publishers do some of the loop's sending.
+	fullBacklog   = 4 << 20   // Past this, which no goroutine reaches alone, the members' large messages wait.
 )
 
 func newFeed(l *Loop, group *Group) *feed {
@@ -336,6 +337,12 @@ func (o *connOutput) memberOf(g *Group) *member {
 		}
 	}
 	return nil
+}
+
+// inFullGroup reports whether any of c's groups is full.
+func (o *connOutput) inFullGroup() bool {
+	full := func(m *member) bool { return m.feed.group.isFull(m.c.clock()) }
+	return o.member != nil && (full(o.member) || slices.ContainsFunc(o.otherGroups().all(), full))
 }
 
 // dropMembership takes c out of a group.

@@ -42,6 +42,7 @@ type Group struct {
 	present atomic.Uint32 // a formSet of the forms that members have
 
 	census [standings]atomic.Int32 // how many members have each standing; they write it themselves
+	paidAt atomic.Int64            // when its publishers together will have been within their shared rate
 
 	// mu is held while a message is appended to the feeds, so every feed has the same order.
 	// Its holder takes no other lock except a feedSet's.
@@ -448,7 +449,15 @@ func (g *Group) jammed(publisher standing) bool {
 }
 
 // publishBurst is how much a connection may publish to jammed groups before its rate applies.
-const publishBurst = 1 << 20
+const (
+	// publishBurst is how much a connection may publish to jammed groups before its rate applies.
+	publishBurst = 1 << 20
+
+	// A rate for each connection does not hold back a client that opens many. So while a member is
+	// endangered, all that is more than talk shares one rate. Talk is a sixteenth of a connection's
+	// rate, in bursts of this size.
+	talkBurst = 16 << 10
+)
 
 // A groupPause belongs to a connection that has published too much. It is also the job that waits
 // for the end of the pause.
@@ -459,8 +468,9 @@ type groupPause struct {
 	stop context.CancelFunc
 
 	// Guarded by c.mu.
-	behind []*Group // whose loops have yet to pass on the connection's messages
-	paidAt int64    // when all that it has published will have been within its rate
+	behind     []*Group // whose loops have yet to pass on the connection's messages
+	paidAt     int64    // when all that it has published will have been within its rate
+	talkPaidAt int64    // likewise for the rate of talk
 }
 
 // pause pauses a connection whose callback has published to a group that is behind or
@@ -479,7 +489,7 @@ func (g *Group) pause(c *Conn, behind bool, size int) {
 	}
 	w := c.ensureWork()
 	if w.published == nil {
-		w.published = &groupPause{c: c, paidAt: -never}
+		w.published = &groupPause{c: c, paidAt: -never, talkPaidAt: -never}
 		w.published.ctx, w.published.stop = context.WithCancel(context.Background())
 	}
 	p, now := w.published, c.clock()
@@ -488,12 +498,37 @@ func (g *Group) pause(c *Conn, behind bool, size int) {
 	}
 	if limited {
 		timeFor := func(size int) int64 { return int64(size) * int64(time.Second) / int64(rate) }
-		p.paidAt = max(p.paidAt, now-timeFor(publishBurst)) + timeFor(max(size, leastWeight))
+		cost := timeFor(max(size, leastWeight))
+		p.paidAt = max(p.paidAt, now-timeFor(publishBurst)) + cost
+		if g.census[endangered].Load() > 0 {
+			if p.talkPaidAt = max(p.talkPaidAt, now-16*timeFor(talkBurst)) + 16*cost; p.talkPaidAt > now {
+				p.talkPaidAt, p.paidAt = now, max(p.paidAt, g.chargeSharedRate(now, cost))
+			}
+		}
 	}
 	if (behind || p.paidAt > now) && c.pauses&pausedForGroup == 0 {
 		c.setPause(pausedForGroup, true)
 		c.ch.loop.workers.start(p)
 	}
+}
+
+// chargeSharedRate returns when the charge will have been paid.
+func (g *Group) chargeSharedRate(now, cost int64) int64 {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.paidAt.Store(max(g.paidAt.Load(), now) + cost)
+	return g.paidAt.Load()
+}
+
+// isFull reports whether a large message from a member must wait before it is even delivered. A pause
+// after it has been published would come too late if many connections each sent one.
+func (g *Group) isFull(now int64) bool {
+	if g.census[endangered].Load() > 0 && g.paidAt.Load() > now {
+		return true
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.ContainsFunc(g.feeds, func(f *feed) bool { return f.backlog.Load() > fullBacklog })
 }
 
 // run waits only for the messages that were written by then. Waiting until a group is no longer

@@ -432,6 +432,57 @@ func TestAClientThatOutrunsTheRoomIsSlowedAndTheReadersStay(t *testing.T) {
 	}
 }
 
+func TestManyConnectionsGainAFloodNothingAndTalkGoesOn(t *testing.T) {
+	bomb := func(size int) string {
+		return masked(wsFin|wsDeflated|wsBinary, deflated(string(make([]byte, size)), 9))
+	}
+	for name, flood := range map[string]func(open func() *wsClient){
+		"one after another": func(open func() *wsClient) {
+			for range 40 {
+				c := open()
+				c.send(bomb(MiB))
+				pass(10 * time.Millisecond)
+				c.Close()
+			}
+		},
+		"all at once": func(open func() *wsClient) {
+			var all []*wsClient
+			for range 40 {
+				all = append(all, open())
+			}
+			for _, c := range all {
+				c.send(bomb(MiB))
+			}
+		},
+		"small messages": func(open func() *wsClient) {
+			for range 40 {
+				open().send(strings.Repeat(bomb(8*KiB), 200))
+				pass(10 * time.Millisecond)
+			}
+		},
+	} {
+		runInBubble(t, name, func(t *testing.T) {
+			var room reactor.Group
+			s := serveWSInBubble(t, wsEcho, reactor.WithOutputLimit(16*MiB), reactor.WithHeartbeat(0))
+			published := s.asRoom(&room)
+			reader, ws := s.open()
+			go io.Copy(io.Discard, &slowReader{Reader: reader, size: 30_000, period: time.Second / 10})
+			talker, _ := s.open(wsOffer)
+			flood(func() *wsClient { c, _ := s.open(wsOffer); go io.Copy(io.Discard, c); return c })
+			pass(10 * time.Second)
+			ok(t, ws.Conn().Context().Err())
+			atMost(t, published.Load(), 14*MiB)
+
+			start := time.Now()
+			for talker.sendText("hello"); talker.frame().Payload != "hello"; {
+			}
+			equal(t, time.Since(start), 0)
+			reader.Close()
+			pass(time.Second)
+		})
+	}
+}
+
 func TestThePublishRateAppliesOnlyToWhatIsPastTheBurstInAJammedRoom(t *testing.T) {
 	for name, tc := range map[string]struct {
 		stalled, reading int

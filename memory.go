@@ -206,6 +206,7 @@ type suspect struct {
 	token token
 	kept  int64 // all the memory that it keeps alive
 	share int64 // the same, with shared memory divided among those who keep it
+	input int64 // the part of share that is input
 	since int64 // when it last made progress, by its loop's clock
 }
 
@@ -293,7 +294,7 @@ func (g *memoryGuard) rank() (first suspect, ok bool) {
 	if len(holders) == 0 {
 		return suspect{}, false
 	}
-	ranking := largest(g.stalled(holders))
+	ranking := largest(g.stalled(g.withoutReaders(holders)))
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.ranking, g.rankedUntil = ranking, began+20*(realTime.clock()-began)
@@ -302,6 +303,25 @@ func (g *memoryGuard) rank() (first suspect, ok bool) {
 
 // longStall is the time without progress after which a holder always counts as stalled.
 const longStall = time.Second
+
+// withoutReaders leaves out the holders that are reading their output, if input takes more memory
+// than they do. Each keeps all of a shared backlog alive, and would otherwise seem the largest.
+func (g *memoryGuard) withoutReaders(holders []suspect) []suspect {
+	lately := g.loops[0].clock() - int64(readingLately)
+	isReader := func(s suspect) bool { return s.since > lately && 2*s.input < s.share && s.share <= g.limit/4 }
+	var input, read int64
+	for _, s := range holders {
+		if isReader(s) {
+			read += s.share
+		} else {
+			input += s.input
+		}
+	}
+	if input > read {
+		return slices.DeleteFunc(holders, isReader)
+	}
+	return holders
+}
 
 // stalled returns the holders to evict first. It takes those that have gone longest without
 // progress, until they account for half of the memory. It also takes every holder that has made
@@ -361,7 +381,7 @@ func (s *suspect) weigh() {
 	defer c.mu.Unlock()
 	if s.kept = c.keptAlive(); s.kept > 0 {
 		s.share = int64(c.inputCharged) + c.out.box.fairShare() + c.transport.wire().fairShare()
-		s.since = c.lastProgress()
+		s.input, s.since = int64(c.inputCharged), c.lastProgress()
 	}
 }
 

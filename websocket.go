@@ -30,9 +30,9 @@ type WebSocket struct {
 
 // webSocketExtras is what most WebSockets need only at their end, if at all.
 type webSocketExtras struct {
-	pongs     pongBacklog
-	inflation *inflation // nil unless a message is being inflated off the loop
-	window    []byte     // the end of the inflated messages, if the terms call for it
+	pongs  pongBacklog
+	held   *heldMessage // or nil
+	window []byte       // the end of the inflated messages, if the terms call for it
 
 	// Once the peer's close frame has come, a failure of the socket loses nothing that matters.
 	hasVerdict bool
@@ -146,8 +146,8 @@ func (ws *WebSocket) keepAlive() (output []byte, answered bool) { return pingFra
 
 func (ws *WebSocket) heldInput() (size int64) {
 	if x := ws.extras; x != nil {
-		if size = int64(cap(x.window)); x.inflation != nil {
-			size += x.inflation.held
+		if size = int64(cap(x.window)); x.held != nil {
+			size += x.held.size
 		}
 	}
 	return size
@@ -158,8 +158,8 @@ func (ws *WebSocket) end(err error) error {
 	if x == nil {
 		return err
 	}
-	x.inflation.cancel()
-	if x.inflation, x.window = nil, nil; x.hasVerdict {
+	x.held.drop()
+	if x.held, x.window = nil, nil; x.hasVerdict {
 		return x.verdict
 	}
 	return err

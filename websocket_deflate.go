@@ -147,13 +147,11 @@ func (ws *WebSocket) inflate(m Message) error {
 		return ws.deliver(m)
 	}
 	m.Data = bytes.Clone(m.Data)
-	c, job := ws.c, &inflation{ws: ws, message: m, held: int64(len(m.Data))}
+	c := ws.c
 	c.mu.Lock()
 	defer c.unlock()
 	if c.stage < aborted {
-		ws.ensureExtras().inflation, ws.reader.inflating = job, true
-		c.setPause(pausedForProtocol, true)
-		c.ch.loop.inflating.start(job, &c.ch.loop.workers)
+		c.ch.loop.inflating.start(ws.hold(m), &c.ch.loop.workers)
 	}
 	return nil
 }
@@ -175,79 +173,36 @@ func (ws *WebSocket) inflateWith(f *inflater, m Message, goOn func() bool) (Mess
 	return f.message(m, terms.messageLimit, goOn)
 }
 
-// An inflation is a message that a worker is to inflate.
-type inflation struct {
-	ws *WebSocket // fixed
-
-	// Guarded by the Conn's mu.
-	message  Message // compressed, until the worker has finished
-	err      error
-	inflater *inflater // holds the inflated message
-	held     int64
-	canceled bool
-}
-
-// cancel frees the message at once, or stops the worker that has it. It needs the Conn's mu.
-func (j *inflation) cancel() {
-	if j != nil {
-		j.message, j.inflater, j.canceled = Message{}, nil, true
-	}
-}
-
-func (j *inflation) run(*worker) {
-	c := j.ws.c
+// run is the job that inflates the message.
+func (h *heldMessage) run(*worker) {
+	c := h.ws.c
 	c.mu.Lock()
-	m, canceled := j.message, j.canceled
+	m, dropped := h.message, h.dropped
 	c.mu.Unlock()
-	if canceled {
+	if dropped {
 		return
 	}
 	f := inflaters.Get().(*inflater)
-	inflated, err := j.ws.inflateWith(f, m, func() bool {
+	inflated, err := h.ws.inflateWith(f, m, func() bool {
 		c.mu.Lock()
 		defer c.unlock()
-		j.hold(len(m.Data) + cap(f.out))
-		return !j.canceled
+		h.count(len(m.Data) + cap(f.out))
+		return !h.dropped
 	})
 	c.mu.Lock()
 	defer c.unlock()
-	if !j.canceled {
-		j.message, j.err, j.inflater = inflated, err, f
-		j.hold(cap(f.out))
-		c.setPause(pausedForProtocol, false)
-		c.pending |= pendingOffer
+	if !h.dropped {
+		h.message, h.err, h.inflater = inflated, err, f
+		h.count(cap(f.out))
+		h.release()
 	}
 }
 
-// hold counts the inflation's memory towards the limit.
-func (j *inflation) hold(size int) {
-	if j.held = int64(size); !j.ws.c.scheduled { // A visit does this at its end.
-		j.ws.c.in.charge()
+// count counts the message's memory towards the limit.
+func (h *heldMessage) count(size int) {
+	if h.size = int64(size); !h.ws.c.scheduled { // A visit does this at its end.
+		h.ws.c.in.charge()
 	}
-}
-
-// takeInflation ends the WebSocket's inflation, and returns what that had come to. It takes c.mu.
-func (ws *WebSocket) takeInflation() (result inflation) {
-	ws.c.mu.Lock()
-	defer ws.c.mu.Unlock()
-	if j := ws.extras.inflation; j != nil {
-		result = *j
-		j.cancel()
-	}
-	ws.extras.inflation, ws.reader.inflating = nil, false
-	return result
-}
-
-func (ws *WebSocket) deliverInflated() error {
-	j := ws.takeInflation()
-	if j.inflater == nil { // The connection has been aborted.
-		return nil
-	}
-	defer j.inflater.recycle()
-	if j.err != nil {
-		return j.err
-	}
-	return ws.deliver(j.message)
 }
 
 // An inflater decompresses one message at a time.

@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"errors"
 	"math"
+	"math/rand/v2"
 	"net"
+	"time"
 )
 
 // This file turns a peer's frames into messages, and answers its pings.
@@ -31,16 +33,16 @@ type messageReader struct {
 	compressed bool
 	text       textState // always textWhole unless it is uncompressed text
 
-	inflating bool // The last message is with an inflation, and has yet to be delivered.
-	sawClose  bool // The header at skimmed is a close frame's.
+	holding  bool // The last message is held, and has yet to be delivered.
+	sawClose bool // The header at skimmed is a close frame's.
 }
 
 func (ws *WebSocket) handleData(in *Buffer) (err error) {
 	r, terms, before := &ws.reader, ws.terms.Value(), in.Len()
 	goOn := true
-	if r.inflating {
-		err = ws.deliverInflated()
-		goOn = ws.c.in.nextFrame(in, 0)
+	if r.holding {
+		err = ws.deliverHeld()
+		goOn = !r.holding && ws.c.in.nextFrame(in, 0)
 	}
 	for count := 1; goOn && err == nil; count++ {
 		var op opcode
@@ -51,7 +53,7 @@ func (ws *WebSocket) handleData(in *Buffer) (err error) {
 		if r.compressed {
 			count = 0 // Inflating is slow, so make nextFrame check the time now.
 		}
-		goOn = err == nil && !r.inflating && int(r.next) < in.Len() && ws.c.in.nextFrame(in, count)
+		goOn = err == nil && !r.holding && int(r.next) < in.Len() && ws.c.in.nextFrame(in, count)
 	}
 	r.cutGap(in)
 	r.skimmed = max(0, r.skimmed-int64(before-in.Len()))
@@ -84,7 +86,7 @@ func (ws *WebSocket) handleFrame(op opcode, payload []byte, in *Buffer) (err err
 }
 
 func (ws *WebSocket) deliver(m Message) error {
-	if ws.onMessage == nil {
+	if ws.onMessage == nil || len(m.Data) > talkBurst && ws.holdBack(m) {
 		return nil
 	}
 	err := ws.onMessage(ws, m)
@@ -96,6 +98,87 @@ func (ws *WebSocket) deliver(m Message) error {
 		}
 	}
 	return err
+}
+
+// holdBack keeps a copy of a large message for as long as one of the connection's groups is full, and
+// reports whether it does. It takes c.mu.
+func (ws *WebSocket) holdBack(m Message) bool {
+	c := ws.c
+	c.mu.Lock()
+	defer c.unlock()
+	if c.cfg.publishRate == 0 || c.closing() || !c.out.inFullGroup() {
+		return false
+	}
+	m.Data = bytes.Clone(m.Data)
+	held := ws.hold(m)
+	var look *Timer
+	look = c.afterFunc(25*time.Millisecond+rand.N(50*time.Millisecond), true, func() {
+		c.mu.Lock()
+		defer c.unlock()
+		if !c.out.inFullGroup() {
+			look.Stop()
+			held.release()
+		}
+	})
+	return true
+}
+
+// A heldMessage is a message that is being inflated off the loop, or is held back. Its WebSocket is
+// paused meanwhile.
+type heldMessage struct {
+	ws *WebSocket // fixed
+
+	// Guarded by the Conn's mu.
+	message  Message
+	err      error     // of inflating
+	inflater *inflater // holds the message once that has been inflated; or nil
+	size     int64     // the memory that it takes
+	dropped  bool
+}
+
+// hold needs c.mu, as do release and drop.
+func (ws *WebSocket) hold(m Message) *heldMessage {
+	h := &heldMessage{ws: ws, message: m, size: int64(len(m.Data))}
+	ws.ensureExtras().held, ws.reader.holding = h, true
+	ws.c.setPause(pausedForProtocol, true)
+	return h
+}
+
+// release asks for a visit that delivers the message.
+func (h *heldMessage) release() {
+	h.ws.c.setPause(pausedForProtocol, false)
+	h.ws.c.pending |= pendingOffer
+}
+
+// drop frees the message at once, or stops the worker that has it.
+func (h *heldMessage) drop() {
+	if h != nil {
+		h.message, h.inflater, h.dropped = Message{}, nil, true
+	}
+}
+
+// takeHeld ends the holding of a message, and returns that. It takes c.mu.
+func (ws *WebSocket) takeHeld() heldMessage {
+	ws.c.mu.Lock()
+	defer ws.c.mu.Unlock()
+	h := ws.extras.held
+	ws.extras.held, ws.reader.holding = nil, false
+	if h == nil { // The connection has been aborted.
+		return heldMessage{dropped: true}
+	}
+	defer h.drop()
+	return *h
+}
+
+func (ws *WebSocket) deliverHeld() error {
+	h := ws.takeHeld()
+	if h.inflater != nil {
+		defer h.inflater.recycle()
+	}
+	if h.err != nil || h.dropped {
+		return h.err
+	}
+	return ws.deliver(h.message)
 }
 
 // readAhead is how much input a paused WebSocket reads to find control frames. It stops a little
@@ -143,8 +226,8 @@ func (ws *WebSocket) skim(in *Buffer, closing bool) {
 	r.skimmed = at - removed
 	ws.sendPongs(pongs)
 	if closing {
-		if r.inflating {
-			ws.takeInflation()
+		if r.holding {
+			ws.takeHeld()
 		}
 		*r = messageReader{sawClose: r.sawClose, skimmed: r.skimmed - int64(in.Discard(int(min(r.skimmed, size))))}
 	}
@@ -162,7 +245,7 @@ func (ws *WebSocket) skim(in *Buffer, closing bool) {
 func (ws *WebSocket) noteCloseAhead(payload []byte, isNext bool) {
 	c := ws.c
 	c.mu.Lock()
-	waits := !c.closing() && (!isNext || c.inFlight() > 0 || c.awaiting() || ws.reader.inflating)
+	waits := !c.closing() && (!isNext || c.inFlight() > 0 || c.awaiting() || ws.reader.holding)
 	if frame, err := parseClose(payload); waits && err == nil {
 		c.traits |= peerClosed
 		c.cancelContext(frame)

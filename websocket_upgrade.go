@@ -270,7 +270,12 @@ func WithMessageLimit(n int) SocketOption {
 // cannot keep up, a client whose callbacks publish to it is read at bytesPerSecond, after a burst of
 // 1 MiB. That is while more than half of the other members are congested, or one that is still
 // reading has a quarter of its [WithOutputLimit] queued. Bytes count after inflating, and a message
-// counts as at least 64. Each connection has its own rate and burst.
+// counts as at least 64.
+//
+// While a member has that much queued, all the clients that send more than talk also share one such
+// rate, so that many connections gain a flood nothing. Talk is a sixteenth of the rate, in messages of
+// up to 16 KiB. A member's larger messages wait for that shared rate before they reach OnMessage. They
+// also wait while the group's loops are 4 MiB behind.
 //
 // Only WebSockets take this option, and 0 turns it off. The default is 256 KiB a second for
 // Upgrade, and 0 for
