@@ -214,7 +214,7 @@ type carrier struct {
 	later   func() error // to run when that call has returned
 }
 
-// A streamConn is a *net.TCPConn or a *net.UnixConn.
+// A streamConn is a *net.TCPConn, a *net.UnixConn or a *pipeEnd.
 type streamConn interface {
 	net.Conn
 	syscall.Conn

@@ -375,7 +375,7 @@ func (x *connContext) Err() error {
 	return nil
 }
 
-// The next part lets a goroutine wait until the kernel has taken a connection's output.
+// WaitSent and BlockingWriter let a goroutine wait until the kernel has taken a connection's output.
 
 // WaitSent blocks until the kernel has taken all that was written so far, including the replies
 // of unfinished Go calls. It returns ctx's error if ctx ends first, and the connection's error

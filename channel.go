@@ -188,7 +188,8 @@ func readiness(mask, readable, writable, hangup, failed uint32) (ready Events) {
 	return ready
 }
 
-// The next part is a loop's part in Drain and Shutdown.
+// A loop counts its channels by role, so that Drain and Shutdown know when those that they wait for
+// have closed.
 
 // A role says how Drain and Shutdown treat a Channel.
 type role uint8

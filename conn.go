@@ -7,7 +7,8 @@ import (
 	"time"
 )
 
-// This file declares Conn, makes one, and has the methods that describe or configure it.
+// This file declares Conn, makes one, and has the methods that describe it, configure it or give it
+// timers.
 
 // A Conn is a TCP or Unix stream connection, served by one loop. Its methods are
 // safe from any goroutine, and only WaitSent and a BlockingWriter block. A Conn is

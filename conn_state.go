@@ -118,8 +118,8 @@ func (s *connState) apply(what change) (moved bool) {
 	return moved
 }
 
-// A pause is a set of reasons to keep input from the handler. A new reason needs
-// a name here and calls of setPause, and nothing else.
+// A pause is a set of reasons to keep input from the handler, which setPause changes. All eight
+// bits are taken, and a wider type would take a Conn past 256 bytes.
 type pause uint8
 
 const (
@@ -133,8 +133,8 @@ const (
 	pausedForSink                       // Input is waiting in the queue of a congested connection.
 )
 
-// A pause for one of these reasons ends by itself, so it is worth waiting for even after a reset.
-// The first two hold input of their own.
+// The passingPauses end by themselves, so they are worth waiting for even after a reset. The
+// pausesWithInput also hold input of their own, outside the connection's Buffer.
 const (
 	pausesWithInput = pausedForServe | pausedForProtocol
 	passingPauses   = pausesWithInput | pausedForWork | pausedForAwait | pausedForPace | pausedForGroup
@@ -279,12 +279,12 @@ type laterCause struct{ first, then error }
 func (e *laterCause) Error() string   { return fmt.Sprintf("%v; then %v", e.first, e.then) }
 func (e *laterCause) Unwrap() []error { return []error{e.first, e.then} }
 
-// checked says whether a connection's invariants are checked, after each visit
-// and each call. That is so in builds with -race or the tag reactor_faults.
+// checked says whether a connection's invariants are checked, each time that unlock runs. That is
+// so in builds with -race or the tag reactor_faults.
 const checked = raceEnabled || faultsEnabled
 
-// brokenInvariant returns the first of a connection's invariants that does not
-// hold, or "". They hold whenever mu is free.
+// brokenInvariant returns the first of a connection's invariants that does not hold, or "". They
+// hold whenever unlock releases mu, but not always during a callback.
 func (c *Conn) brokenInvariant() string {
 	ended, atRest := c.stage >= broken, !c.scheduled && c.stage < broken
 	weight := c.out.weight()

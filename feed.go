@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// This file is a loop's side of broadcast. A publisher appends a message to one feed on
-// each loop, and each loop then serves its own members.
+// This file takes a broadcast from a Group to its members. A publisher appends a message to one feed
+// on each loop. Each loop then serves its own members, which take the message into their outboxes.
 
 // A feed is the log of one Group's messages for the members on one loop:
 //
@@ -283,9 +283,9 @@ func (l *Loop) serveMembers() {
 	}
 }
 
-// The next part is a connection's side of its feeds. A message waits in a feed until the
-// connection takes it into its outbox. The loop makes each member do that soon. So does any call that
-// adds to the output or ends it, which keeps group messages in order with the connection's own.
+// A message waits in a feed until a member's connection takes it into its outbox. The loop makes
+// each member do that soon. So does any call that adds to the output or ends it, which keeps group
+// messages in order with the connection's own.
 
 // otherGroups are a connection's places in groups, apart from connOutput.member. Most connections are in
 // one group at the most.

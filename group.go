@@ -351,8 +351,9 @@ func (g *Group) count(m *member, delta int32) {
 	g.snapshot = nil
 }
 
-// The next part makes whoever publishes too much pay for it. A connection is paused. A goroutine does
-// some of the sending itself. A loop does that for its timers and tasks, once they have returned.
+// A publisher that outruns its group is slowed. A connection that publishes is paused, and a
+// goroutine does some of the sending itself. A loop does that sending for its timers and tasks,
+// once they have returned.
 
 // slowPublisher is called after a message of that size has been appended to g's feeds.
 func (g *Group) slowPublisher(written []appended, size int) {

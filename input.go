@@ -9,8 +9,9 @@ import (
 	"unsafe"
 )
 
-// A connInput takes a connection's input from the socket to OnData, and holds it back during a pause
-// or to keep the pace that PaceReads sets.
+// A connInput takes a connection's input from the socket to OnData, and holds it back during a
+// pause or to keep the pace that PaceReads sets. In the comments on its methods, c is that
+// connection and mu is c.mu.
 type connInput struct {
 	buf      *Buffer     // what OnData left, or nil; during a callback, its argument
 	reader   *connReader // nil until Blocking has had input
@@ -79,8 +80,8 @@ func (i *connInput) skim(n int) {
 	}
 }
 
-// receive reads the socket at most once, so that no connection can monopolise the loop, and
-// passes on what it finds.
+// receive reads the socket at most once, or splices up to a budget, so that no connection can
+// monopolise the loop. It passes on what it finds.
 func (i *connInput) receive() {
 	c := i.conn()
 	switch admitted := c.admitInput(); {
@@ -425,8 +426,8 @@ func (i *connInput) offerAgain() {
 	}
 }
 
-// charge updates the account with the memory that c's input takes. While a callback may be
-// using the input, call chargeInput only if c is aborted.
+// charge updates the account with the memory that c's input takes. While a callback may be using
+// the input, call charge only if c is aborted.
 func (i *connInput) charge() {
 	c := i.conn()
 	var size int64
@@ -446,7 +447,7 @@ func (i *connInput) charge() {
 }
 
 const (
-	readSize = 64 << 10 // the most that one connection reads in one turn
+	readSize = 64 << 10 // the most that a connection reads in one visit, unless it splices
 	carry    = 16 << 10 // leftovers up to this size are copied in front of a read
 )
 

@@ -339,8 +339,8 @@ func (l *Loop) PollTime() time.Time {
 	return l.pollTime
 }
 
-// The next part is the work that a loop is handed between polls: tasks and scheduled visits,
-// and how it runs a user's callback.
+// Between polls, a loop dispatches events, runs tasks, makes scheduled visits and sends. Each of
+// those has a budget, so that none starves the others.
 
 // RunInLoop calls f at once if the caller is the loop, and otherwise acts like QueueInLoop.
 // After Quit it refuses f in both cases.

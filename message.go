@@ -123,8 +123,8 @@ func (s *scratch) recycle() {
 	}
 }
 
-// The next part is a Message on its way into a Group's log: its encodings, the pages that store their
-// bytes, and its audience.
+// A Group encodes a Message once for each form, as a draft, and stores the bytes in pages. Its
+// feeds then hold a message, which refers to those bytes and names its audience.
 
 // A message is one Write to a Group. It never changes.
 type message struct {

@@ -307,11 +307,11 @@ func WithUnsentLimit(n int) SocketOption {
 	}}
 }
 
-// WithTLS makes a connection speak TLS from the first byte: as the client on Dial and Connect,
-// which fill in an empty ServerName from the address, and otherwise as the server. Upgrade does
-// not accept this option. The handler sees plain text, and OnOpen follows the handshake. The
-// config's functions run on the handshake's goroutine, and may block. The exceptions are Time,
-// Rand and a ClientSessionCache's Put, which can also run on the loop and so must not block.
+// WithTLS makes a connection speak TLS from the first byte: as the client in the calls that dial,
+// which fill in an empty ServerName from the address, and otherwise as the server. Upgrade and
+// ServeEvents do not accept this option. The handler sees plain text, and OnOpen follows the
+// handshake. The config's functions run on the handshake's goroutine, and may block. The exceptions
+// are Time, Rand and a ClientSessionCache's Put, which can also run on the loop and so must not block.
 // Time and Rand also must not call the Conn's methods or panic. Renegotiation is not supported.
 func WithTLS(cfg *tls.Config) SocketOption {
 	return SocketOption{"WithTLS", anyStream, func(sc *socketConfig) error {

@@ -428,8 +428,8 @@ func (s *segment) recycle() {
 	chunkPools[chunkClass(cap(s.buf))].Put(s)
 }
 
-// The next part is how an outbox refers to bytes that other outboxes refer to as well: a
-// Group's messages, and the slices of WriteShared.
+// Several outboxes can refer to the same bytes: a Group's messages, and the slices of WriteShared.
+// Each outbox counts the blocks that it keeps alive.
 
 // smallestShared is about the overhead of a shared segment, so a smaller piece is cheaper to
 // copy.

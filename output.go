@@ -12,7 +12,8 @@ import (
 )
 
 // A connOutput takes a connection's output to the kernel: straight there if it can, and otherwise
-// through the outbox, which send empties. All output comes in by admit, and account keeps the counts.
+// through the outbox, which send empties. In the comments on its methods, c is that connection and
+// mu is c.mu.
 type connOutput struct {
 	box       *outbox // nil while nothing is queued
 	member    *member // its place in one of the connection's groups, or nil
@@ -124,8 +125,9 @@ func (o *connOutput) sendsAtOnce(size int) bool {
 	return size >= smallestDirect || !o.conn().ch.loop.inCallback.Load() && !o.batcher.waits()
 }
 
-// admit is the one way into the output: whatever adds to it, or ends it, calls admit first. That
-// takes in the unread messages of c's groups, and so keeps them in order with c's own output.
+// admit is called before new output is accepted, or the output is ended. It takes in the unread
+// messages of c's groups, and so keeps them in order with c's own output. Only the fast path of
+// writeWhole makes the same checks itself.
 func (o *connOutput) admit() error {
 	if o.mayHaveUnread() {
 		o.takeMessages()
@@ -136,8 +138,8 @@ func (o *connOutput) admit() error {
 	return nil
 }
 
-// account is the one place that accounts for the queued output. It runs before mu is released,
-// updates the memory counts, and applies the watermarks.
+// account brings the counts of queued output up to date, and applies the watermarks. unlock calls
+// it before it releases mu.
 func (o *connOutput) account() {
 	c := o.conn()
 	if c.stage >= broken {
@@ -233,7 +235,7 @@ func (o *connOutput) takesDirect() bool {
 	return o.box.empty() && c.stage == established && c.canSend() && c.transport.direct()
 }
 
-// outbox returns c.out.box, for adding to.
+// outbox returns o.box for a caller that adds to it, and makes one if there is none.
 func (o *connOutput) outbox() *outbox {
 	if o.box == nil {
 		o.box = newOutbox(&o.conn().ch.loop.account)

@@ -14,8 +14,8 @@ import (
 //
 //	socket <-> transport <-> protocol <-> callbacks
 //
-// Input reaches a protocol as it reaches any Handler. The interface has the questions that only
-// the connection knows when to ask. They are asked under its lock, except for skim.
+// Input reaches a protocol as it reaches any Handler. The interface has the questions that only the
+// connection knows when to ask. They are asked under its lock, except for skim and form.
 type protocol interface {
 	// form says how the protocol takes a Message, and which raw bytes it takes. It never changes.
 	form() form
@@ -26,7 +26,9 @@ type protocol interface {
 
 	// farewell gets the reason for a graceful close, and whether Shutdown or Drain has asked the
 	// connection to finish. It returns the last output, and the error for OnClose. next is
-	// closeCalled, answerAwaited or partingBegun.
+	// closeCalled to send the FIN straight after that output, answerAwaited to hold the FIN while
+	// skim looks for the peer's answer, or partingBegun to hold it while messages are still
+	// delivered. A failed call of Go can make the connection ask a second time.
 	farewell(cause error, stopping bool) (output []byte, next change, forOnClose error)
 
 	// roomAhead returns how much more input skim wants during a pause, given how much is waiting.
@@ -46,8 +48,8 @@ type protocol interface {
 
 var errHasProtocol = errors.New("the connection carries a protocol, which that would break")
 
-// open is Adopt for a connection that speaks p, and returns when setup has. The greeting is
-// sent after that, ahead of all other output. A connection that cannot move is bridged.
+// open is Adopt for a connection that speaks cfg.protocol, and returns when setup has. The greeting
+// is sent after that, ahead of all other output. A connection that cannot move is bridged.
 func (l *Loop) open(nc net.Conn, cfg *socketConfig, greeting []byte, setup func(*Conn) Handler) (*Conn, error) {
 	returned := make(chan struct{})
 	cfg.setup = new(func(c *Conn) Handler {

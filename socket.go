@@ -11,8 +11,9 @@ import (
 	"time"
 )
 
-// A socket is a non-blocking, close-on-exec descriptor. Package net parses, resolves, binds and
-// connects; this package then duplicates the descriptor and closes the original.
+// A socket is a non-blocking, close-on-exec descriptor. This package makes one itself when it
+// accepts, or dials a literal address. Otherwise package net resolves, binds or connects, and this
+// package duplicates the descriptor and closes the original.
 type socket int32
 
 const noSocket socket = -1

@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// This file enforces a connection's timeouts: it sets their one timer, decides whether one has
-// passed, and keeps track of the progress that postpones them.
+// This file enforces a connection's timeouts and runs its heartbeat. It also records the progress
+// that postpones them, by which the memory limit chooses whom to evict.
 
 // A watchdog is the one record of a connection's progress. The timeouts, the heartbeat and the
 // memory limit all judge by it. It has one timer for them all. A message does not reset the
@@ -190,7 +190,7 @@ func (c *Conn) setWatchdogTimer(now int64) {
 	w.timer.Reset(time.Duration(next - c.clock()))
 }
 
-// checkServing enforces the read and idle timeouts.
+// checkServing enforces the read and idle timeouts, and runs the heartbeat.
 func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
 	c.advanceReadClockTo(now)

@@ -10,7 +10,8 @@ import (
 	"unique"
 )
 
-// This file is a WebSocket's public face, and its part as the protocol of a Conn.
+// This file has a WebSocket's methods and callbacks, its implementation of protocol, and its
+// closing handshake.
 
 // A WebSocket is one end of a connection that speaks RFC 6455. [Loop.Upgrade] makes a server's,
 // and [Loop.DialWebSocket] a client's. Its methods are safe from any goroutine, and none of them blocks.
@@ -165,9 +166,8 @@ func (ws *WebSocket) end(err error) error {
 	return err
 }
 
-// The next part is the closing handshake. However a WebSocket's Conn comes to close
-// gracefully, it asks farewell for its last output. So there is one close frame, and
-// no message can follow it.
+// However a WebSocket's Conn comes to close gracefully, it asks farewell for its last output. So
+// the closing handshake has one close frame from us, and no message can follow it.
 
 // The close codes that this package sends by itself.
 const (
@@ -193,7 +193,7 @@ type CloseError struct {
 	Reason string
 }
 
-// Error gives the code and the reason. It quotes the reason, which may be a client's.
+// Error gives the code and the reason. It quotes the reason, which may be the peer's.
 func (e *CloseError) Error() string {
 	if e.Reason == "" {
 		return fmt.Sprintf("reactor: WebSocket closed with code %d", e.Code)
@@ -243,7 +243,7 @@ func (ws *WebSocket) Close(code int, reason string) error {
 	return ws.c.CloseWithError(&CloseError{Code: code, Reason: reason})
 }
 
-// parseClose reads the payload of a client's close frame.
+// parseClose reads the payload of the peer's close frame.
 func parseClose(payload []byte) (*CloseError, error) {
 	switch {
 	case len(payload) == 0:

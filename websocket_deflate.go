@@ -9,9 +9,10 @@ import (
 	"sync"
 )
 
-// This file agrees to permessage-deflate, from RFC 7692, and compresses messages. Neither
-// side keeps its context from one message to the next. So a connection holds no state for it,
-// the large state of compress/flate is pooled, and one compressed frame suits a whole group.
+// This file is permessage-deflate, from RFC 7692: it negotiates, compresses and inflates. Both
+// sides are asked to keep no context from one message to the next. So the large state of
+// compress/flate is pooled, and one compressed frame suits a whole group. A connection holds a
+// window only if it has dialled a server that keeps its context anyway.
 
 // acceptDeflate returns the answer to the first of a client's offers that can be met, or "".
 func acceptDeflate(offers []string) string {
@@ -116,9 +117,9 @@ func appendDeflated(b []byte, m Message) (_ []byte, shrank bool) {
 	return append(appendHeader(b, finalBit|compressedBit|byte(m.opcode()), len(payload)), payload...), true
 }
 
-// The next part inflates a peer's messages. Inflating is slow, and a peer can make it much
-// slower by sending tiny blocks. So a long payload is inflated by a worker, while the
-// connection is paused. A loop has one such worker at a time, which bounds their memory.
+// Inflating a message is slow, and a peer can make it much slower by sending tiny blocks. So a long
+// payload is inflated by a worker, while the connection is paused. A loop has one such worker at a
+// time, which bounds their memory.
 
 const (
 	// mostInflatedOnLoop is the longest payload that the loop inflates itself. The slowest input

@@ -9,7 +9,8 @@ import (
 	"slices"
 )
 
-// This file is the format of a frame, from section 5 of RFC 6455:
+// This file encodes, parses and masks frames, and checks that their text is UTF-8. The format is
+// from section 5 of RFC 6455:
 //
 //	| FIN RSV1 RSV2 RSV3 opcode:4 | MASK length:7 | 0, 2 or 8 more bytes of length | key:32 | payload
 //

@@ -359,8 +359,8 @@ type pongBacklog struct {
 	payload []byte // of the latest ping, if its pong is owed
 }
 
-// bytesPerPong is how much output a congested client must take to earn a pong. It is far
-// more than a pong's size, so the backlog shrinks however fast the client pings.
+// bytesPerPong is how much output a congested peer must take to earn a pong. It is far more than a
+// pong's size, so the backlog shrinks however fast the peer pings.
 const bytesPerPong = 1 << 10
 
 // appendPong appends the answer to a ping, unless the backlog makes that answer wait. It takes c.mu.

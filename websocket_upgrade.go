@@ -16,7 +16,8 @@ import (
 	"unique"
 )
 
-// This file is the server's opening handshake, from section 4.2 of RFC 6455.
+// This file has the server's opening handshake, from section 4.2 of RFC 6455, and the options that
+// only connections with a protocol take.
 
 // Upgrade answers a WebSocket request, and moves its connection from net/http to the
 // loop, after which the connection has no goroutine. Call it from an http.Handler, and
@@ -195,9 +196,7 @@ func listHas(lines []string, token string) bool {
 // trimSpace removes what HTTP counts as white space.
 func trimSpace(s string) string { return strings.Trim(s, " \t") }
 
-// The next part is the options of WebSockets, and the rule for origins that one of them extends.
-
-// A webSocketConfig is what those options were given. A WebSocket does not keep it.
+// A webSocketConfig is what the options of WebSockets were given. A WebSocket does not keep it.
 type webSocketConfig struct {
 	origins      []webOrigin
 	anyOrigin    bool

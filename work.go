@@ -13,10 +13,12 @@ import (
 	"time"
 )
 
-// This file runs a connection's slow work off its loop. Go reserves a place in the output
-// for the work's reply, and Await pauses input until the work's result has been handled.
+// This file runs a connection's slow work off its loop. Go reserves a place in the output for the
+// work's reply, and Await pauses input until the work's result has been handled. The file also has
+// the contexts that end such work, and the workers that run it.
 
-// A connWork is the slow work of a connection that has called Go or Await.
+// A connWork is the state of what a connection does off its loop, such as Go, Await and a dial, and
+// the contexts that end it.
 type connWork struct {
 	ctx       context.Context // ends when the connection fails or closes
 	cancel    context.CancelFunc
@@ -366,7 +368,7 @@ type worker struct {
 	scratch Buffer // for its jobs to use
 }
 
-// A worker exits after it has been idle for one to two sweepPeriods.
+// A worker exits after it has been idle for one to two times sweepPeriod.
 const sweepPeriod = 100 * time.Millisecond
 
 func (ws *workers) start(j job) {
