@@ -103,10 +103,9 @@ func unlinksOnClose(ln net.Listener) bool {
 // Addr returns the address listened on, with the real port if 0 was asked for.
 func (a *Acceptor) Addr() net.Addr { return a.addr }
 
-// File returns a duplicate of the listening socket, which the caller must close.
-// A process that inherits it can pass it to net.FileListener and then to
-// [Reactor.Serve], so that a restart refuses no connection. For that reason,
-// after File, Close no longer removes a Unix socket's path.
+// File returns a duplicate of the listening socket, which the caller must close. A process that
+// inherits it can pass it to net.FileListener and then to [Reactor.Serve], so that a restart
+// refuses no connection. For that reason, after File, Close no longer removes a Unix socket's path.
 func (a *Acceptor) File() (*os.File, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -120,9 +119,9 @@ func (a *Acceptor) File() (*os.File, error) {
 	return f, opError("File", err)
 }
 
-// Close stops accepting. The port is free when Close returns, and connections that are open
-// stay open. Close removes a Unix socket's path if Listen made it, or the Close of the listener
-// that was taken over would have removed it, and it is still the same file. A second Close returns net.ErrClosed.
+// Close stops accepting. The port is free when Close returns, and connections that are open stay open.
+// Close removes a Unix socket's path if Listen made it, or the Close of the listener that was taken
+// over would have removed it, and it is still the same file. A second Close returns net.ErrClosed.
 func (a *Acceptor) Close() error {
 	err := a.closeSocket()
 	if err == nil && a.cfg.afterClose != nil {

@@ -11,8 +11,8 @@ import (
 // bytes that Prepend promises, so that copies are aligned.
 const headroom = 32
 
-// A Buffer is a queue of bytes in one contiguous slice. The zero value is
-// ready to use. It is the one type here that is not safe for concurrent use.
+// A Buffer is a queue of bytes in one contiguous slice. The zero value is ready to use. It is the
+// one type here that is not safe for concurrent use.
 //
 // A slice that a method returns is a view, not a copy. It is valid until bytes are next added
 // to the Buffer. If the Buffer was passed to a callback, the slice also becomes invalid when
@@ -39,8 +39,8 @@ func (b *Buffer) Cap() int { return cap(b.buf) }
 // the storage.
 func (b *Buffer) Available() int { return cap(b.buf) - len(b.buf) }
 
-// AvailableBuffer returns an empty slice of capacity Available, to append to
-// and pass to the next Write.
+// AvailableBuffer returns an empty slice of capacity Available, to append to and pass to the next
+// Write.
 func (b *Buffer) AvailableBuffer() []byte { return b.buf[len(b.buf):] }
 
 // Bytes returns the unread bytes without consuming them.
@@ -140,8 +140,7 @@ func (b *Buffer) Prepend(p []byte) {
 	b.scanned = 0
 }
 
-// Read consumes up to len(p) bytes into p. An empty Buffer gives io.EOF,
-// unless p is empty too.
+// Read consumes up to len(p) bytes into p. An empty Buffer gives io.EOF, unless p is empty too.
 func (b *Buffer) Read(p []byte) (int, error) {
 	if b.r == len(b.buf) && len(p) > 0 {
 		return 0, io.EOF
@@ -161,8 +160,7 @@ func (b *Buffer) ReadByte() (byte, error) {
 	return c, nil
 }
 
-// Peek returns the next n bytes without consuming them, or false if there are
-// fewer or n is negative.
+// Peek returns the next n bytes without consuming them, or false if there are fewer or n is negative.
 func (b *Buffer) Peek(n int) ([]byte, bool) {
 	unread := b.buf[b.r:]
 	if uint(n) > uint(len(unread)) {
@@ -171,8 +169,8 @@ func (b *Buffer) Peek(n int) ([]byte, bool) {
 	return unread[:n:n], true
 }
 
-// Next consumes and returns the next n bytes. If there are fewer, or n is
-// negative, it consumes nothing and returns false.
+// Next consumes and returns the next n bytes. If there are fewer, or n is negative, it consumes
+// nothing and returns false.
 func (b *Buffer) Next(n int) ([]byte, bool) {
 	p, ok := b.Peek(n)
 	b.r += len(p)
@@ -194,9 +192,8 @@ func (b *Buffer) cut(from, to int) {
 	}
 }
 
-// Line consumes the next whole line and returns it without its "\n" or "\r\n".
-// If there is none yet it consumes nothing and returns false; the next call
-// searches only the bytes added since.
+// Line consumes the next whole line and returns it without its "\n" or "\r\n". If there is none yet
+// it consumes nothing and returns false; the next call searches only the bytes added since.
 func (b *Buffer) Line() ([]byte, bool) {
 	line, ok := b.PeekLine()
 	if ok {
@@ -221,8 +218,8 @@ func (b *Buffer) PeekLine() ([]byte, bool) {
 	return b.buf[b.r:end:end], true
 }
 
-// ReadFrom appends everything up to r's EOF, which it does not report as an
-// error, and returns the number of bytes read.
+// ReadFrom appends everything up to r's EOF, which it does not report as an error, and returns the
+// number of bytes read.
 func (b *Buffer) ReadFrom(r io.Reader) (int64, error) {
 	var total int64
 	for {
@@ -244,8 +241,8 @@ func (b *Buffer) ReadFrom(r io.Reader) (int64, error) {
 	}
 }
 
-// WriteTo passes the unread bytes to w in one Write and consumes those that w
-// took. in.WriteTo(c) is an echo.
+// WriteTo passes the unread bytes to w in one Write and consumes those that w took. in.WriteTo(c)
+// is an echo.
 func (b *Buffer) WriteTo(w io.Writer) (int64, error) {
 	p := b.Bytes()
 	if len(p) == 0 {

@@ -82,8 +82,8 @@ func (l *Loop) attach(ch *Channel, o owner, r role, fd int, interest Events) err
 	return nil
 }
 
-// SetInterest replaces the events of interest. After Close, or the loop's end,
-// it returns net.ErrClosed.
+// SetInterest replaces the events of interest. After Close, or the loop's end, it returns
+// net.ErrClosed.
 func (ch *Channel) SetInterest(e Events) error {
 	l := ch.loop
 	l.mu.Lock()

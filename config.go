@@ -188,9 +188,9 @@ func (cfg *socketConfig) beforeBind(s socket) error {
 	return nil
 }
 
-// A configCache lets connections from separate calls of Dial or Adopt share one connConfig, as
-// the connections of a listener do.
-// Without it, an idle connection takes a third more memory (benchmark: idle).
+// A configCache lets connections from separate calls of Dial or Adopt share one connConfig, as the
+// connections of a listener do. Without it, an idle connection takes a third more memory
+// (benchmark: idle).
 type configCache struct {
 	recent [8]atomic.Pointer[connConfig]
 	next   atomic.Uint32
@@ -208,8 +208,8 @@ func (cache *configCache) share(cfg *connConfig) *connConfig {
 	return cfg
 }
 
-// An addrCache lets the connections that came to one address share it.
-// On a wildcard listener that saves 13% of their memory (benchmark: idle, run as if on one).
+// An addrCache lets the connections that came to one address share it. On a wildcard listener that
+// saves 13% of their memory (benchmark: idle, run as if on one).
 type addrCache struct{ last atomic.Pointer[net.Addr] }
 
 func (cache *addrCache) share(addr net.Addr) *net.Addr {

@@ -152,17 +152,16 @@ func (c *Conn) peer() any { return c.RemoteAddr() }
 // Loop returns the loop that runs the connection's callbacks.
 func (c *Conn) Loop() *Loop { return c.ch.loop }
 
-// LocalAddr returns this end's address, also after the connection has closed.
-// Until a dial has succeeded it is an empty address, not nil. Do not modify it.
+// LocalAddr returns this end's address, also after the connection has closed. Until a dial has
+// succeeded it is an empty address, not nil. Do not modify it.
 func (c *Conn) LocalAddr() net.Addr {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return *c.local
 }
 
-// RemoteAddr returns the peer's address, also after the connection has closed.
-// Until a dial has succeeded it is the text that was dialled, not a
-// *net.TCPAddr. Do not modify it.
+// RemoteAddr returns the peer's address, also after the connection has closed. Until a dial has
+// succeeded it is the text that was dialled, not a *net.TCPAddr. Do not modify it.
 func (c *Conn) RemoteAddr() net.Addr {
 	c.mu.Lock()
 	defer c.mu.Unlock()

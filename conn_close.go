@@ -46,8 +46,8 @@ func (c *Conn) CloseWrite() error {
 	return nil
 }
 
-// ending reports whether c is closing or its socket has failed, and why.
-// A connection that has failed may still be delivering input. It takes mu.
+// ending reports whether c is closing or its socket has failed, and why. A connection that has
+// failed may still be delivering input. It takes mu.
 func (c *Conn) ending() (closing, failed bool, cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -254,8 +254,8 @@ func (c *Conn) abortWith(cause error) {
 	}
 }
 
-// failSocket ends a connection whose socket has failed. As with package net,
-// input that arrived first is still delivered.
+// failSocket ends a connection whose socket has failed. As with package net, input that arrived
+// first is still delivered.
 func (c *Conn) failSocket(err error) {
 	switch {
 	case c.stage == broken: // A second error must not cut short the input.

@@ -12,8 +12,7 @@ import (
 // This file takes a connection from its socket to OnOpen: the dial, the PROXY header,
 // setup and the TLS handshake. StartTLS takes an open connection back to the handshake.
 
-// useSocket gives the connection a socket that is connected, to a trusted proxy
-// or to the peer itself.
+// useSocket gives the connection a socket that is connected, to a trusted proxy or to the peer itself.
 func (c *Conn) useSocket(s socket, toProxy bool) {
 	c.ch.fd = int32(s)
 	c.limitUnsent(0)

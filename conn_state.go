@@ -70,8 +70,8 @@ const (
 	finReceived
 )
 
-// A change moves each of the three states for which it has a row here, and
-// leaves the others as they are.
+// A change moves each of the three states for which it has a row here, and leaves the others as
+// they are.
 var transitions = [...]struct {
 	on   change
 	from []state
@@ -162,8 +162,7 @@ const (
 	lostUnseen       // The peer would mistake a FIN for the true end, so it must get a reset.
 )
 
-// A connState is all that decides what a connection does next. Its invariants
-// are in brokenInvariant.
+// A connState is all that decides what a connection does next. Its invariants are in brokenInvariant.
 type connState struct {
 	stage, input, output state
 

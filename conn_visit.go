@@ -82,9 +82,9 @@ func (c *Conn) visit(ready Events) {
 	c.in.charge()
 }
 
-// needsVisit reports whether a visit would do something without a new event.
-// Each step of visit that this connection's own state makes due has its line here.
-// OnDrain and a turn at a sink have none: a sinkQueue schedules those visits itself.
+// needsVisit reports whether a visit would do something without a new event. Each step of visit
+// that this connection's own state makes due has its line here. OnDrain and a turn at a sink have
+// none: a sinkQueue schedules those visits itself.
 func (c *Conn) needsVisit() bool {
 	if c.stage >= broken {
 		return c.stage != closed && (!c.in.keepsLast() || c.delivering() && c.in.isReady() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())

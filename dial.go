@@ -11,9 +11,9 @@ import (
 	"time"
 )
 
-// Dial starts a connection to address on network "tcp", "tcp4", "tcp6" or
-// "unix", spelt as for net.Dial, and returns at once. setup runs on the loop
-// before any callback. What is written before OnOpen is queued.
+// Dial starts a connection to address on network "tcp", "tcp4", "tcp6" or "unix", spelt as for
+// net.Dial, and returns at once. setup runs on the loop before any callback. What is written before
+// OnOpen is queued.
 //
 // Resolving and connecting never block the loop. [WithOpenTimeout] limits them, and OnClose
 // gets their error. Close or Abort cancels them. If Dial itself returns an error, no callback
@@ -122,9 +122,8 @@ type Connector struct {
 // its own OnClose, which tells why it failed or ended. Output is not carried from one attempt
 // to the next.
 //
-// The wait between attempts grows as [WithReconnectDelay] says. It starts over
-// after a connection that stayed open for at least the first wait, so a server
-// that accepts and hangs up is not hammered.
+// The wait between attempts grows as [WithReconnectDelay] says. It starts over after a connection that
+// stayed open for at least the first wait, so a server that accepts and hangs up is not hammered.
 func (l *Loop) Connect(network, address string, setup func(*Conn) Handler, opts ...SocketOption) (*Connector, error) {
 	cfg, err := newDialConfig(byConnect, network, address, setup, opts)
 	if err != nil {
@@ -202,8 +201,8 @@ func (k *Connector) tellWaiters() {
 	}
 }
 
-// Close stops reconnecting and closes the current connection as [Conn.Close]
-// does. A second Close returns net.ErrClosed.
+// Close stops reconnecting and closes the current connection as [Conn.Close] does. A second Close
+// returns net.ErrClosed.
 func (k *Connector) Close() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()

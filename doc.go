@@ -65,10 +65,9 @@
 //
 // # Platforms
 //
-// Linux is the target. macOS and the BSDs get a poller on poll(2) that is meant
-// for development: it is tested on Linux under the build tag reactor_poll, and
-// only compiled for the others. On Windows and wasm the package compiles and
-// Buffer works, but [New] and [NewLoop] return errors.ErrUnsupported.
+// Linux is the target. macOS and the BSDs get a poller on poll(2) that is meant for development: it is
+// tested on Linux under the build tag reactor_poll, and only compiled for the others. On Windows and
+// wasm the package compiles and Buffer works, but [New] and [NewLoop] return errors.ErrUnsupported.
 package reactor
 
 //go:generate go run mksyscall.go

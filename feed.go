@@ -287,8 +287,8 @@ func (l *Loop) serveMembers() {
 // each member do that soon. So does any call that adds to the output or ends it, which keeps group
 // messages in order with the connection's own.
 
-// otherGroups are a connection's places in groups, apart from connOutput.member. Most connections are in
-// one group at the most.
+// otherGroups are a connection's places in groups, apart from connOutput.member. Most connections
+// are in one group at the most.
 type otherGroups struct {
 	members []*member
 	feedIDs []int32 // the IDs of those members' feeds, in one slice so that they are quick to scan
@@ -400,8 +400,8 @@ func (o *connOutput) mayHaveUnread() bool { return o.member != nil && !o.conn().
 // lookupCost is about how many feed IDs can be scanned in the time of one lookup in a map.
 const lookupCost = 16
 
-// unread appends a span for each group in which c has unread messages. It scans either c's groups or the loop's non-empty feeds, whichever is
-// quicker. It needs the feedSet's mu too.
+// unread appends a span for each group in which c has unread messages. It scans either c's groups
+// or the loop's non-empty feeds, whichever is quicker. It needs the feedSet's mu too.
 func (o *connOutput) unread(spans []span) []span {
 	add := func(m *member) {
 		if m != nil && m.position != m.feed.tail {

@@ -10,8 +10,8 @@ import (
 // congested, and the connections that it throttles are not read until it has drained. It is
 // called their sink, and they wait for their turn in its sinkQueue.
 
-// A flowControl belongs to a connection that has been congested, or has been
-// named in a call of ThrottleBy.
+// A flowControl belongs to a connection that has been congested, or has been named in a call of
+// ThrottleBy.
 type flowControl struct {
 	queue        *sinkQueue // where others wait for this connection; nil until it is needed
 	sinks        []sink     // the connections that throttle this one
@@ -69,9 +69,9 @@ func (c *Conn) Congested() bool { return c.out.congested.Load() }
 // sink that closes stops throttling c. When a sink drains, the connections that wait for it and
 // its own OnDrain take turns.
 //
-// By default a connection is its own sink, so it stops reading from a peer that does not read
-// its replies. A backlog of its groups' messages does not count for that. A dialled connection starts with no sink: if both ends stopped reading because
-// of their own output, they could deadlock.
+// By default a connection is its own sink, so it stops reading from a peer that does not read its
+// replies. A backlog of its groups' messages does not count for that. A dialled connection starts
+// with no sink: if both ends stopped reading because of their own output, they could deadlock.
 //
 // With no sinks, c is read however much output it has, and only [WithOutputLimit] bounds that.
 func (c *Conn) ThrottleBy(sinks ...*Conn) {

@@ -26,7 +26,8 @@ import (
 // for example by Close, is skipped. So if a Shutdown must deliver every message, stop the
 // publishers first.
 //
-// A member that is behind on a group is still read, and no member ever slows a goroutine that publishes.
+// A member that is behind on a group is still read, and no member ever slows a goroutine that
+// publishes.
 //
 // # Publishers that outrun the group
 //
@@ -60,10 +61,10 @@ type Group struct {
 // sent when the callback returns, ahead of any message of the group.
 func (g *Group) Add(c *Conn) { g.join(c, nil) }
 
-// AddLatest is Add for a group in which each message replaces the one before, as prices and
-// positions do. While c's socket is full, only the group's newest message stays queued for c, behind
-// a message or a burst of up to 16 KiB that is partly sent. c gets whole messages, in order, and always gets the last one, even if it is closed with Close.
-// These messages do not count towards its output limit.
+// AddLatest is Add for a group in which each message replaces the one before, as prices and positions
+// do. While c's socket is full, only the group's newest message stays queued for c, behind a message
+// or a burst of up to 16 KiB that is partly sent. c gets whole messages, in order, and always gets the
+// last one, even if it is closed with Close. These messages do not count towards its output limit.
 //
 // So that the kernel does not take megabytes of stale messages, AddLatest gives c an unsent limit
 // of 16 KiB, unless [WithUnsentLimit] has chosen one.

@@ -8,9 +8,9 @@ import (
 // A Handler holds a connection's callbacks. Any of them may be nil. They run one at a time on
 // the connection's loop, never from inside a method that you call, and they must not block.
 //
-// A callback's error closes the connection as [Conn.CloseWithError] does. So
-// return only errors about c: a failed Write to a subscriber is no reason to
-// close the publisher. A panic is logged and aborts this connection alone.
+// A callback's error closes the connection as [Conn.CloseWithError] does. So return only errors
+// about c: a failed Write to a subscriber is no reason to close the publisher. A panic is logged
+// and aborts this connection alone.
 //
 // After such an error, OnClose waits for the peer, and can come a whole close timeout
 // later. So release a user's presence or slot before you return the error.
@@ -51,8 +51,8 @@ type Handler struct {
 	OnClose func(c *Conn, err error)
 }
 
-// A SplitFunc consumes the next frame from in and returns it, or returns false
-// if in does not hold a whole one yet. An error closes the connection.
+// A SplitFunc consumes the next frame from in and returns it, or returns false if in does not hold
+// a whole one yet. An error closes the connection.
 type SplitFunc func(in *Buffer) (frame []byte, ok bool, err error)
 
 // Frames returns an OnData that calls f for each frame, however the bytes were cut up on the

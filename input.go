@@ -396,8 +396,8 @@ func (i *connInput) stopPacing() {
 	}
 }
 
-// setPause adds or removes a reason to pause. It is the one place that notices
-// when a pause begins or ends.
+// setPause adds or removes a reason to pause. It is the one place that notices when a pause begins
+// or ends.
 func (c *Conn) setPause(reason pause, on bool) {
 	pauses := c.pauses &^ reason
 	if on {
@@ -451,8 +451,8 @@ const (
 	carry    = 16 << 10 // leftovers up to this size are copied in front of a read
 )
 
-// A readArea is the memory that all connections of a loop read into. A
-// connection keeps only what its handler leaves, so an idle one holds nothing.
+// A readArea is the memory that all connections of a loop read into. A connection keeps only what
+// its handler leaves, so an idle one holds nothing.
 type readArea struct {
 	mem     []byte  // carry bytes, then readSize bytes
 	view    *Buffer // of mem, during a callback
@@ -477,9 +477,8 @@ func (a *readArea) encodedSpace() []byte {
 	return a.encoded
 }
 
-// join returns a Buffer of leftover, which may be nil, followed by the n bytes
-// just read. Storage that has to grow doubles, or grows by maxGrowth if that is
-// less and not 0.
+// join returns a Buffer of leftover, which may be nil, followed by the n bytes just read. Storage
+// that has to grow doubles, or grows by maxGrowth if that is less and not 0.
 func (a *readArea) join(leftover *Buffer, n int, maxGrowth int64) *Buffer {
 	fresh := a.space()[:n]
 	switch {

@@ -24,8 +24,8 @@ func (s socket) unacked() (n int, known bool) {
 	return n, err == nil
 }
 
-// finIsAcknowledged tells, where unacked cannot, whether the peer has all that
-// came before our FIN. It is true if there is no telling.
+// finIsAcknowledged tells, where unacked cannot, whether the peer has all that came before our FIN.
+// It is true if there is no telling.
 func (s socket) finIsAcknowledged() bool {
 	info, err := unix.GetsockoptTCPInfo(int(s), unix.IPPROTO_TCP, unix.TCP_INFO)
 	return err != nil || info.State == unix.BPF_TCP_FIN_WAIT2 || info.State == unix.BPF_TCP_TIME_WAIT || info.State == unix.BPF_TCP_CLOSE

@@ -11,11 +11,11 @@ import (
 	"time"
 )
 
-// A Loop is one goroutine that waits for events and runs their callbacks, one
-// at a time. A callback that blocks holds up everything on its loop.
+// A Loop is one goroutine that waits for events and runs their callbacks, one at a time. A callback
+// that blocks holds up everything on its loop.
 //
-// A panic in a task, a loop's timer or a Watch callback crashes the program, as
-// it would on any goroutine; so does runtime.Goexit in any callback.
+// A panic in a task, a loop's timer or a Watch callback crashes the program, as it would on any
+// goroutine; so does runtime.Goexit in any callback.
 //
 // For pprof, the loop's goroutine and its workers have two labels. The label reactor.loop is
 // "base", an index in [Reactor.Loops], or "alone" for a loop from NewLoop. The label
@@ -208,8 +208,8 @@ func (l *Loop) turn() (live bool, err error) {
 	return live, nil
 }
 
-// maySleep is the poller's sleepFunc. From here until the next turn, whoever
-// gives the loop work must wake it.
+// maySleep is the poller's sleepFunc. From here until the next turn, whoever gives the loop work
+// must wake it.
 func (l *Loop) maySleep() (until int64, ok bool) {
 	if l.spinner.polling() {
 		return 0, false
@@ -268,10 +268,9 @@ func (l *Loop) live() bool {
 	return l.state == loopLive
 }
 
-// Quit ends the loop without waiting for it: timers are dropped, new tasks are
-// refused, those already accepted run, and connections are aborted. On a
-// Reactor's loop it closes the Reactor. After a Quit before Run, Run runs the
-// accepted tasks and returns. Quit may be repeated.
+// Quit ends the loop without waiting for it: timers are dropped, new tasks are refused, those
+// already accepted run, and connections are aborted. On a Reactor's loop it closes the Reactor.
+// After a Quit before Run, Run runs the accepted tasks and returns. Quit may be repeated.
 func (l *Loop) Quit() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -388,8 +387,8 @@ func (l *Loop) runTasks() int {
 	return total
 }
 
-// workBudget is how long a loop stays with one job, when more of it waits,
-// before it looks at its other jobs.
+// workBudget is how long a loop stays with one job, when more of it waits, before it looks at its
+// other jobs.
 const workBudget = int64(2 * time.Millisecond)
 
 // shortestVisit is how long a connection may work when the others have used up the turn's budget.

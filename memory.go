@@ -103,9 +103,8 @@ func (b *budget) held() (all, inLogs int64) {
 	return all, inLogs
 }
 
-// A sharedBlock tracks the memory of bytes that several outboxes refer to.
-// One account is charged for them, for as long
-// as any outbox or feed keeps them alive. The garbage collector frees them.
+// A sharedBlock tracks the memory of bytes that several outboxes refer to. One account is charged
+// for them, for as long as any outbox or feed keeps them alive. The garbage collector frees them.
 type sharedBlock struct {
 	// Fixed.
 	size  int64

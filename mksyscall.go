@@ -1,13 +1,12 @@
 //go:build ignore
 
-// Mksyscall writes zsyscall_linux.go from the //sys prototypes in
-// socket_linux.go. A prototype is
+// Mksyscall writes zsyscall_linux.go from the //sys prototypes in socket_linux.go. A prototype is
 //
 //	//sys name(parameters) = SYS_NUMBER
 //
-// A slice becomes a pointer and a length, and arguments left out are zero.
-// Every wrapper returns (int, error). With //sysnb in place of //sys, it enters
-// the kernel without telling the scheduler, so the call must never block.
+// A slice becomes a pointer and a length, and arguments left out are zero. Every wrapper returns
+// (int, error). With //sysnb in place of //sys, it enters the kernel without telling the scheduler,
+// so the call must never block.
 package main
 
 import (
@@ -77,8 +76,8 @@ func main() {
 	}
 }
 
-// arguments converts pointers inside the call expression, the one place where
-// the compiler keeps their targets alive and still.
+// arguments converts pointers inside the call expression, the one place where the compiler keeps
+// their targets alive and still.
 func arguments(parameters string) string {
 	var args []string
 	for parameter := range strings.SplitSeq(parameters, ", ") {

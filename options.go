@@ -15,8 +15,8 @@ import (
 	"time"
 )
 
-// An Option configures [New] or [NewLoop]. A bad value is an error from that
-// call, and the error names the option.
+// An Option configures [New] or [NewLoop]. A bad value is an error from that call, and the error
+// names the option.
 type Option struct {
 	name  string
 	apply func(*loopConfig) error
@@ -72,10 +72,9 @@ func WithLoops(n int) Option {
 	}}
 }
 
-// WithTimerCapacity sets the slots in each level of a loop's timing wheel, from
-// 2 to 65536, rounded up to a power of two. More slots cost memory and move
-// long timers between levels less often; they never limit the number of timers
-// or their delay. The default is 256.
+// WithTimerCapacity sets the slots in each level of a loop's timing wheel, from 2 to 65536, rounded
+// up to a power of two. More slots cost memory and move long timers between levels less often; they
+// never limit the number of timers or their delay. The default is 256.
 func WithTimerCapacity(slots int) Option {
 	return Option{"WithTimerCapacity", func(cfg *loopConfig) error {
 		return setBetween(&cfg.timerCapacity, slots, 2, 65536)
@@ -99,9 +98,9 @@ func WithBusyPoll(d time.Duration) Option {
 
 // WithMemoryLimit limits Stats.Memory, which is the buffered input and output of all the
 // connections of a Reactor, or of a Loop from NewLoop. When memory use passes the limit,
-// connections are aborted with [ErrMemoryLimit] until seven eighths of the limit are in use.
-// Memory use can exceed the limit by at most a quarter, or by one Write. The first abort logs a warning. The
-// default is a quarter of GOMEMLIMIT if that is set, and otherwise 1 GiB. 0 is no limit.
+// connections are aborted with [ErrMemoryLimit] until seven eighths of the limit are in use. Memory
+// use can exceed the limit by at most a quarter, or by one Write. The first abort logs a warning.
+// The default is a quarter of GOMEMLIMIT if that is set, and otherwise 1 GiB. 0 is no limit.
 //
 // The connections that have gone longest without progress are aborted first, starting with
 // those that hold the most. A connection that holds nothing is never aborted. A connection is
@@ -125,9 +124,8 @@ func WithStallWarning(d time.Duration) Option {
 	return Option{"WithStallWarning", func(cfg *loopConfig) error { return setAtLeast(&cfg.stallWarning, d, 0) }}
 }
 
-// WithLockOSThread gives each loop an OS thread of its own for as long as it
-// runs, for callbacks that depend on thread-local state. Waking such a loop
-// costs more.
+// WithLockOSThread gives each loop an OS thread of its own for as long as it runs, for callbacks
+// that depend on thread-local state. Waking such a loop costs more.
 func WithLockOSThread() Option {
 	return Option{"WithLockOSThread", func(cfg *loopConfig) error {
 		cfg.lockOSThread = true
@@ -223,10 +221,9 @@ func WithInputLimit(n int) SocketOption {
 	return SocketOption{"WithInputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.inputLimit, n, 1) }}
 }
 
-// WithOutputLimit aborts a connection with [ErrOutputLimit] if a Write finds
-// more than n bytes queued that the kernel will not take. The largest queued Write
-// does not count, so one message of any size is fine. Keep n well above the high
-// watermark. The default is 64 MiB.
+// WithOutputLimit aborts a connection with [ErrOutputLimit] if a Write finds more than n bytes
+// queued that the kernel will not take. The largest queued Write does not count, so one message of
+// any size is fine. Keep n well above the high watermark. The default is 64 MiB.
 func WithOutputLimit(n int) SocketOption {
 	return SocketOption{"WithOutputLimit", anyTime, func(cfg *socketConfig) error { return setAtLeast(&cfg.outputLimit, n, 1) }}
 }
@@ -263,9 +260,8 @@ func WithLoopPicker(pick func(loops []*Loop, remote net.Addr) *Loop) SocketOptio
 	}}
 }
 
-// WithReusePort lets Listen or ListenPacket share its port with other sockets
-// that set SO_REUSEPORT, in any process of the same user. Linux spreads clients
-// among them.
+// WithReusePort lets Listen or ListenPacket share its port with other sockets that set
+// SO_REUSEPORT, in any process of the same user. Linux spreads clients among them.
 func WithReusePort() SocketOption {
 	return SocketOption{"WithReusePort", byListen | byListenPacket | notUnix, func(cfg *socketConfig) error {
 		cfg.reusePort = true
@@ -273,17 +269,17 @@ func WithReusePort() SocketOption {
 	}}
 }
 
-// WithKeepAlive sets the idle time before the first TCP keep-alive probe, and
-// between probes, in whole seconds rounded up; 0 turns them off. The default is
-// 15s when accepting, the dialer's when dialling, and unchanged on Adopt.
+// WithKeepAlive sets the idle time before the first TCP keep-alive probe, and between probes, in
+// whole seconds rounded up; 0 turns them off. The default is 15s when accepting, the dialer's when
+// dialling, and unchanged on Adopt.
 func WithKeepAlive(period time.Duration) SocketOption {
 	return SocketOption{"WithKeepAlive", anyStream | notUnix, func(cfg *socketConfig) error {
 		return setBetween(&cfg.keepAlive, period, 0, math.MaxInt16*time.Second)
 	}}
 }
 
-// WithNagle lets TCP hold small writes back while earlier ones are
-// unacknowledged. By default TCP_NODELAY is set, as in package net.
+// WithNagle lets TCP hold small writes back while earlier ones are unacknowledged. By default
+// TCP_NODELAY is set, as in package net.
 func WithNagle() SocketOption {
 	return SocketOption{"WithNagle", anyStream | notUnix, func(cfg *socketConfig) error {
 		cfg.nagle = true

@@ -313,8 +313,8 @@ func (o *outbox) remove(s *segment, sent bool) {
 	}
 }
 
-// exceeds reports whether more than limit bytes are in memory, not counting
-// the largest write or replaceable messages.
+// exceeds reports whether more than limit bytes are in memory, not counting the largest write or
+// replaceable messages.
 func (o *outbox) exceeds(limit int64) bool {
 	if o == nil {
 		return false
@@ -404,8 +404,8 @@ func (s *segment) reserved() bool { return s.kind == segmentReserved }
 // holdsBytes reports whether s is one of the kinds that are sent from memory.
 func (s *segment) holdsBytes() bool { return s != nil && s.kind <= segmentReply }
 
-// Chunks come in powers of two, so that a short broadcast to many connections
-// takes little memory and a long backlog takes few segments.
+// Chunks come in powers of two, so that a short broadcast to many connections takes little memory
+// and a long backlog takes few segments.
 const (
 	minChunk = 512
 	maxChunk = 64 << 10

@@ -30,8 +30,7 @@ type Packet struct {
 	_ struct{} // fields may be added
 }
 
-// A PacketConn is a UDP socket, served by one loop. Its methods are safe from
-// any goroutine.
+// A PacketConn is a UDP socket, served by one loop. Its methods are safe from any goroutine.
 type PacketConn struct {
 	// Fixed.
 	ch    Channel

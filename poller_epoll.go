@@ -73,8 +73,8 @@ func (p *poller) open() (err error) {
 
 // handToGo puts fd in Go's poller. The file owns fd, even after an error.
 func handToGo(fd int) (*os.File, syscall.RawConn, error) {
-	// os.NewFile hands over only a non-blocking descriptor, and keeps quiet if
-	// that fails. Setting a deadline finds out.
+	// os.NewFile hands over only a non-blocking descriptor, and keeps quiet if that fails. Setting
+	// a deadline finds out.
 	unix.SetNonblock(fd, true)
 	file := os.NewFile(uintptr(fd), "poller")
 	if err := file.SetDeadline(time.Time{}); err != nil {
@@ -148,8 +148,8 @@ func (p *poller) wait() ([]event, error) {
 	return events, p.err
 }
 
-// attempt is called by Go's poller, which parks the goroutine if it returns
-// false and calls it again when the epoll descriptor has a new event.
+// attempt is called by Go's poller, which parks the goroutine if it returns false and calls it
+// again when the epoll descriptor has a new event.
 func (p *poller) attempt(uintptr) (done bool) {
 	p.n, p.err = sys("epoll_pwait", func() (int, error) { return rawEpollPoll(p.epfd, p.raw[:]) })
 	if p.n > 0 || p.err != nil {

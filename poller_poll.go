@@ -86,8 +86,8 @@ func (p *poller) wake() {
 	sys("wake", func() (int, error) { return unix.Write(p.pipe[1], []byte{0}) }) // a full pipe wakes just as well
 }
 
-// yield has nothing to add to runtime.Gosched: poll(2) is an ordinary system
-// call, during which the scheduler can run others.
+// yield has nothing to add to runtime.Gosched: poll(2) is an ordinary system call, during which the
+// scheduler can run others.
 func (p *poller) yield() {}
 
 func (p *poller) wait() ([]event, error) {
@@ -146,8 +146,8 @@ func (p *poller) collect() {
 	p.fds = append(p.fds, unix.PollFd{Fd: int32(p.pipe[0]), Events: unix.POLLIN})
 }
 
-// The socket calls that go with the poll(2) poller: only what every Unix has.
-// A write to a closed peer raises SIGPIPE, which the Go runtime ignores.
+// The socket calls that go with the poll(2) poller: only what every Unix has. A write to a closed
+// peer raises SIGPIPE, which the Go runtime ignores.
 
 const (
 	optionsAreInherited = false
@@ -214,8 +214,8 @@ func (s socket) setKeepAlive(period time.Duration) error {
 	return nc.(*net.TCPConn).SetKeepAliveConfig(net.KeepAliveConfig{Enable: period > 0, Idle: period, Interval: period})
 }
 
-// Each system has its own way to learn and set a datagram's local address, so
-// here that is left to the socket.
+// Each system has its own way to learn and set a datagram's local address, so here that is left to
+// the socket.
 func (s socket) askDestinations(bool) error { return nil }
 
 type batchSpace struct{}

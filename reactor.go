@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// A Reactor is a base loop that accepts connections and a pool of loops that
-// serve them. Its methods are safe from any goroutine.
+// A Reactor is a base loop that accepts connections and a pool of loops that serve them. Its
+// methods are safe from any goroutine.
 type Reactor struct {
 	pool *pool
 }
@@ -29,9 +29,9 @@ func New(opts ...Option) (*Reactor, error) {
 	return &Reactor{pool: p}, nil
 }
 
-// Listen accepts connections on network "tcp", "tcp4", "tcp6" or "unix", at an
-// address spelt as for net.Listen. It waits while a host name is resolved. A
-// Unix path that exists is an error, even if a crash left it there.
+// Listen accepts connections on network "tcp", "tcp4", "tcp6" or "unix", at an address spelt as for
+// net.Listen. It waits while a host name is resolved. A Unix path that exists is an error, even if
+// a crash left it there.
 //
 // setup is called for each connection, on that connection's loop and before any
 // callback, possibly before Listen returns. It is the place for the connection's
@@ -88,8 +88,7 @@ func (r *Reactor) ListenPacket(network, address string, f func(*PacketConn, Pack
 // BaseLoop returns the loop that accepts.
 func (r *Reactor) BaseLoop() *Loop { return r.pool.all[0] }
 
-// Loops returns the loops that serve, in a new slice. With WithLoops(0) that is
-// the base loop.
+// Loops returns the loops that serve, in a new slice. With WithLoops(0) that is the base loop.
 func (r *Reactor) Loops() []*Loop { return slices.Clone(r.pool.serving) }
 
 // NextLoop returns the serving loops in turn.
@@ -157,10 +156,9 @@ func (r *Reactor) Drain(ctx context.Context) error {
 //
 // When Shutdown returns, every OnClose has run, and no descriptor or goroutine is left. The
 // exceptions are Go work that is still running a quarter of a second after its context was
-// cancelled, and a bridged write that net/http or a wrapper does not end.
-// Shutdown may be called again. On any loop, or in the Go or Await work of an open
-// connection, it could deadlock, so it returns an error instead. In those places, start it with
-// a go statement.
+// cancelled, and a bridged write that net/http or a wrapper does not end. Shutdown may be called
+// again. On any loop, or in the Go or Await work of an open connection, it could deadlock, so it
+// returns an error instead. In those places, start it with a go statement.
 func (r *Reactor) Shutdown(ctx context.Context) error {
 	if err := r.pool.mayWait(); err != nil {
 		return err
@@ -193,6 +191,6 @@ func (r *Reactor) Close() error {
 // Done returns a channel that is closed when every loop has ended.
 func (r *Reactor) Done() <-chan struct{} { return r.pool.done }
 
-// Err returns the failure of a poller that ended the Reactor. It is nil while
-// the Reactor runs, and after Shutdown or Close.
+// Err returns the failure of a poller that ended the Reactor. It is nil while the Reactor runs, and
+// after Shutdown or Close.
 func (r *Reactor) Err() error { return r.pool.failure() }

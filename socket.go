@@ -37,8 +37,8 @@ type datagram struct {
 	to, from netip.Addr
 }
 
-// listenConfig returns a net.ListenConfig that passes each socket to prepare
-// before it is bound. Package net sets SO_REUSEADDR.
+// listenConfig returns a net.ListenConfig that passes each socket to prepare before it is bound.
+// Package net sets SO_REUSEADDR.
 func listenConfig(prepare func(socket) error) *net.ListenConfig {
 	lc := &net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) error {
 		return withFD(raw, func(fd int) error { return prepare(socket(fd)) })

@@ -47,8 +47,8 @@ func (s socket) sendVector(vec [][]byte) (int, error) {
 	return sys("send", func() (int, error) { return rawSendmsg(int(s), &msg, sendFlags) })
 }
 
-// sendFile is send for n bytes of a file; it returns 0 at the file's end. It
-// may wait for the disk, so it is not a raw call.
+// sendFile is send for n bytes of a file; it returns 0 at the file's end. It may wait for the disk,
+// so it is not a raw call.
 func (s socket) sendFile(fd int, offset int64, n int) (int, error) {
 	raceRelease()
 	n, err := sys("sendfile", func() (int, error) { return unix.Sendfile(int(s), fd, &offset, injectedLength("sendfile", n)) })
@@ -185,8 +185,7 @@ func (c *sourceControl) encode(from netip.Addr) (size int) {
 	return size
 }
 
-// sendBatch sends the first n of up to maxBatch datagrams. An error is about
-// the first.
+// sendBatch sends the first n of up to maxBatch datagrams. An error is about the first.
 func (s socket) sendBatch(batch []datagram, ipv6 bool) (n int, err error) {
 	var (
 		msgs     [maxBatch]mmsghdr

@@ -228,8 +228,7 @@ func flagValue(on bool) int32 {
 	return 0
 }
 
-// failure returns the socket's error, or nil. The kernel tells only the first
-// call that asks.
+// failure returns the socket's error, or nil. The kernel tells only the first call that asks.
 func (s socket) failure() error { return s.errorOf("socket") }
 
 func (s socket) errorOf(call string) error {
@@ -310,8 +309,8 @@ func addrPort(sa unix.Sockaddr) netip.AddrPort {
 	return netip.AddrPort{}
 }
 
-// addr6 gives a dual-stack socket's IPv4 peers their IPv4 form. It spells a
-// zone as its number, which package net accepts and which needs no look-up.
+// addr6 gives a dual-stack socket's IPv4 peers their IPv4 form. It spells a zone as its number,
+// which package net accepts and which needs no look-up.
 func addr6(ip [16]byte, zone uint32) netip.Addr {
 	addr := netip.AddrFrom16(ip).Unmap()
 	if zone != 0 {
@@ -337,8 +336,8 @@ func zoneIndex(zone string) uint32 {
 // temporary net.Error.
 var errWouldBlock error = unix.EAGAIN
 
-// sys makes the system call f, again if a signal interrupts it, and names the
-// call in any error but errWouldBlock. Tests inject faults here.
+// sys makes the system call f, again if a signal interrupts it, and names the call in any error but
+// errWouldBlock. Tests inject faults here.
 func sys(call string, f func() (int, error)) (int, error) {
 	for {
 		n, err := 0, injectedError(call)

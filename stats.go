@@ -19,10 +19,9 @@ type Stats struct {
 	// Memory is the capacity of the input and output that connections now hold, with about 100
 	// bytes for each piece of output. It includes the logs of groups.
 	//
-	// Shared output counts once, on one of the loops that use
-	// it. Memory leaves out the buffers of the kernel and of crypto/tls, the Conn and Loop
-	// structures, requests and replies that Go work still has, the rest of an array from which
-	// WriteShared got a slice, and garbage.
+	// Shared output counts once, on one of the loops that use it. Memory leaves out the buffers of
+	// the kernel and of crypto/tls, the Conn and Loop structures, requests and replies that Go work
+	// still has, the rest of an array from which WriteShared got a slice, and garbage.
 	Memory int64
 
 	Accepted int64         // connections that an Acceptor has given to the loop

@@ -11,8 +11,7 @@ import (
 	"time"
 )
 
-// A pool is a base loop and the loops that serve, each on its own goroutine.
-// They end together.
+// A pool is a base loop and the loops that serve, each on its own goroutine. They end together.
 type pool struct {
 	// Fixed.
 	all     []*Loop // the base loop first

@@ -5,10 +5,10 @@ import (
 	"time"
 )
 
-// A Timer calls a function on a loop, once or repeatedly. It is never early,
-// and on an idle loop it is late by at most a tick; see [WithTimerTick].
-// Timers that are due in the same tick run in no particular order. Starting,
-// stopping and resetting take constant time. Starting with a nil function panics.
+// A Timer calls a function on a loop, once or repeatedly. It is never early, and on an idle loop it
+// is late by at most a tick; see [WithTimerTick]. Timers that are due in the same tick run in no
+// particular order. Starting, stopping and resetting take constant time. Starting with a nil
+// function panics.
 type Timer struct {
 	entry timerEntry // guarded by the loop's mu
 }
@@ -34,8 +34,7 @@ type timerTraits struct {
 	index  int // in group.pending
 }
 
-// A timerGroup is a connection's timers, which end together. It is guarded by
-// the loop's mu.
+// A timerGroup is a connection's timers, which end together. It is guarded by the loop's mu.
 type timerGroup struct {
 	pending []*timerEntry
 	stopped bool
@@ -63,9 +62,9 @@ func (traits *timerTraits) start(d time.Duration, f func()) *Timer {
 // idle returns a timer that Reset can start.
 func (traits *timerTraits) idle(f func()) Timer { return Timer{timerEntry{job: timerJob{f, traits}}} }
 
-// Reset starts the timer again, to run after d, and reports whether it was
-// pending. For a timer from Every, d is the new period. It allocates nothing.
-// It has no effect once the timer's loop has quit or its connection has closed.
+// Reset starts the timer again, to run after d, and reports whether it was pending. For a timer
+// from Every, d is the new period. It allocates nothing. It has no effect once the timer's loop has
+// quit or its connection has closed.
 func (t *Timer) Reset(d time.Duration) bool {
 	e := &t.entry
 	l, g, now := e.job.loop, e.job.group, e.job.loop.clock()
@@ -87,9 +86,8 @@ func (t *Timer) Reset(d time.Duration) bool {
 	return pending
 }
 
-// Stop cancels the timer. True means that it was pending and will not run
-// again. Stop does not wait for a call that has begun. It is harmless on a nil
-// Timer.
+// Stop cancels the timer. True means that it was pending and will not run again. Stop does not wait
+// for a call that has begun. It is harmless on a nil Timer.
 func (t *Timer) Stop() bool {
 	if t == nil {
 		return false

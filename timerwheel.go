@@ -8,8 +8,8 @@ import (
 // never is the deadline that does not come.
 const never = math.MaxInt64
 
-// A wheel is a hierarchical timing wheel. It has no clock: times are
-// nanoseconds that the caller supplies.
+// A wheel is a hierarchical timing wheel. It has no clock: times are nanoseconds that the caller
+// supplies.
 //
 // Think of a tick number as digits in base 1<<shift, with one level for each digit. An entry's
 // level is the highest digit in which its tick differs from the current tick, and the value of
@@ -180,8 +180,8 @@ func (w *wheel[T]) clear() {
 	}
 }
 
-// firstSlot returns the earliest slot with entries. Every slot of a level
-// comes before all those of the level above.
+// firstSlot returns the earliest slot with entries. Every slot of a level comes before all those of
+// the level above.
 func (w *wheel[T]) firstSlot() *wheelSlot[T] {
 	for _, level := range w.levels {
 		for i := range level.occupied {

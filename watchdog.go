@@ -57,8 +57,8 @@ const (
 	// answerWait is how long the FIN waits for the answer to a farewell that the peer has.
 	answerWait = time.Second
 
-	// The kernel raises no event for an acknowledgement, so a connection has to ask. While
-	// open, it asks up to four times in each idle timeout or heartbeat. While closing, it asks at intervals
+	// The kernel raises no event for an acknowledgement, so a connection has to ask. While open, it
+	// asks up to four times in each idle timeout or heartbeat. While closing, it asks at intervals
 	// that grow between these two values for as long as it finds no progress.
 	firstCloseCheck   = lingerQuiet / 4
 	slowestCloseCheck = 2 * time.Second
@@ -83,8 +83,8 @@ func (c *Conn) timeoutsNeedVisit() bool {
 	return c.phase() != phaseUntimed
 }
 
-// checkTimeouts starts the timeouts afresh if the connection has changed phase,
-// and enforces them if the timer has run.
+// checkTimeouts starts the timeouts afresh if the connection has changed phase, and enforces them
+// if the timer has run.
 func (c *Conn) checkTimeouts() {
 	if !c.timeoutsNeedVisit() || c.finished() {
 		return

@@ -13,8 +13,8 @@ import (
 // This file has a WebSocket's methods and callbacks, its implementation of protocol, and its
 // closing handshake.
 
-// A WebSocket is one end of a connection that speaks RFC 6455. [Loop.Upgrade] makes a server's,
-// and [Loop.DialWebSocket] a client's. Its methods are safe from any goroutine, and none of them blocks.
+// A WebSocket is one end of a connection that speaks RFC 6455. [Loop.Upgrade] makes a server's, and
+// [Loop.DialWebSocket] a client's. Its methods are safe from any goroutine, and none of them blocks.
 type WebSocket struct {
 	// Fixed.
 	c     *Conn

@@ -31,11 +31,11 @@ import (
 // the headers that were set on w, such as cookies. Since nothing is sent during setup, all that
 // setup writes must fit [WithOutputLimit].
 //
-// By default a request is accepted only if it has no Origin, or its Origin matches its Host;
-// see [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat],
-// [WithMessageLimit] and [WithPublishRate], and all the options of [Loop.Adopt] except WithTLS and WithProxyProtocol.
-// The default for [WithUnsentLimit] is 64 KiB here, so that a slow client's backlog waits in
-// its groups, where it is shared, and not in its socket.
+// By default a request is accepted only if it has no Origin, or its Origin matches its Host; see
+// [WithOrigins]. Upgrade takes [WithSubprotocols], [WithCompression], [WithHeartbeat],
+// [WithMessageLimit] and [WithPublishRate], and all the options of [Loop.Adopt] except WithTLS and
+// WithProxyProtocol. The default for [WithUnsentLimit] is 64 KiB here, so that a slow client's
+// backlog waits in its groups, where it is shared, and not in its socket.
 //
 // On an error the client has been answered, and no callback follows. The status is 400, 405 or
 // 426 for a bad request, 403 for an Origin that is not allowed, 503 once Shutdown has begun,
@@ -227,10 +227,10 @@ func isNotInToken(r rune) bool {
 	return r <= ' ' || r > '~' || strings.ContainsRune(`"(),/:;<=>?@[\]{}`, r)
 }
 
-// WithCompression makes Upgrade agree to permessage-deflate (RFC 7692) if the client offers
-// it, and makes a client offer it. Each message is compressed on its own, so an idle connection holds nothing for it. A
-// message that is under 256 bytes, or does not shrink, is sent as it is. An offer that needs
-// a window below 32 KiB is declined, and the WebSocket opens without compression.
+// WithCompression makes Upgrade agree to permessage-deflate (RFC 7692) if the client offers it, and
+// makes a client offer it. Each message is compressed on its own, so an idle connection holds
+// nothing for it. A message that is under 256 bytes, or does not shrink, is sent as it is. An offer
+// that needs a window below 32 KiB is declined, and the WebSocket opens without compression.
 //
 // The size of a compressed message tells an eavesdropper about its content. Do not
 // compress messages that mix a secret with text that others can choose.
@@ -283,10 +283,10 @@ func WithPublishRate(bytesPerSecond int) SocketOption {
 	return SocketOption{"WithPublishRate", anyWebSocket, func(cfg *socketConfig) error { return setAtLeast(&cfg.publishRate, bytesPerSecond, 0) }}
 }
 
-// WithOrigins makes Upgrade accept pages from these origins, such as "https://app.example", or
-// from any origin with "*". "https://*.example.com" stands for the subdomains at any depth, and not
-// for example.com itself. A request is always accepted if it
-// has no Origin header, or if its Origin matches its Host header. Any other request gets 403.
+// WithOrigins makes Upgrade accept pages from these origins, such as "https://app.example", or from
+// any origin with "*". "https://*.example.com" stands for the subdomains at any depth, and not for
+// example.com itself. A request is always accepted if it has no Origin header, or if its Origin
+// matches its Host header. Any other request gets 403.
 //
 // The comparison ignores case and default ports, and treats ws as http and wss as https. For a
 // request under TLS, an http Origin does not match the Host. A browser sends the user's cookies
