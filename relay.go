@@ -46,7 +46,7 @@ func Relay(src, dst *Conn) Handler {
 			if n, err := in.WriteTo(dst); err != nil {
 				in.Reset()
 				r.endSource()
-			} else if n >= smallestSpliced {
+			} else if n >= bulkRead {
 				r.startSplicing()
 			}
 			return nil
@@ -64,7 +64,7 @@ func Relay(src, dst *Conn) Handler {
 }
 
 // A relay copies until it sees a read this large. Splicing then halves its CPU (benchmark: relay-bulk).
-const smallestSpliced = 16 << 10
+const bulkRead = 16 << 10
 
 // A relay is one direction of a proxy. Its methods take the connections' locks.
 type relay struct{ src, dst *Conn }

@@ -140,7 +140,7 @@ func (c *Conn) watchdogFired() {
 	if w := c.watchdog; w != nil {
 		w.firedAt = c.clock()
 		// A loop that is behind may not have seen the peer's input yet, so read before judging.
-		if w.firedAt >= c.earliestTimeout() {
+		if w.firedAt >= c.earliestTimeout(w.firedAt) {
 			c.pending |= pendingRead
 		}
 	}
@@ -154,13 +154,17 @@ func deadline(since int64, timeout time.Duration) int64 {
 	return after(since, timeout)
 }
 
-// earliestTimeout returns a time before which the watchdog cannot end the connection.
-func (c *Conn) earliestTimeout() int64 {
+// earliestTimeout returns when the watchdog must next judge the connection.
+func (c *Conn) earliestTimeout(now int64) int64 {
 	switch w := c.watchdog; {
 	case w.phase == phaseOpening:
 		return deadline(w.began, c.cfg.openTimeout)
 	case w.phase == phaseServing:
-		return min(deadline(w.lastMoved, c.cfg.idleTimeout), deadline(w.silenceAt-w.silence, c.cfg.readTimeout), c.nextBeat())
+		read := deadline(w.silenceAt-w.silence, c.cfg.readTimeout)
+		if c.pauses != 0 || c.input != inputOpen || c.sinkIsFull() { // The read clock stands still, perhaps just short of the timeout.
+			read = max(read, deadline(now, c.cfg.readTimeout/4))
+		}
+		return min(deadline(w.lastMoved, c.cfg.idleTimeout), read, c.nextBeat())
 	case c.output == outputLingering && c.stage != broken && !w.waiting && !w.quiet:
 		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.withinCloseTimeout(lingerQuiet)))
 	default:
@@ -171,12 +175,9 @@ func (c *Conn) earliestTimeout() int64 {
 // setWatchdogTimer sets the timer for the earliest timeout, or for the next time to ask the
 // kernel if that comes first.
 func (c *Conn) setWatchdogTimer(now int64) {
-	w, next := c.watchdog, c.earliestTimeout()
+	w, next := c.watchdog, c.earliestTimeout(now)
 	switch w.phase {
 	case phaseServing:
-		if c.pauses != 0 || c.input != inputOpen || c.sinkIsFull() { // The read clock stands still, perhaps just short of the timeout.
-			next = min(deadline(w.lastMoved, c.cfg.idleTimeout), max(next, deadline(now, c.cfg.readTimeout/4)), c.nextBeat())
-		}
 		if w.probe != nil {
 			next = min(next, after(now, c.cfg.heartbeat/4))
 		}

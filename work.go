@@ -190,7 +190,7 @@ type goJob struct {
 
 func (j *goJob) conn() *Conn { return j.c }
 
-var errGoexit = errors.New("reactor: runtime.Goexit in Go work")
+var errGoexit = errors.New("reactor: runtime.Goexit in a connection's work")
 
 func (j *goJob) run(w *worker) {
 	err := errGoexit
