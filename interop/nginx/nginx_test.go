@@ -7,12 +7,8 @@ import (
 	"bytes"
 	"context"
 	"fmt"
-	"net"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -23,47 +19,17 @@ import (
 
 const idleTimeout, workTime = time.Second, 3 * time.Second
 
-// startNginx runs a proxy for the server at a URL, and returns a connection to the proxy.
-// It listens on a Unix socket, since nginx cannot choose a free port.
-func startNginx(t *testing.T, backend string) (front net.Conn) {
-	path, dir := rig.Need(t, "nginx"), rig.Must(os.MkdirTemp("", "nginx")) // t.TempDir can be too long for a socket.
-	t.Cleanup(func() { os.RemoveAll(dir) })
-	config, socket := filepath.Join(dir, "nginx.conf"), filepath.Join(dir, "front")
-	rig.Check(t, os.WriteFile(config, fmt.Appendf(nil, `
-daemon off;
-master_process off;
-pid nginx.pid;
-error_log stderr info;
-events {}
-http {
-	access_log off;
-	client_body_temp_path .;
-	proxy_temp_path .;
-	fastcgi_temp_path .;
-	uwsgi_temp_path .;
-	scgi_temp_path .;
-	server {
-		listen unix:%s;
-		location / {
-			proxy_pass %s;
-			proxy_http_version 1.1;
-			proxy_set_header Host $http_host;
-			proxy_set_header Upgrade $http_upgrade;
-			proxy_set_header Connection upgrade;
-			proxy_read_timeout %[3]v;
-			proxy_send_timeout %[3]v;
-		}
-	}
-}
-`, socket, backend, idleTimeout), 0o600))
-	rig.Start(t, exec.Command(path, "-p", dir, "-c", config, "-e", "stderr"))
-	rig.Eventually(t, "nginx listens", func() bool {
-		var err error
-		front, err = net.Dial("unix", socket)
-		return err == nil
-	})
-	t.Cleanup(func() { front.Close() })
-	return front
+// startProxy runs nginx in front of the server at a URL, and returns nginx's address.
+func startProxy(t *testing.T, backend string) string {
+	return rig.StartNginx(t, "", fmt.Sprintf(`location / {
+		proxy_pass %s;
+		proxy_http_version 1.1;
+		proxy_set_header Host $http_host;
+		proxy_set_header Upgrade $http_upgrade;
+		proxy_set_header Connection upgrade;
+		proxy_read_timeout %[2]v;
+		proxy_send_timeout %[2]v;
+	}`, backend, idleTimeout))
 }
 
 func work(ctx context.Context) error {
@@ -106,9 +72,9 @@ func ask(t *testing.T, handler string, heartbeat time.Duration) *websocket.Conn 
 		}
 	}))
 	t.Cleanup(server.Close)
-	dialer := websocket.Dialer{NetDial: func(_, _ string) (net.Conn, error) { return startNginx(t, server.URL), nil }}
-	c, _, err := dialer.Dial("ws://localhost/", nil)
+	c, _, err := new(websocket.Dialer).Dial("ws://"+startProxy(t, server.URL), nil)
 	rig.Check(t, err)
+	t.Cleanup(func() { c.Close() })
 	c.SetReadDeadline(time.Now().Add(rig.Patience))
 	rig.Check(t, c.WriteMessage(websocket.BinaryMessage, []byte("question")))
 	return c

@@ -6,7 +6,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"testing"
 
@@ -24,8 +23,7 @@ func TestTheReadmesRoomInChromium(t *testing.T) {
 
 // startReadmesRoom builds the README's first listing, runs it on a free port, and returns its address.
 func startReadmesRoom(t *testing.T) string {
-	readme := string(rig.Must(os.ReadFile("../../README.md")))
-	listing := regexp.MustCompile("(?s)```go\n(.*?)```").FindStringSubmatch(readme)[1]
+	listing := rig.Listings("README.md")[0]
 	before, after, found := strings.Cut(listing, `"127.0.0.1:7443"`)
 	if !found {
 		t.Fatalf("this listing does not listen on 127.0.0.1:7443:\n%s", listing)

@@ -155,3 +155,13 @@ func (l *Log) Await(t *testing.T, pattern string) string {
 	Eventually(t, "the output matches "+pattern, func() bool { return re.MatchString(l.String()) })
 	return re.FindStringSubmatch(l.String())[re.NumSubexp()]
 }
+
+// Listings returns the Go blocks of a Markdown file, whose path is relative to the repository.
+// Only a test in a directory just below this module's can call it.
+func Listings(path string) (all []string) {
+	text := Must(os.ReadFile(filepath.Join("..", "..", path)))
+	for _, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllSubmatch(text, -1) {
+		all = append(all, string(block[1]))
+	}
+	return all
+}
