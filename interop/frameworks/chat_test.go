@@ -67,14 +67,11 @@ func TestAChatRoomKnowsEachSender(t *testing.T) {
 				lines = regexp.MustCompile(`.*/chat.*`).FindAllString(s.requests.String(), -1)
 				return len(lines) == 1+users*rounds
 			})
-			if got := strings.Count(s.requests.String(), "| 101 |"); framework == "gin" && got != users*rounds {
-				t.Errorf("gin logged the status 101 %d times, want %d:\n%s", got, users*rounds, strings.Join(lines, "\n"))
+			status := map[string]string{"gin": "| 101 |", "echo": "status=200", "chi": " - 000 "}[framework] // as docs/frameworks.md says
+			if logged := strings.Join(lines, "\n"); strings.Count(logged, status) != users*rounds {
+				t.Errorf("want %q %d times in this log:\n%s", status, users*rounds, logged)
 			}
-			for line := range strings.Lines(s.requests.String()) {
-				if strings.Contains(line, "ERROR") && !strings.Contains(line, "uri=/ status=404") { // That is startSite's probe.
-					t.Errorf("the framework logged an error: %s", line)
-				}
-			}
+			s.checkNoErrors(t)
 			if got := warnings.String(); strings.Count(got, "\n") != 1 || !strings.Contains(got, "Adoptable") {
 				t.Errorf("reactor logged %q, want one warning that names Adoptable", got)
 			}

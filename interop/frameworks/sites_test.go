@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"net/http/cookiejar"
 	"os"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -193,6 +194,15 @@ func startSite(t *testing.T, framework string, routes map[string]route) *site {
 		return err == nil && response.Body.Close() == nil
 	})
 	return s
+}
+
+// checkNoErrors fails the test if the framework has logged an error.
+func (s *site) checkNoErrors(t *testing.T) {
+	for line := range strings.Lines(s.requests.String()) {
+		if strings.Contains(line, "ERROR") && !strings.Contains(line, "uri=/ status=404") { // That is startSite's probe.
+			t.Errorf("the framework logged an error: %s", line)
+		}
+	}
 }
 
 func (s *site) url(path string) string { return "https://" + s.addr + path }
