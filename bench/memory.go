@@ -33,7 +33,13 @@ func (s scenario) memory(b *bench, t *table) error { return s.alone(b, t, s.grow
 
 // subscribers measures how much a hub grows for each, and then that all are served.
 func (s scenario) subscribers(b *bench, t *table) error {
-	return s.joiners(b, t, 50, func(p *process, first load.Config) (joinable, error) { return load.Fanout(p.addr, s.mode, first) })
+	return s.joiners(b, t, 50, func(p *process, first load.Config) (joinable, error) {
+		l, err := scenario{Config: first, mode: s.mode}.dial(p)
+		if err != nil {
+			return nil, err
+		}
+		return l.(joinable), nil
+	})
 }
 
 // A joinable is a load that can take more clients.

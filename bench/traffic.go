@@ -42,6 +42,10 @@ func (s scenario) dial(p *process) (load.Load, error) {
 		return load.Centrifuge(p.addr, s.Config)
 	case serve.WebSocketEcho, serve.WebSocketText:
 		return load.WebSockets(p.addr, s.mode, s.Config)
+	case serve.Events:
+		return load.EventStreams(p.addr, s.Config)
+	case serve.Client:
+		return load.Feed(p.addr, s.Config)
 	case serve.UDP:
 		return load.UDP(p.addr, s.Config)
 	}

@@ -62,7 +62,7 @@ var (
 
 func nanos(name string) metric { return metric{name: name, unit: "ns"} }
 
-var workloads = slices.Concat(pushWorkloads(), webSocketWorkloads(), bridgeWorkloads(), centrifugeWorkloads(), broadcastWorkloads, excessWorkloads, backendWorkloads, basicWorkloads)
+var workloads = slices.Concat(pushWorkloads(), webSocketWorkloads(), bridgeWorkloads(), eventWorkloads(), clientWorkloads(), centrifugeWorkloads(), broadcastWorkloads, excessWorkloads, backendWorkloads, basicWorkloads)
 
 var basicWorkloads = []workload{{
 	name: "echo", label: "Echo, 1,000 connections", about: "Echo, 1,000 connections, 512 B",

@@ -81,3 +81,25 @@ func bridgeWorkloads() []workload {
 		run: clients(serve.Push, 4000, 256).subscribers, maxStarts: 3, metrics: []metric{resident}, compare: []comparison{{metric: resident}},
 	}}
 }
+
+// clientWorkloads measure programs that dial. The load is their server.
+func clientWorkloads() []workload {
+	clients := []server{{name: "reactor", role: subject, pkg: "./servers/reactorclient"}}
+	for _, name := range []string{"gorilla", "gws"} {
+		pkg := "./servers/" + name + "client"
+		clients = append(clients, server{name: name, pkg: pkg}, server{name: name + "-1P", pkg: pkg, env: onOneP})
+	}
+	feed := func(conns, depth int) scenario {
+		return scenario{Config: load.Config{Conns: conns, Size: 256, Depth: depth}, mode: serve.Client, also: clients}
+	}
+	return []workload{{
+		name: "client", about: "1,000 WebSocket clients without TLS, which each receive one binary message of 256 B at a time",
+		run: feed(1000, 1).traffic, metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+	}, {
+		name: "client-burst", about: "As client, with 16 clients and bursts of 64",
+		run: feed(16, 64).traffic, metrics: trafficMetrics, compare: []comparison{{metric: cpu}},
+	}, {
+		name: "client-idle", about: "8,000 idle WebSocket clients without TLS: growth of resident memory, with no forced collection",
+		run: feed(8000, 1).subscribers, maxStarts: 3, metrics: []metric{resident}, compare: []comparison{{metric: resident}},
+	}}
+}

@@ -30,6 +30,7 @@ type Config struct {
 	Churn       bool          // TCP: a new connection for every message
 	Secure      bool          // Fanout: under TLS
 	NoTopic     bool          // Fanout: the WebSockets ask for no topic
+	HTTP2       bool          // EventStreams: on HTTP/2, which needs Secure
 	Summed      bool          // TCP: the reply is the request's checksum
 	Framed      bool          // TCP: the first 4 bytes of a message are the length of the rest
 	Note        string        // WebSockets: the free text in each record of JSON

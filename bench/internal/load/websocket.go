@@ -28,7 +28,11 @@ var wsPong = []byte{0x8a, 0x80, 0, 0, 0, 0}
 func newMember(s *spinner, cfg Config) member {
 	m := member{socket: s, conn: s}
 	if cfg.Secure { // The server is a child process, with a certificate that was just made up.
-		m.conn = tls.Client(s, &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS13})
+		config := &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS13}
+		if cfg.HTTP2 {
+			config.NextProtos = []string{"h2"}
+		}
+		m.conn = tls.Client(s, config)
 	}
 	m.in = bufio.NewReaderSize(m.conn, max(512, min(cfg.Depth*(cfg.Size+4), 8<<10)))
 	return m

@@ -47,6 +47,9 @@ const (
 	WebSocketEcho = "ws-echo" // each WebSocket message comes back
 	WebSocketText = "ws-text" // each is checked to be UTF-8, and answered with its Excerpt
 	Sum           = "sum"     // every Size bytes are answered with their checksum
+
+	Events = "events" // GET opens an event stream, and the body of a POST goes to all streams
+	Client = "client" // the program dials WebSockets and receives; see Clients
 )
 
 // The first bytes of mode Broadcast.
