@@ -61,11 +61,12 @@ func (l *Loop) serveEvents(w http.ResponseWriter, r *http.Request, setup func(*C
 		h.OnData, h.OnEOF = nil, func(*Conn, *Buffer) error { return errClientLeft }
 		return h
 	}
-	nc, rw, err := http.NewResponseController(w).Hijack()
-	if errors.Is(err, http.ErrNotSupported) {
+	if r.ProtoMajor > 1 { // Some middleware panics if it is asked to hijack here.
 		return l.serveResponse(w, r, cfg, start)
-	} else if err != nil {
-		return l.refuse(w, r, 0, err)
+	}
+	nc, rw, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return l.serveResponse(w, r, cfg, start)
 	}
 	// The end of the connection ends the body. Chunks would make each client's bytes differ.
 	header, response := eventHeaders(w.Header().Clone()), bytes.NewBufferString("HTTP/1.1 200 OK\r\n")
@@ -275,6 +276,10 @@ func (b *responseBody) Write(p []byte) (int, error) {
 			h.Set("Content-Encoding", "identity") // Most middleware then does not compress.
 		}
 		b.w.WriteHeader(http.StatusOK)
+		if b.w.Header().Get("Content-Encoding") == "gzip" {
+			// Some middleware ignores a flush until the body is long enough to compress.
+			fmt.Fprintf(b.w, ":%4096s\n\n", "")
+		}
 	}
 	n, err := b.w.Write(p)
 	if err = cmp.Or(err, control.Flush()); err != nil {

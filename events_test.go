@@ -224,7 +224,7 @@ func TestNeitherAWriteTimeoutNorCompressionSpoilsAnEventStream(t *testing.T) {
 			s.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				w.Header().Set("Content-Encoding", "gzip")
 				if compressing := (gzipWriter{w, gzip.NewWriter(w)}); flushes {
-					s.ServeHTTP(flushingGzipWriter{compressing}, r)
+					s.ServeHTTP(&flushingGzipWriter{gzipWriter: compressing}, r)
 				} else {
 					s.ServeHTTP(compressing, r)
 				}
@@ -244,10 +244,21 @@ type gzipWriter struct {
 func (w gzipWriter) Write(p []byte) (int, error) { return w.gzip.Write(p) }
 func (w gzipWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-type flushingGzipWriter struct{ gzipWriter }
+// A flushingGzipWriter flushes once it has had a KiB, as gin's does with a minimum length.
+type flushingGzipWriter struct {
+	gzipWriter
+	size int
+}
 
-func (w flushingGzipWriter) Flush() {
-	w.gzip.Flush()
+func (w *flushingGzipWriter) Write(p []byte) (int, error) {
+	w.size += len(p)
+	return w.gzipWriter.Write(p)
+}
+
+func (w *flushingGzipWriter) Flush() {
+	if w.size >= KiB {
+		w.gzip.Flush()
+	}
 	http.NewResponseController(w.ResponseWriter).Flush()
 }
 
