@@ -92,7 +92,7 @@ func (c *Conn) needsVisit() bool {
 	return c.canAdvanceOpening() ||
 		c.owesThen() ||
 		c.delivering() && c.in.isReady() ||
-		c.in.canSkim() ||
+		c.protocol != nil && c.in.canSkim() ||
 		c.discarding() && c.has(pendingRead) ||
 		c.owesShutdown() ||
 		c.out.isReady() ||

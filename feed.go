@@ -240,45 +240,48 @@ func (s *feedSet) delete(f *feed) {
 // idle reports whether every member on the loop has read all its messages.
 func (s *feedSet) idle() bool { return s.waiting.Load() == 0 }
 
-// next returns the next member of f that has unread messages, or nil. If f is nil, it uses the feed
-// whose turn it is, so that a small group does not wait for a large one.
-func (s *feedSet) next(f *feed) *Conn {
+// pick fills conns with the next members of one feed that have unread messages. If that is nil, the feeds take
+// turns, so that a small group does not wait for a large one.
+func (s *feedSet) pick(conns []*Conn, only *feed) []*Conn {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if f == nil && s.turn != nil {
-		f, s.turn = s.turn, s.turn.next
-	}
-	if f == nil || f.head == f.tail {
-		return nil
-	}
-	for { // This ends, because the head has a reader.
+	for looks, size := 0, int64(0); len(conns) < cap(conns) && size < bytesAtOnce && s.turn != nil; looks++ {
+		f := only
+		if f == nil {
+			f, s.turn = s.turn, s.turn.next
+		}
+		if f.head == f.tail || len(conns) > 0 && (looks >= 4*cap(conns) || s.turn == f && looks >= len(f.members)) {
+			break
+		}
 		if f.cursor >= len(f.members) {
 			f.cursor = 0
 		}
 		m := f.members[f.cursor]
-		if f.cursor++; m.position != f.tail {
-			return m.c
+		if f.cursor++; m.position != f.tail { // One is found in the end, because the head has a reader.
+			conns, size = append(conns, m.c), size+f.backlog.Load()
 		}
 	}
+	return conns
 }
 
-// A loop prepares the output of this many members before it sends any. A system call evicts the
-// loop's own code and data from the processor's caches, so the preparing is quicker in one run
-// (benchmark: wss).
+// A system call evicts the loop's own code and data from the processor's caches. So a loop picks this
+// many members at once, and encrypts for them all before it sends to any (benchmark: wss).
 const membersAtOnce, bytesAtOnce = 32, 256 << 10
 
 // serveMembers sends to the next few members of the loop's feeds.
 func (l *Loop) serveMembers() {
-	prepared := make([]*Conn, 0, membersAtOnce)
-	for tried, size := 0, int64(0); tried < membersAtOnce && size < bytesAtOnce; tried++ {
-		c := l.feeds.next(nil)
-		if c == nil {
-			break
-		}
-		size += c.out.prepareMessages()
-		prepared = append(prepared, c)
+	picked := l.feeds.pick(make([]*Conn, 0, membersAtOnce), nil)
+	for _, c := range picked { // These loads miss the cache together, and not one after another.
+		l.warmth += c.created
+		c.Congested()
 	}
-	for _, c := range prepared {
+	unsent := picked[:0]
+	for _, c := range picked {
+		if !c.out.serveMessages() {
+			unsent = append(unsent, c)
+		}
+	}
+	for _, c := range unsent {
 		c.out.flush()
 	}
 }
@@ -449,23 +452,55 @@ func (o *connOutput) unreadSize() (size int64) {
 	return size
 }
 
-// prepareMessages makes c's unread messages ready for flush, which must follow. It returns how
-// many bytes it has dealt with. It takes mu.
-func (o *connOutput) prepareMessages() (size int64) {
+// serveMessages takes in c's unread messages. Unless it has sent them all, flush must follow.
+// It takes mu.
+func (o *connOutput) serveMessages() (done bool) {
 	c := o.conn()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	before := o.sent
-	o.admit()
+	spans := o.takeUnread(make([]span, 0, 4))
+	if len(spans) == 1 && o.box == nil && c.stage == established && c.canSend() && c.pipe() == nil {
+		if run := spans[0].asOneRun(); run != nil {
+			return o.bypass(run)
+		}
+	}
+	o.queueSpans(spans)
 	o.prepareSend()
-	return o.sent - before + o.weight()
+	return false
 }
 
-func (o *connOutput) takeMessages() {
+// asOneRun returns a span's messages if they lie end to end and are not many, and otherwise nil.
+func (s span) asOneRun() (run []byte) {
+	if s.member.latest != nil || s.member.form.masks() {
+		return nil
+	}
+	var block *sharedBlock
+	for at := s.first; at != s.end; at = at.next {
+		switch e := at.message.encodingFor(s.member); {
+		case e == nil:
+		case len(run)+len(e.bytes) > largestPaged:
+			return nil
+		case run == nil:
+			run, block = e.bytes, e.block
+		case e.block == block && cap(run) > len(run) && &run[:len(run)+1][len(run)] == &e.bytes[0]:
+			run = run[:len(run)+len(e.bytes)]
+		default:
+			return nil
+		}
+	}
+	return run
+}
+
+// takeUnread moves c's positions past its unread messages, and appends their spans, unless c's writing
+// has ended.
+func (o *connOutput) takeUnread(spans []span) []span {
+	if !o.mayHaveUnread() {
+		return nil
+	}
 	c := o.conn()
 	feeds := &c.ch.loop.feeds
 	feeds.mu.Lock()
-	spans := o.unread(make([]span, 0, 4))
+	spans = o.unread(spans)
 	for _, s := range spans {
 		s.advance()
 	}
@@ -473,10 +508,17 @@ func (o *connOutput) takeMessages() {
 		others.scanned = feeds.sequence
 	}
 	feeds.mu.Unlock()
-	if len(spans) == 0 || !c.writable() {
+	if !c.writable() {
+		return nil
+	}
+	return spans
+}
+
+func (o *connOutput) queueSpans(spans []span) {
+	if len(spans) == 0 {
 		return
 	}
-
+	c := o.conn()
 	lastSize, hasLatest := 0, false
 	for m, message := range inOrder(spans) {
 		lastSize = cmp.Or(o.queueMessage(m, message), lastSize)

@@ -45,6 +45,8 @@ type Group struct {
 	census [standings]atomic.Int32 // how many members have each standing; they write it themselves
 	paidAt atomic.Int64            // when its publishers together will have been within their shared rate
 
+	turn sync.Mutex // held by a goroutine that publishes a long message while a loop is far behind
+
 	// mu is held while a message is appended to the feeds, so every feed has the same order.
 	// Its holder takes no other lock except a feedSet's.
 	mu         sync.Mutex
@@ -221,6 +223,11 @@ func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 	if want != nil {
 		chosen = g.ask(want)
 	}
+	if len(d.message.Data) > firstPage && g.backlogOver(assistBacklog) && currentLoop() == nil {
+		// Copying takes long enough that hundreds of goroutines at it would crowd out the loops.
+		g.turn.Lock()
+		defer g.turn.Unlock()
+	}
 	wanted := func() formSet {
 		if want != nil {
 			return chosen.forms
@@ -388,12 +395,12 @@ func (a appended) assist() {
 		if !owed && !budget.logsAreTooLarge() {
 			return
 		}
-		c := a.feed.loop.feeds.next(a.feed)
-		if c == nil {
+		next := a.feed.loop.feeds.pick(make([]*Conn, 0, 1), a.feed)
+		if len(next) == 0 {
 			return
 		}
-		c.out.prepareMessages()
-		c.out.flush()
+		next[0].out.serveMessages()
+		next[0].out.flush()
 	}
 }
 
@@ -525,12 +532,14 @@ func (g *Group) chargeSharedRate(now, cost int64) int64 {
 // isFull reports whether a large message from a member must wait before it is even delivered. A pause
 // after it has been published would come too late if many connections each sent one.
 func (g *Group) isFull(now int64) bool {
-	if g.census[endangered].Load() > 0 && g.paidAt.Load() > now {
-		return true
-	}
+	return g.census[endangered].Load() > 0 && g.paidAt.Load() > now || g.backlogOver(fullBacklog)
+}
+
+// backlogOver reports whether any loop is further behind than that. It takes mu.
+func (g *Group) backlogOver(size int64) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return slices.ContainsFunc(g.feeds, func(f *feed) bool { return f.backlog.Load() > fullBacklog })
+	return slices.ContainsFunc(g.feeds, func(f *feed) bool { return f.backlog.Load() > size })
 }
 
 // run waits only for the messages that were written by then. Waiting until a group is no longer

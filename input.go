@@ -65,7 +65,7 @@ func (i *connInput) roomToSkim() int {
 
 func (i *connInput) canSkim() bool {
 	c := i.conn()
-	return c.input == inputSkimmed && c.has(pendingOffer) && c.stage == established || i.transportIsReady() && i.roomToSkim() > 0
+	return c.input == inputSkimmed && c.has(pendingOffer) && c.stage == established || i.roomToSkim() > 0 && i.transportIsReady()
 }
 
 // skim is offer for input that only the protocol may see for now.

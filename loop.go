@@ -70,6 +70,7 @@ type Loop struct {
 	visiting  *Conn       // the connection whose visit is under way, or nil
 	owed      []appended  // the sending that the present callback has left to the loop
 	refills   fifo[*Conn] // whose sockets had room when the events had used up their time
+	warmth    int64       // keeps the compiler from dropping loads that only fill the cache
 	yielder   yielder
 	spinner   spinner
 	area      readArea

@@ -130,7 +130,7 @@ func (o *connOutput) sendsAtOnce(size int) bool {
 // writeWhole makes the same checks itself.
 func (o *connOutput) admit() error {
 	if o.mayHaveUnread() {
-		o.takeMessages()
+		o.queueSpans(o.takeUnread(make([]span, 0, 4)))
 	}
 	if !o.conn().writable() {
 		return net.ErrClosed
@@ -142,15 +142,15 @@ func (o *connOutput) admit() error {
 // it before it releases mu.
 func (o *connOutput) account() {
 	c := o.conn()
+	wire := c.transport.wire()
 	if c.stage >= broken {
-		c.transport.wire().clear() // TLS may have queued an answer to the last input.
+		wire.clear() // TLS may have queued an answer to the last input.
 	}
 	o.box.pinShared()
-	weight, congested := o.weight(), c.Congested()
+	weight, congested := o.box.weight()+wire.weight(), c.Congested()
 	if c.scheduled && c.stage == established && !c.blocked && !congested && weight <= int64(c.cfg.highMark) {
 		return // A visit is about to send the output.
 	}
-	wire := c.transport.wire()
 	o.box.report()
 	wire.report()
 	if o.box != nil && o.box.empty() {
@@ -159,8 +159,10 @@ func (o *connOutput) account() {
 	} else if o.box != nil {
 		o.box.copySparse(o.toleratedWaste())
 	}
-	c.watchIfStuck()
-	if c.waitsForSink() && c.ignores(c.flow().input.queue) {
+	if weight > 0 || c.watchdog != nil {
+		c.watchIfStuck()
+	}
+	if c.pauses&pausedForSink != 0 && c.ignores(c.flow().input.queue) {
 		c.stopWaitingForSink()
 	}
 	if congested && weight <= int64(c.cfg.lowMark) || !congested && weight > int64(c.cfg.highMark) {
@@ -446,6 +448,24 @@ func (o *connOutput) flush() {
 	c.mu.Lock()
 	defer c.unlock()
 	o.send()
+}
+
+// bypass gives the transport a short run of a group's messages, while the outbox is empty. It reports
+// whether the kernel has them all, in which case no state has changed (benchmark: ws).
+func (o *connOutput) bypass(run []byte) (done bool) {
+	c, n := o.conn(), 0
+	var err error
+	if c.transport.direct() {
+		n, err = c.sock().send(run)
+		o.completeSend(n, len(run), err)
+	} else if n, err = c.transport.encodeNow(run); err != nil {
+		c.failTransport(err)
+	}
+	if n < len(run) && c.writable() {
+		o.outbox().write(run[n:])
+		o.box.setGrouped(o.box.tail, len(run)-n)
+	}
+	return n == len(run) && c.transport.direct()
 }
 
 // sendWhile sends past the budget, until tooMuch is false or the kernel refuses.

@@ -208,19 +208,30 @@ func (t *tlsTransport) encode(out *outbox) (*outbox, error) {
 		}
 	}
 	if err == nil {
-		t.ciphertext.expect(min(len(text)+len(text)/32+128, maxCiphertext))
-		t.beneath.connect(&t.ciphertext)
-		_, err = t.conn.Write(text)
-		t.beneath.connect(nil)
+		_, err = t.encodeNow(text)
 	}
+	if err != nil {
+		return nil, err
+	}
+	out.consume(len(text))
+	return &t.ciphertext, nil
+}
+
+func (t *tlsTransport) encodeNow(text []byte) (int, error) {
+	if !t.ciphertext.empty() {
+		return 0, nil
+	}
+	t.ciphertext.expect(min(len(text)+len(text)/32+128, maxCiphertext))
+	t.beneath.connect(&t.ciphertext)
+	n, err := t.conn.Write(text)
+	t.beneath.connect(nil)
 	if err == net.ErrClosed { // Only the user calls Close on a tls.Conn.
 		err = errAdopted
 	}
 	if err != nil {
-		return nil, cmp.Or(t.alertErr(), err)
+		return 0, cmp.Or(t.alertErr(), err)
 	}
-	out.consume(len(text))
-	return &t.ciphertext, nil
+	return n, nil
 }
 
 // alertErr returns the read error for which an alert was sent, or nil.

@@ -55,6 +55,9 @@ type transport interface {
 	// encode returns the outbox to send from, to which it may have moved some of out.
 	encode(out *outbox) (*outbox, error)
 
+	// encodeNow moves p to the wire if it can do so at once, and returns how much it has moved.
+	encodeNow(p []byte) (int, error)
+
 	// wire returns the output that the transport holds, which may be nil.
 	wire() *outbox
 
@@ -106,6 +109,7 @@ func (plainTransport) readSpace(area *readArea) []byte     { return area.space()
 func (plainTransport) discard(_, _ []byte) error           { return nil }
 func (plainTransport) takeCallback() func() error          { return nil }
 func (plainTransport) encode(out *outbox) (*outbox, error) { return out, nil }
+func (plainTransport) encodeNow([]byte) (int, error)       { return 0, nil }
 func (plainTransport) wire() *outbox                       { return nil }
 func (plainTransport) end() bool                           { return false }
 func (plainTransport) hasEnded() bool                      { return false }
