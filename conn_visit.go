@@ -21,7 +21,7 @@ func (c *Conn) handle(ready Events) {
 	}
 	l := c.ch.loop
 	c.scheduled = true
-	if ready == Writable && c.blocked && l.now > l.sliceEnds {
+	if ready == Writable && c.blocked && (l.now > l.sliceEnds || l.hasSends()) {
 		// Refilling a socket takes long, and the events behind this one may be input.
 		c.blocked = false
 		c.updateInterest()

@@ -526,7 +526,7 @@ func (o *connOutput) queueSpans(spans []span) {
 	}
 
 	// Try to send first, so that only output that the kernel refuses counts towards the limits.
-	o.sendWhile(func() bool { return hasLatest || o.weight() > int64(c.cfg.highMark) })
+	o.sendWhile(func() bool { return hasLatest || !c.Congested() && o.weight() > int64(c.cfg.highMark) })
 	if hasLatest {
 		for _, s := range spans {
 			o.keepOnlyNewest(s.member)

@@ -386,21 +386,25 @@ func (g *Group) slowPublisher(written []appended, size int) {
 	}
 }
 
-// assist serves members of the feed: the publisher's share of them, and more while the logs do
-// not fit the memory limit.
-func (a appended) assist() {
-	budget := a.feed.loop.account.budget
-	for served := 0; served < a.members; served++ {
-		owed := served < a.assists && a.feed.backlog.Load() > assistBacklog
-		if !owed && !budget.logsAreTooLarge() {
+// assist serves members of the feed: the publisher's share of them, and more while the logs do not
+// fit the memory limit. A patient caller waits instead for as long as the loop itself is sending.
+func (a appended) assist(patient bool) {
+	l := a.feed.loop
+	for served := 0; served < a.members; {
+		switch owed := served < a.assists && a.feed.backlog.Load() > assistBacklog; {
+		case !owed && !l.account.budget.logsAreTooLarge():
 			return
+		case patient && l.sending.Load() && !l.inCallback.Load():
+			time.Sleep(time.Millisecond) // Helping would only take a processor from the loop.
+		default:
+			next := l.feeds.pick(make([]*Conn, 0, 1), a.feed)
+			if len(next) == 0 {
+				return
+			}
+			next[0].out.serveMessages()
+			next[0].out.flush()
+			served++
 		}
-		next := a.feed.loop.feeds.pick(make([]*Conn, 0, 1), a.feed)
-		if len(next) == 0 {
-			return
-		}
-		next[0].out.serveMessages()
-		next[0].out.flush()
 	}
 }
 
@@ -410,7 +414,7 @@ func (a appended) assistInTurn() {
 	if l := a.feed.loop; a.assists > 0 || l.account.budget.logsAreTooLarge() {
 		l.feeds.assisting.Lock()
 		defer l.feeds.assisting.Unlock()
-		a.assist()
+		a.assist(true)
 	}
 }
 
@@ -430,7 +434,7 @@ func (l *Loop) assistNow() {
 	owed := l.owed
 	l.owed = nil
 	for _, a := range owed {
-		a.assist()
+		a.assist(false)
 	}
 }
 

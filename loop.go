@@ -35,6 +35,7 @@ type Loop struct {
 
 	// These fields do their own locking.
 	inCallback atomic.Bool // a user's function is running: Writes can wait for a visit
+	sending    atomic.Bool // The loop is in runSends.
 	asleep     atomic.Bool
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
 	thread     atomic.Int64 // the thread to which the running loop is locked, or 0
@@ -69,7 +70,7 @@ type Loop struct {
 	sliceEnds int64       // when the events, or the scheduled visits, have had their time in this turn
 	visiting  *Conn       // the connection whose visit is under way, or nil
 	owed      []appended  // the sending that the present callback has left to the loop
-	refills   fifo[*Conn] // whose sockets had room when the events had used up their time
+	refills   fifo[*Conn] // whose sockets have room again, and which wait for their turn among the sends
 	warmth    int64       // keeps the compiler from dropping loads that only fill the cache
 	yielder   yielder
 	spinner   spinner
@@ -227,7 +228,7 @@ func (l *Loop) maySleep() (until int64, ok bool) {
 
 // hasWork needs l.mu.
 func (l *Loop) hasWork() bool {
-	return l.tasks.len()+l.visits.len()+l.refills.len() > 0 || !l.feeds.idle() || l.wheel.next() <= l.now
+	return l.tasks.len()+l.visits.len() > 0 || l.hasSends() || l.wheel.next() <= l.now
 }
 
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
@@ -447,7 +448,12 @@ func (l *Loop) runVisits(deadline int64) (visited bool) {
 
 // runSends serves the feeds and refills sockets, by turns.
 func (l *Loop) runSends(deadline int64) {
-	for l.now < deadline && (!l.feeds.idle() || l.refills.len() > 0) {
+	if !l.hasSends() {
+		return
+	}
+	l.sending.Store(true)
+	defer l.sending.Store(false)
+	for l.now < deadline && l.hasSends() {
 		if !l.feeds.idle() {
 			l.serveMembers()
 			l.pace()
@@ -458,6 +464,8 @@ func (l *Loop) runSends(deadline int64) {
 		}
 	}
 }
+
+func (l *Loop) hasSends() bool { return !l.feeds.idle() || l.refills.len() > 0 }
 
 // callback runs a user's function outside any visit. peer may be nil.
 func (l *Loop) callback(peer net.Addr, f func()) {
