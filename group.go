@@ -35,8 +35,9 @@ import (
 // loops have passed that message on. A WebSocket client that publishes while the other members cannot
 // keep up is read at [WithPublishRate].
 //
-// A goroutine that gets more than 1 MiB ahead of a loop does part of that loop's sending, inside its
-// Write. It waits for no peer and no callback, so it may hold a lock that callbacks take.
+// A goroutine that gets more than 1 MiB ahead of a loop waits in its Write while that loop sends. When
+// the loop is busy with something else, the goroutine does part of the sending itself. So it waits for
+// no peer and no callback, and may hold a lock that callbacks take.
 type Group struct {
 	// Written under mu, and read without it.
 	size    atomic.Int32

@@ -460,6 +460,7 @@ func (l *Loop) runSends(deadline int64) {
 		}
 		if l.refills.len() > 0 {
 			l.refills.pop().handle(0)
+			l.yielder.unclocked = 0 // A refill can be slow although the last was quick.
 			l.pace()
 		}
 	}

@@ -216,9 +216,10 @@ func (o *outbox) copyFront(p []byte) []byte {
 	return p
 }
 
-// gather appends the leading run of bytes to vec, as far as vec's capacity.
+// gather appends the leading run of bytes to vec, as far as vec's capacity. It also stops when one
+// system call would take a large part of a turn.
 func (o *outbox) gather(vec [][]byte) (_ [][]byte, size int) {
-	for s := o.head; s.holdsBytes() && len(vec) < cap(vec); s = s.next {
+	for s := o.head; s.holdsBytes() && len(vec) < cap(vec) && size < sendBudget/2; s = s.next {
 		vec = append(vec, s.bytes())
 		size += len(s.bytes())
 	}

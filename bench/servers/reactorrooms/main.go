@@ -31,7 +31,8 @@ func main() {
 			join(room, ws.Conn())
 			return reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
 				if room == &common && *publishers > 0 {
-					repeat(room, m, *publishers)
+					m.Data = bytes.Clone(m.Data)
+					go repeat(room, m, *publishers) // Starting hundreds of goroutines would itself block the loop.
 					return nil
 				}
 				return room.WriteMessage(m)
@@ -42,7 +43,6 @@ func main() {
 
 // repeat starts goroutines that publish m serve.Copies times in all, and call Wait after each.
 func repeat(room *reactor.Group, m reactor.Message, goroutines int) {
-	m.Data = bytes.Clone(m.Data)
 	for range goroutines {
 		go func() {
 			for range serve.Copies / goroutines {
