@@ -103,7 +103,7 @@ func (a textAddr) String() string  { return a.text }
 type Connector struct {
 	// Fixed.
 	loop    *Loop
-	attempt func() error // starts one; it needs mu
+	attempt *func() error // starts one, and needs mu; a pointer, so that a Connector is comparable
 	cfg     *socketConfig
 
 	// mu guards what follows. Its holder may take a Conn's lock.
@@ -130,10 +130,10 @@ func (l *Loop) Connect(network, address string, setup func(*Conn) Handler, opts 
 		return nil, opError("Connect", err)
 	}
 	k := &Connector{loop: l, cfg: cfg}
-	k.attempt = func() (err error) {
+	k.attempt = new(func() (err error) {
 		k.conn, err = l.dial(network, address, cfg)
 		return err
-	}
+	})
 	cfg.source = k
 	if err := k.dial(); err != nil {
 		return nil, opError("Connect", err)
@@ -227,7 +227,7 @@ func (k *Connector) dial() error {
 	if k.closed {
 		return nil
 	}
-	return k.attempt()
+	return (*k.attempt)()
 }
 
 // attemptOffLoop starts an attempt that blocks, and that has a Conn only if it succeeds. It needs mu.
