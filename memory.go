@@ -207,6 +207,8 @@ type suspect struct {
 	share int64 // the same, with shared memory divided among those who keep it
 	input int64 // the part of share that is input
 	since int64 // when it last made progress, by its loop's clock
+
+	inGroup bool
 }
 
 func newMemoryGuard(limit int64) *memoryGuard {
@@ -305,9 +307,13 @@ const longStall = time.Second
 
 // withoutReaders leaves out the holders that are reading their output, if input takes more memory
 // than they do. Each keeps all of a shared backlog alive, and would otherwise seem the largest.
+// A group's members always count as reading. A slow one can spend many seconds on what its kernel
+// already has, which looks like a stall, and aborting it frees nothing that another member needs.
 func (g *memoryGuard) withoutReaders(holders []suspect) []suspect {
 	lately := g.loops[0].clock() - int64(readingLately)
-	isReader := func(s suspect) bool { return s.since > lately && 2*s.input < s.share && s.share <= g.limit/4 }
+	isReader := func(s suspect) bool {
+		return (s.since > lately || s.inGroup) && 2*s.input < s.share && s.share <= g.limit/4
+	}
 	var input, read int64
 	for _, s := range holders {
 		if isReader(s) {
@@ -380,7 +386,7 @@ func (s *suspect) weigh() {
 	defer c.mu.Unlock()
 	if s.kept = c.keptAlive(); s.kept > 0 {
 		s.share = int64(c.inputCharged) + c.out.box.fairShare() + c.transport.wire().fairShare()
-		s.input, s.since = int64(c.inputCharged), c.lastProgress()
+		s.input, s.since, s.inGroup = int64(c.inputCharged), c.lastProgress(), c.out.member != nil
 	}
 }
 

@@ -14,7 +14,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -390,19 +389,23 @@ func TestMessagesThatInflateSlowlyTakeNoMoreMemoryThanTheirPayloads(t *testing.T
 	atMost(t, int(heap.Load())-before, clients*64*KiB+16*MiB)
 }
 
-func TestMembersThatReadAreNotEvictedForTheInputOfOthers(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var g reactor.Group
-		s := serveOn(t, newReactor(t, reactor.WithSynctest(), reactor.WithMemoryLimit(8*MiB)), "pipe", reactor.Handler{OnData: keepOpen})
-		_, members := s.fill(&g, 4)
-		g.Write(noise(MiB))
-		for range 100 { // To the limit, these have made progress no longer ago than the members have.
-			s.dial().Write(noise(150 * KiB))
-			pass(time.Millisecond)
-		}
-		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
-		for _, c := range members {
-			ok(t, c.Context().Err())
-		}
-	})
+func TestMembersAreNotEvictedForTheInputOfOthers(t *testing.T) {
+	// A slow reader with a large receive buffer shows no progress for seconds.
+	for _, silence := range []time.Duration{0, 10 * time.Second} {
+		runInBubble(t, "after "+silence.String(), func(t *testing.T) {
+			var g reactor.Group
+			s := serveOn(t, newReactor(t, reactor.WithSynctest(), reactor.WithMemoryLimit(8*MiB)), "pipe", reactor.Handler{OnData: keepOpen})
+			_, members := s.fill(&g, 4)
+			g.Write(noise(MiB))
+			pass(silence)
+			for range 100 {
+				s.dial().Write(noise(150 * KiB))
+				pass(time.Millisecond)
+			}
+			wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
+			for _, c := range members {
+				ok(t, c.Context().Err())
+			}
+		})
+	}
 }

@@ -106,8 +106,8 @@ func WithBusyPoll(d time.Duration) Option {
 // those that hold the most. A connection that holds nothing is never aborted. A connection is
 // also spared if the kernel will take at least half of what it holds. A connection that is
 // making progress is aborted only if the stalled connections hold less than half of the memory,
-// or if it holds a quarter of the limit itself. Those that read their output are spared while
-// unfinished input takes more memory than they do.
+// or if it holds a quarter of the limit itself. Those that read their output, and the members of
+// groups, are spared while unfinished input takes more memory than their output does.
 //
 // A shared message counts once towards the limit, but it counts in full for each connection
 // that has it queued, because any one of them keeps it in memory. So a message of over half the
