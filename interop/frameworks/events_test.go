@@ -3,6 +3,7 @@
 package frameworks
 
 import (
+	"bufio"
 	"context"
 	"fmt"
 	"io"
@@ -78,11 +79,16 @@ func TestGzipNeitherHoldsBackNorCorruptsEvents(t *testing.T) {
 
 // follow sends each event only once the last has arrived, so one that is held back fails the test.
 func follow(t *testing.T, s stream, body io.ReadCloser, ender string) {
+	events := bufio.NewReader(body)
 	expect := func(text string) {
 		t.Helper()
+		if first, _ := events.Peek(1); string(first) == ":" { // EventSource ignores a comment and its blank line.
+			events.ReadString('\n')
+			events.ReadString('\n')
+		}
 		want := "data: " + text + "\n\n"
 		got := make([]byte, len(want))
-		if n, err := io.ReadFull(body, got); err != nil || string(got) != want {
+		if n, err := io.ReadFull(events, got); err != nil || string(got) != want {
 			t.Fatalf("got %.60q and the error %v, want %.60q", got[:n], err, want)
 		}
 	}
@@ -93,7 +99,7 @@ func follow(t *testing.T, s stream, body io.ReadCloser, ender string) {
 	}
 	if ender == "server" {
 		s.conn.Close()
-		if rest, err := io.ReadAll(body); len(rest) > 0 || err != nil {
+		if rest, err := io.ReadAll(events); len(rest) > 0 || err != nil {
 			t.Errorf("the stream ended with %q and the error %v, want neither", rest, err)
 		}
 	}
