@@ -102,9 +102,9 @@ func (a textAddr) String() string  { return a.text }
 // or an attempt fails. It stops at Close, or when its loop ends.
 type Connector struct {
 	// Fixed.
-	loop    *Loop
-	attempt *func() error // starts one, and needs mu; a pointer, so that a Connector is comparable
-	cfg     *socketConfig
+	loop     *Loop
+	attempts *attempts // a pointer, so that a Connector is comparable
+	cfg      *socketConfig
 
 	// mu guards what follows. Its holder may take a Conn's lock.
 	mu       sync.Mutex
@@ -114,8 +114,13 @@ type Connector struct {
 	news     chan struct{} // if not nil, closed when ready or closed is set
 	backoff  time.Duration
 	retry    *Timer
-	cancel   context.CancelFunc // ends an attempt that has no Conn yet; or nil
 	closed   bool
+}
+
+// attempts starts and cancels a Connector's attempts. Both need the Connector's mu.
+type attempts struct {
+	start  func() error
+	cancel context.CancelFunc // ends an attempt that has no Conn yet; or nil
 }
 
 // Connect is Dial with reconnection. Each attempt is a new Conn, with its own call of setup and
@@ -130,10 +135,10 @@ func (l *Loop) Connect(network, address string, setup func(*Conn) Handler, opts 
 		return nil, opError("Connect", err)
 	}
 	k := &Connector{loop: l, cfg: cfg}
-	k.attempt = new(func() (err error) {
+	k.attempts = &attempts{start: func() (err error) {
 		k.conn, err = l.dial(network, address, cfg)
 		return err
-	})
+	}}
 	cfg.source = k
 	if err := k.dial(); err != nil {
 		return nil, opError("Connect", err)
@@ -212,8 +217,8 @@ func (k *Connector) Close() error {
 	k.closed = true
 	k.tellWaiters()
 	k.retry.Stop()
-	if k.cancel != nil {
-		k.cancel()
+	if k.attempts.cancel != nil {
+		k.attempts.cancel()
 	}
 	if k.conn != nil {
 		k.conn.Close()
@@ -227,7 +232,7 @@ func (k *Connector) dial() error {
 	if k.closed {
 		return nil
 	}
-	return (*k.attempt)()
+	return k.attempts.start()
 }
 
 // attemptOffLoop starts an attempt that blocks, and that has a Conn only if it succeeds. It needs mu.
@@ -237,7 +242,7 @@ func (k *Connector) attemptOffLoop(attempt func(context.Context) error) error {
 		return net.ErrClosed
 	}
 	ctx, cancel := l.openingContext(k.cfg)
-	k.cancel = cancel
+	k.attempts.cancel = cancel
 	l.spawn(func() {
 		defer cancel()
 		var err error

@@ -70,7 +70,7 @@ func (l *Loop) ConnectWebSocket(request func(context.Context) (*http.Request, er
 		})
 		return err
 	}
-	k.attempt = new(func() error { return k.attemptOffLoop(attempt) })
+	k.attempts = &attempts{start: func() error { return k.attemptOffLoop(attempt) }}
 	if err := k.dial(); err != nil {
 		return nil, opError("ConnectWebSocket", err)
 	}
