@@ -305,9 +305,12 @@ func TestEveryMemberGetsAnUnbrokenRunOfTheOneOrder(t *testing.T) {
 		if o.readErr == errBoom {
 			t.Fatalf("member %d got a damaged message", i)
 		}
-		if len(o.got) > 0 {
-			start := slices.Index(order, o.got[0])
-			equal(t, o.got, order[start:min(start+len(o.got), len(order))])
+		// A WriteIf that was under way when the member joined may have chosen its members already.
+		undecided := func(m [2]uint32) bool { return m[0]%2 == 1 && m[1] < o.owedFrom[m[0]] }
+		if got := slices.DeleteFunc(slices.Clone(o.got), undecided); len(got) > 0 {
+			order := slices.DeleteFunc(slices.Clone(order), undecided)
+			start := slices.Index(order, got[0])
+			equal(t, got, order[start:min(start+len(got), len(order))])
 		}
 		for id := range uint32(publishers) {
 			first, last := [2]uint32{id, o.owedFrom[id]}, [2]uint32{id, o.owedTo[id] - 1}
