@@ -87,7 +87,8 @@ type scenario struct {
 	dialled     bool
 	bubbled     bool // It runs in a bubble of testing/synctest, on pipes.
 	hasty       bool // The timeouts are so short that they may pass.
-	startTLSAt  int  // the input before StartTLS, or 0 if there is none
+	relayed     bool
+	startTLSAt  int // the input before StartTLS, or 0 if there is none
 	role        reactor.TLSRole
 	tlsStarted  chan struct{}
 
@@ -474,7 +475,8 @@ func (s *scenario) judge(p *randomPeer) {
 	whole, cut := p.received >= s.accepted, s.cut || p.reset.Load() || s.timedOut() || s.evicted(s.closeErr)
 	outcome := fmt.Sprintf("OnClose got %v; the peer read %d of %d, then %v; we read %d of %d, write error %v",
 		s.closeErr, p.received, s.accepted, p.readErr, s.received, p.toSend, p.writeErr)
-	cancelled := s.closed && (s.opens == 0 && s.accepted == 0 || s.startTLSAt > 0 && s.accepted == s.clear && whole)
+	// A cancelled handshake ends in a reset, after which a relay has only half a second to deliver.
+	cancelled := s.closed && (s.opens == 0 && s.accepted == 0 || s.startTLSAt > 0 && s.accepted == s.clear && (whole || s.relayed))
 
 	s.check(p.received <= s.accepted+s.unsure, "more arrived than was accepted: %s", outcome)
 	s.check(s.closeErr != nil || p.reset.Load() || whole, "output was lost in silence: %s", outcome)
@@ -648,7 +650,7 @@ func (s *scenario) open() (raw net.Conn, err error) {
 		s.c.Control(func(fd uintptr) { unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUF, size) })
 	}
 	if s.roll(4) == 0 {
-		raw, s.kind = s.throughRelay(raw), s.kind+", relayed"
+		raw, s.kind, s.relayed = s.throughRelay(raw), s.kind+", relayed", true
 	}
 	raw.SetDeadline(time.Now().Add(patience))
 	return raw, nil
