@@ -456,10 +456,13 @@ func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *tes
 	c, ws := s.open()
 	c.sendText("first")
 	await(t, started)
+	socket := []unix.PollFd{{Fd: int32(descriptor(t, ws.Conn()))}}
 	release := hold(t, ws.Conn().Loop())
 	c.sendText("second")
 	c.sendClose("")
 	c.reset()
+	// A reset that came after the close frame had been read would cancel nothing.
+	eventually(t, "the reset has arrived", func() bool { unix.Poll(socket, 0); return socket[0].Revents&unix.POLLERR != 0 })
 	release()
 	wantErr(t, s.closeErr(), unix.ECONNRESET)
 	equal(t, await(t, saved), "second")
