@@ -9,11 +9,10 @@ import (
 // run. The loop's system calls are raw, so the scheduler would otherwise leave the loop running
 // for a whole time slice.
 type yielder struct {
-	ranSince       int64 // when the loop last slept or yielded
-	scheduledSince int64 // when it last slept or yielded to the scheduler
-	parkedSince    int64 // when it last slept or yielded to the network
-	away           int64 // how long the last yield took
-	unclocked      int   // how many more pieces of work may pass before the clock is read
+	ranSince    int64 // when the loop last slept or yielded
+	parkedSince int64 // when it last slept or yielded to the network
+	away        int64 // how long the last yield took
+	unclocked   int   // how many more pieces of work may pass before the clock is read
 }
 
 const (
@@ -31,9 +30,7 @@ func (y *yielder) due(now int64) bool {
 	return now-y.ranSince >= min(max(y.away/2, shortestRun), longestRun)
 }
 
-func (y *yielder) noteSleep(woke int64) {
-	y.ranSince, y.scheduledSince, y.parkedSince = woke, woke, woke
-}
+func (y *yielder) noteSleep(woke int64)       { y.ranSince, y.parkedSince = woke, woke }
 func (y *yielder) noteYield(left, back int64) { y.ranSince, y.away = back, back-left }
 
 // While pieces of work are quick, the clock is read only once for several pieces. Reading it
@@ -62,28 +59,13 @@ func (l *Loop) pace() {
 	if !y.due(now) {
 		return
 	}
-	if y.ranSince = now; now-y.scheduledSince >= longestRun || loopsFillProcessors() {
-		runtime.Gosched() // This is what lets the runtime's own timers run.
-		y.scheduledSince = now
-	}
+	runtime.Gosched() // This is what lets the runtime's own timers run.
 	if now-y.parkedSince >= networkRun {
 		l.poller.yield()
 		y.parkedSince = now
 	}
 	l.now = l.clock()
 	y.noteYield(now, l.now)
-}
-
-// loopsFillProcessors reports whether other goroutines can run only if a loop yields. Otherwise a
-// yield just wakes an idle thread for nothing (benchmark: echo).
-func loopsFillProcessors() bool {
-	free := runtime.GOMAXPROCS(0)
-	for _, l := range loopGoroutines.Range {
-		if !l.(*Loop).asleep.Load() {
-			free--
-		}
-	}
-	return free <= 0
 }
 
 // A spinner decides when a loop with nothing to do should poll instead of sleep.
