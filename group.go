@@ -462,7 +462,6 @@ func (g *Group) jammed(publisher standing) bool {
 	return count[endangered] > 0 || count[lagging] > max(count[keepingUp], 0)
 }
 
-// publishBurst is how much a connection may publish to jammed groups before its rate applies.
 const (
 	// publishBurst is how much a connection may publish to jammed groups before its rate applies.
 	publishBurst = 1 << 20

@@ -34,9 +34,8 @@ type Loop struct {
 	plainTimers  timerTraits
 
 	// These fields do their own locking.
-	inCallback atomic.Bool // a user's function is running: Writes can wait for a visit
-	sending    atomic.Bool // The loop is in runSends.
-	asleep     atomic.Bool
+	inCallback atomic.Bool  // a user's function is running: Writes can wait for a visit
+	sending    atomic.Bool  // The loop is in runSends.
 	helpers    atomic.Int64 // goroutines that dial, shake hands or work for a connection
 	thread     atomic.Int64 // the thread to which the running loop is locked, or 0
 	counters   counters
@@ -67,6 +66,7 @@ type Loop struct {
 
 	// Loop only.
 	now       int64       // when the last piece of work ended
+	slept     bool        // The loop has slept since its last turn.
 	sliceEnds int64       // when the events, or the scheduled visits, have had their time in this turn
 	visiting  *Conn       // the connection whose visit is under way, or nil
 	owed      []appended  // the sending that the present callback has left to the loop
@@ -221,8 +221,7 @@ func (l *Loop) maySleep() (until int64, ok bool) {
 	if l.state != loopLive || l.hasWork() {
 		return 0, false
 	}
-	l.wakeBy = l.wheel.next()
-	l.asleep.Store(true)
+	l.wakeBy, l.slept = l.wheel.next(), true
 	return l.wakeBy, true
 }
 
@@ -234,8 +233,8 @@ func (l *Loop) hasWork() bool {
 func (l *Loop) beginTurn(hasEvents bool) (now int64, live, hasWork bool) {
 	t := time.Now()
 	l.now, l.yielder.unclocked = l.clockAt(t), 0
-	if l.asleep.Load() {
-		l.asleep.Store(false)
+	if l.slept {
+		l.slept = false
 		l.yielder.noteSleep(l.now)
 	}
 	l.mu.Lock()

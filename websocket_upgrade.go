@@ -277,8 +277,7 @@ func WithMessageLimit(n int) SocketOption {
 // also wait while the group's loops are 4 MiB behind.
 //
 // Only WebSockets take this option, and 0 turns it off. The default is 256 KiB a second for
-// Upgrade, and 0 for
-// a dialled WebSocket, whose server is a feed that the program has chosen.
+// Upgrade, and 0 for a dialled WebSocket, whose server is a feed that the program has chosen.
 func WithPublishRate(bytesPerSecond int) SocketOption {
 	return SocketOption{"WithPublishRate", anyWebSocket, func(cfg *socketConfig) error { return setAtLeast(&cfg.publishRate, bytesPerSecond, 0) }}
 }
