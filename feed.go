@@ -250,13 +250,16 @@ func (s *feedSet) pick(conns []*Conn, only *feed) []*Conn {
 		if f == nil {
 			f, s.turn = s.turn, s.turn.next
 		}
-		if f.head == f.tail || len(conns) > 0 && (looks >= 4*cap(conns) || s.turn == f && looks >= len(f.members)) {
+		if f.head == f.tail || len(conns) > 0 && looks >= 4*cap(conns) {
 			break
 		}
 		if f.cursor >= len(f.members) {
 			f.cursor = 0
 		}
 		m := f.members[f.cursor]
+		if slices.Contains(conns, m.c) {
+			break
+		}
 		if f.cursor++; m.position != f.tail { // One is found in the end, because the head has a reader.
 			conns, size = append(conns, m.c), size+f.backlog.Load()
 		}
@@ -460,8 +463,8 @@ func (o *connOutput) serveMessages() (done bool) {
 	defer c.mu.Unlock()
 	spans := o.takeUnread(make([]span, 0, 4))
 	if len(spans) == 1 && o.box == nil && c.stage == established && c.canSend() && c.pipe() == nil {
-		if run := spans[0].asOneRun(); run != nil {
-			return o.bypass(run)
+		if run, block := spans[0].asOneRun(); run != nil {
+			return o.bypass(run, block)
 		}
 	}
 	o.queueSpans(spans)
@@ -470,25 +473,24 @@ func (o *connOutput) serveMessages() (done bool) {
 }
 
 // asOneRun returns a span's messages if they lie end to end and are not many, and otherwise nil.
-func (s span) asOneRun() (run []byte) {
+func (s span) asOneRun() (run []byte, block *sharedBlock) {
 	if s.member.latest != nil || s.member.form.masks() {
-		return nil
+		return nil, nil
 	}
-	var block *sharedBlock
 	for at := s.first; at != s.end; at = at.next {
 		switch e := at.message.encodingFor(s.member); {
 		case e == nil:
 		case len(run)+len(e.bytes) > largestPaged:
-			return nil
+			return nil, nil
 		case run == nil:
 			run, block = e.bytes, e.block
 		case e.block == block && cap(run) > len(run) && &run[:len(run)+1][len(run)] == &e.bytes[0]:
 			run = run[:len(run)+len(e.bytes)]
 		default:
-			return nil
+			return nil, nil
 		}
 	}
-	return run
+	return run, block
 }
 
 // takeUnread moves c's positions past its unread messages, and appends their spans, unless c's writing

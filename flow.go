@@ -178,7 +178,8 @@ func (c *Conn) sinkIsFull() bool {
 // ignores reports whether q is c's own queue, and full only because c is behind on its groups.
 // Its input does not cause that output, so a pause would save nothing.
 func (c *Conn) ignores(q *sinkQueue) bool {
-	return q == c.flow().queue && q.full() && c.out.box != nil && c.out.box.grouped > 0 && c.out.box.ownWeight() <= int64(c.cfg.lowMark)
+	box := c.out.box // It may be nil although c is behind, since TLS holds some output itself.
+	return q == c.flow().queue && q.full() && (c.out.member != nil || box.ownWeight() < box.weight()) && box.ownWeight() <= int64(c.cfg.lowMark)
 }
 
 // sinkChanges returns a number that differs after any sink has filled or recovered.

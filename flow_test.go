@@ -383,3 +383,28 @@ func cpuTime() time.Duration {
 	unix.Getrusage(unix.RUSAGE_SELF, &usage)
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
+
+// Short messages are copied into chunks, and TLS holds some output itself. Neither makes a group's
+// messages the member's own.
+func TestAMemberIsHeardWhereverItsGroupsMessagesWait(t *testing.T) {
+	for name, load := range map[string]struct{ size, backlog int }{"in chunks": {250, 2 * MiB}, "on the wire": {12 * KiB, 1}} {
+		t.Run(name, func(t *testing.T) {
+			eachTransport(t, func(t *testing.T, connect connectFunc) {
+				heard := make(chan string, 1)
+				_, p, c := connect(reactor.Handler{OnData: func(_ *reactor.Conn, in *reactor.Buffer) error {
+					heard <- string(in.Bytes())
+					return nil
+				}}, reactor.WithWatermarks(0, 0), reactor.WithUnsentLimit(4*KiB))
+				var g reactor.Group
+				g.Add(c)
+				for c.Buffered() < load.backlog {
+					g.Write(noise(load.size))
+					ok(t, g.Wait(t.Context()))
+					onLoop(t, c.Loop(), func() {})
+				}
+				p.send("x")
+				equal(t, await(t, heard), "x")
+			})
+		})
+	}
+}

@@ -393,7 +393,7 @@ func (a appended) assist(patient bool) {
 	l := a.feed.loop
 	for served := 0; served < a.members; {
 		switch owed := served < a.assists && a.feed.backlog.Load() > assistBacklog; {
-		case !owed && !l.account.budget.logsAreTooLarge():
+		case !owed && !l.account.budget.logsAreTooLarge(), a.feed.backlog.Load() == 0:
 			return
 		case patient && l.sending.Load() && !l.inCallback.Load():
 			time.Sleep(time.Millisecond) // Helping would only take a processor from the loop.
@@ -415,7 +415,7 @@ func (a appended) assistInTurn() {
 	if l := a.feed.loop; a.assists > 0 || l.account.budget.logsAreTooLarge() {
 		l.feeds.assisting.Lock()
 		defer l.feeds.assisting.Unlock()
-		a.assist(true)
+		a.assist(l.alarm == nil) // Fake time stands still while others wait for a mutex, so a sleep would never end.
 	}
 }
 

@@ -295,7 +295,7 @@ func (g *memoryGuard) rank() (first suspect, ok bool) {
 	if len(holders) == 0 {
 		return suspect{}, false
 	}
-	ranking := largest(g.stalled(g.withoutReaders(holders)))
+	ranking := largest(g.stalled(g.pardonReaders(holders)))
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.ranking, g.rankedUntil = ranking, began+20*(realTime.clock()-began)
@@ -305,27 +305,25 @@ func (g *memoryGuard) rank() (first suspect, ok bool) {
 // longStall is the time without progress after which a holder always counts as stalled.
 const longStall = time.Second
 
-// withoutReaders leaves out the holders that are reading their output, if input takes more memory
-// than they do. Each keeps all of a shared backlog alive, and would otherwise seem the largest.
-// A group's members always count as reading. A slow one can spend many seconds on what its kernel
-// already has, which looks like a stall, and aborting it frees nothing that another member needs.
-func (g *memoryGuard) withoutReaders(holders []suspect) []suspect {
+// pardonReaders weighs the holders that are reading their output by their input alone, if input takes
+// more memory than that output does. Each keeps all of a shared backlog alive, and would otherwise seem
+// the largest. A group's members always count as reading. A slow one can spend many seconds on what its
+// kernel already has, which looks like a stall, and aborting it frees nothing that another member needs.
+func (g *memoryGuard) pardonReaders(holders []suspect) []suspect {
 	lately := g.loops[0].clock() - int64(readingLately)
-	isReader := func(s suspect) bool {
-		return (s.since > lately || s.inGroup) && 2*s.input < s.share && s.share <= g.limit/4
-	}
+	isReader := func(s suspect) bool { return (s.since > lately || s.inGroup) && s.share <= g.limit/4 }
 	var input, read int64
 	for _, s := range holders {
-		if isReader(s) {
-			read += s.share
-		} else {
-			input += s.input
+		if input += s.input; isReader(s) {
+			read += s.share - s.input
 		}
 	}
-	if input > read {
-		return slices.DeleteFunc(holders, isReader)
+	for i, s := range holders {
+		if input > read && isReader(s) {
+			holders[i].kept, holders[i].share = s.input, s.input
+		}
 	}
-	return holders
+	return slices.DeleteFunc(holders, func(s suspect) bool { return s.kept == 0 })
 }
 
 // stalled returns the holders to evict first. It takes those that have gone longest without

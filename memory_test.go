@@ -395,7 +395,10 @@ func TestMembersAreNotEvictedForTheInputOfOthers(t *testing.T) {
 		runInBubble(t, "after "+silence.String(), func(t *testing.T) {
 			var g reactor.Group
 			s := serveOn(t, newReactor(t, reactor.WithSynctest(), reactor.WithMemoryLimit(8*MiB)), "pipe", reactor.Handler{OnData: keepOpen})
-			_, members := s.fill(&g, 4)
+			peers, members := s.fill(&g, 100)
+			for _, p := range peers[1:] {
+				p.Write(noise(12 * KiB)) // That is more than a member's share of the backlog.
+			}
 			g.Write(noise(MiB))
 			pass(silence)
 			for range 100 {
@@ -408,4 +411,16 @@ func TestMembersAreNotEvictedForTheInputOfOthers(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAGroupsMessagesStillCountAfterStartTLS(t *testing.T) {
+	s := serve(t, reactor.Handler{})
+	var g reactor.Group
+	_, conns := s.fill(&g, 1)
+	release := hold(t, conns[0].Loop())
+	g.Write(noise(32 * MiB))
+	ok(t, conns[0].StartTLS(serverTLS(), reactor.TLSServer))
+	release()
+	fallsAsleep(t, conns[0].Loop())
+	atLeast(t, s.r.Stats().Memory, 32*MiB)
 }

@@ -99,15 +99,16 @@ func WithBusyPoll(d time.Duration) Option {
 // WithMemoryLimit limits Stats.Memory, which is the buffered input and output of all the
 // connections of a Reactor, or of a Loop from NewLoop. When memory use passes the limit,
 // connections are aborted with [ErrMemoryLimit] until seven eighths of the limit are in use. Memory
-// use can exceed the limit by at most a quarter, or by one Write. The first abort logs a warning.
-// The default is a quarter of GOMEMLIMIT if that is set, and otherwise 1 GiB. 0 is no limit.
+// use can exceed the limit by at most a quarter, by one Write, or by what one callback publishes. The
+// first abort logs a warning. The default is a quarter of GOMEMLIMIT if that is set, and otherwise
+// 1 GiB. 0 is no limit.
 //
 // The connections that have gone longest without progress are aborted first, starting with
 // those that hold the most. A connection that holds nothing is never aborted. A connection is
 // also spared if the kernel will take at least half of what it holds. A connection that is
 // making progress is aborted only if the stalled connections hold less than half of the memory,
 // or if it holds a quarter of the limit itself. Those that read their output, and the members of
-// groups, are spared while unfinished input takes more memory than their output does.
+// groups, answer only for their own input while unfinished input takes more memory than their output does.
 //
 // A shared message counts once towards the limit, but it counts in full for each connection
 // that has it queued, because any one of them keeps it in memory. So a message of over half the

@@ -99,10 +99,11 @@ func (o *outbox) expect(size int) { o.nextChunk = size }
 // write appends a copy of p, which is not empty.
 func (o *outbox) write(p []byte) {
 	o.copyShortTail()
-	o.copyIn(p)
+	o.copyIn(p, false)
 }
 
-func (o *outbox) copyIn(p []byte) {
+// copyIn appends a copy of p. grouped says that p is a short message of a group.
+func (o *outbox) copyIn(p []byte, grouped bool) {
 	if len(p) > maxChunk {
 		o.push(&segment{kind: segmentLarge, buf: append([]byte(nil), p...), largest: len(p)})
 		return
@@ -111,12 +112,16 @@ func (o *outbox) copyIn(p []byte) {
 	if s != nil && s.kind == segmentChunk {
 		n := min(len(p), cap(s.buf)-len(s.buf))
 		s.buf, rest, grown = append(s.buf, p[:n]...), p[n:], min(2*cap(s.buf), maxChunk)
-		o.inMemory += int64(n)
+		if o.inMemory += int64(n); grouped {
+			o.setGrouped(s, int(s.grouped)+n)
+		}
 	}
 	if len(rest) > 0 {
 		s, o.nextChunk = newChunk(max(len(rest), grown, o.nextChunk)), 0
 		s.buf = append(s.buf, rest...)
-		o.push(s)
+		if o.push(s); grouped {
+			o.setGrouped(s, len(rest))
+		}
 	}
 	s.largest = max(s.largest, len(p))
 }
@@ -147,7 +152,7 @@ func (o *outbox) writeAhead(p []byte) (ahead int64) {
 	if o.tail = place.prev; o.tail == nil {
 		o.head = nil
 	}
-	o.copyIn(p)
+	o.copyIn(p, false)
 	o.tail.next, place.prev, o.tail = place, o.tail, tail
 	return ahead
 }
@@ -187,6 +192,7 @@ func (o *outbox) reserve() *segment {
 // moveTo gives all the segments to an empty outbox of the same account.
 func (o *outbox) moveTo(to *outbox) {
 	if o != nil {
+		o.pinShared()
 		*to, *o = *o, *to
 	}
 }
@@ -467,10 +473,9 @@ func (s *segment) adjoins(p []byte) bool {
 // grow.
 func (o *outbox) copyShortTail() {
 	if s := o.tail; s != nil && s.kind == segmentShared && len(s.bytes()) < smallestShared {
-		p, grouped := s.bytes(), int(s.grouped)
+		p, grouped := s.bytes(), s.grouped > 0
 		o.remove(s, false)
-		o.copyIn(p)
-		o.setGrouped(o.tail, int(o.tail.grouped)+grouped)
+		o.copyIn(p, grouped)
 	}
 }
 
@@ -535,8 +540,8 @@ func (o *outbox) makeFinal(s *segment) {
 	}
 }
 
-// pinShared counts the blocks of all that has been shared since the last call. It must be
-// called before the connection's lock is released.
+// pinShared counts the blocks of all that has been shared since the last call. Until then
+// the memory limit does not see them.
 func (o *outbox) pinShared() {
 	if o == nil {
 		return

@@ -452,7 +452,7 @@ func (o *connOutput) flush() {
 
 // bypass gives the transport a short run of a group's messages, while the outbox is empty. It reports
 // whether the kernel has them all, in which case no state has changed (benchmark: ws).
-func (o *connOutput) bypass(run []byte) (done bool) {
+func (o *connOutput) bypass(run []byte, block *sharedBlock) (done bool) {
 	c, n := o.conn(), 0
 	var err error
 	if c.transport.direct() {
@@ -462,8 +462,7 @@ func (o *connOutput) bypass(run []byte) (done bool) {
 		c.failTransport(err)
 	}
 	if n < len(run) && c.writable() {
-		o.outbox().write(run[n:])
-		o.box.setGrouped(o.box.tail, len(run)-n)
+		o.outbox().share(run[n:], block)
 	}
 	return n == len(run) && c.transport.direct()
 }

@@ -3,12 +3,15 @@
 package reactor_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -191,6 +194,26 @@ func TestAGroupReachesEveryLoopInABubble(t *testing.T) {
 			p.expect("from a loop")
 			sameBytes(t, p.read(300*KiB), noise(300*KiB))
 		}
+	})
+}
+
+func TestPublishersThatOutrunALoopFinishInABubble(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var g reactor.Group
+		var wg sync.WaitGroup
+		peers, _ := servePipes(t, reactor.Handler{}).fill(&g, 20)
+		for _, p := range peers {
+			wg.Go(func() { sameBytes(t, p.read(4*MiB), bytes.Repeat(noise(8*KiB), 512)) })
+		}
+		for range 4 {
+			wg.Go(func() {
+				for range 128 {
+					g.Write(noise(8 * KiB))
+					runtime.Gosched() // The loop gets to begin its sending.
+				}
+			})
+		}
+		wg.Wait()
 	})
 }
 
