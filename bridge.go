@@ -26,13 +26,12 @@ type bridge struct {
 	taken  chan struct{}        // wakes the reader when the loop has taken its input
 
 	// Guarded by the Conn's mu.
-	input    []byte   // what the reader has read, and the loop has not
-	readErr  error    // follows input
-	writeErr error    // waits for the reader, which may have input that came before the failure
-	output   outbox   // holds only sending
-	sending  segment  // refers to chunk, which an abort must not recycle while the worker has it
-	chunk    *segment // nil unless the worker is writing
-	closed   bool
+	input   []byte   // what the reader has read, and the loop has not
+	readErr error    // follows input
+	output  outbox   // holds only sending
+	sending segment  // refers to chunk, which an abort must not recycle while the worker has it
+	chunk   *segment // nil unless the worker is writing
+	closed  bool
 }
 
 const (
@@ -96,6 +95,12 @@ func (b *bridge) call(f func([]byte) (int, error), p []byte) (n int, err error) 
 	return n, err
 }
 
+// spawn is call for a method whose result is not wanted, and runs it on a new goroutine.
+func (b *bridge) spawn(f func()) {
+	l := b.c.ch.loop
+	l.spawn(func() { l.log.contain(b.c.peer, f) })
+}
+
 // read is the goroutine that passes input to the loop.
 func (b *bridge) read() {
 	small, c := make([]byte, idleRead), b.c
@@ -109,8 +114,8 @@ func (b *bridge) read() {
 		c.mu.Lock()
 		b.input, b.readErr = buf[:n], err
 		c.pending |= pendingRead
-		if !b.closed && err != nil && (err != io.EOF || b.writeErr != nil) {
-			c.failSocket(cmp.Or(b.writeErr, err))
+		if !b.closed && err != nil && err != io.EOF {
+			c.failSocket(err)
 		}
 		c.unlock()
 		if err != nil {
@@ -175,21 +180,36 @@ func (b *bridge) run(*worker) {
 		c.out.completeSend(n, n, nil)
 		c.blocked = false
 		c.out.send()
-	case b.readErr != nil:
-		c.failSocket(err)
 	default:
-		b.writeErr = err
-		c.afterFunc(time.Second, false, func() { // The reader may be held up by a pause.
-			c.mu.Lock()
-			defer c.unlock()
-			c.failSocket(err)
-		})
+		c.failSocket(err)
+		b.endInputAtSilence(err)
 	}
+}
+
+// endInputAtSilence is for a wrapper whose Write has failed, and whose Read may go on waiting.
+func (b *bridge) endInputAtSilence(err error) {
+	c, received := b.c, b.c.in.received
+	c.afterFunc(lingerQuiet, true, func() {
+		c.mu.Lock()
+		defer c.unlock()
+		if c.in.awaitsLast() && c.in.received == received {
+			b.readErr = err
+		}
+		received = c.in.received
+	})
+}
+
+// status keeps a broken connection from taking a pause between two chunks for the end of its input.
+func (b *bridge) status() transportStatus {
+	if b.c.stage == broken && len(b.input) == 0 && b.readErr == nil {
+		return transportBusy
+	}
+	return transportNeedsInput
 }
 
 func (b *bridge) closeWrite(socket) error {
 	if half, found := beneath[interface{ CloseWrite() error }](b.nc); found {
-		b.c.ch.loop.spawn(func() { half.CloseWrite() }) // The reader finds any failure.
+		b.spawn(func() { half.CloseWrite() }) // The reader finds any failure.
 	} else if b.c.input == inputEnded {
 		b.c.apply(finReceived) // Only closing can tell the peer, which has nothing more to send.
 	}
@@ -202,7 +222,7 @@ func (b *bridge) close(reset bool) {
 	l, nc := b.c.ch.loop, b.nc
 	l.counters.bridged.Add(-1)
 	b.control(noSocket, func(s socket) { s.resetOnClose(reset) })
-	l.spawn(func() {
+	b.spawn(func() {
 		if reset {
 			nc.SetWriteDeadline(time.Unix(1, 0)) // Close may wait for a Write that is under way.
 		}

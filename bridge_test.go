@@ -4,14 +4,18 @@ package reactor_test
 
 import (
 	"bufio"
+	"context"
 	"crypto/tls"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strings"
 	"sync/atomic"
 	"testing"
+
+	"github.com/reactor/reactor"
 )
 
 // overBridge makes a wsServer wrap its connections, so that they cannot move.
@@ -205,4 +209,61 @@ func TestAnAbortedBridgeResetsItsPeerThoughItsWriteIsStuck(t *testing.T) {
 		wantErr(t, s.closeErr(), errBoom)
 		wantErrType[*net.OpError](t, await(t, flooded))
 	})
+}
+
+func TestABridgeDeliversAllThatCameBeforeAFailedWrite(t *testing.T) {
+	const count = 80 // That is more than a paused WebSocket reads ahead, and less than its socket takes.
+	got, release := 0, make(chan struct{})
+	s, ln := newWSServer(t, newReactor(t), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		if got++; got > 1 {
+			return nil
+		}
+		return ws.Conn().Await(func(context.Context) error { <-release; return nil }, func(error) error { return nil })
+	}}, nil), listen(t, "tcp")
+	s.serve(hidingListener{ln, nil}).connect = func() peer { return dial(t, ln.Addr()) }
+	c, ws := s.open()
+	c.send(strings.Repeat(masked(wsFin|wsText, prose(KiB)), count))
+	eventually(t, "it has read ahead", func() bool { return ws.Conn().Stats().BytesIn >= 63*KiB })
+	c.reset()
+	eventually(t, "a write fails", func() bool { return ws.Write(textMessage("news")) != nil })
+	close(release)
+	wantErrType[*os.SyscallError](t, s.closeErr())
+	equal(t, got, count)
+}
+
+// A muteConn fails to write once it is told to, and panics in Close.
+type muteConn struct {
+	net.Conn
+	mute *atomic.Bool
+}
+
+func (c muteConn) Write(p []byte) (int, error) {
+	if c.mute.Load() {
+		return 0, io.ErrShortWrite
+	}
+	return c.Conn.Write(p)
+}
+
+func (c muteConn) Close() error { c.Conn.Close(); panic("in Close") }
+
+type muteListener struct {
+	net.Listener
+	mute *atomic.Bool
+}
+
+func (ln muteListener) Accept() (net.Conn, error) {
+	nc, err := ln.Listener.Accept()
+	return muteConn{nc, ln.mute}, err
+}
+
+func TestABridgeEndsThoughItsWrapperFailsOnlyToWriteAndPanicsInClose(t *testing.T) {
+	var logged logBuffer
+	s, ln := newWSServer(t, newReactor(t, logged.option()), wsEcho, nil), muteListener{listen(t, "tcp"), new(atomic.Bool)}
+	s.serve(ln).connect = func() peer { return dial(t, ln.Addr()) }
+	c, _ := s.open()
+	c.echoes()
+	ln.mute.Store(true)
+	c.sendText("unanswered")
+	wantErr(t, s.closeErr(), io.ErrShortWrite)
+	eventually(t, "the panic is logged", func() bool { return strings.Contains(logged.String(), "in Close") })
 }

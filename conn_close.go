@@ -1,6 +1,9 @@
 package reactor
 
-import "net"
+import (
+	"errors"
+	"net"
+)
 
 // This file is how a connection ends. The graceful way comes first, from Close to
 // Conn.finish. Abort and failures, Detach, and Drain or Shutdown follow. Each of those
@@ -66,17 +69,26 @@ func (c *Conn) close(cause error) {
 		var farewell []byte
 		farewell, next, cause = c.protocol.farewell(cause, c.stopping)
 		c.out.queueFarewell(farewell)
-	} else if c.output == outputParting {
-		next = answerAwaited
+	} else if c.parting() {
+		_, again, reported := c.protocol.farewell(cause, false)
+		if again == partingBegun { // The farewell that has been sent says the same.
+			c.in.offerAgain()
+			return
+		} else if reported == nil {
+			cause = nil
+		}
+		if c.output == outputParting {
+			next = answerAwaited
+		}
 	}
 	c.addCause(cause)
 	if c.closing() && (c.output != outputDetaching || cause == nil) {
 		return
 	}
-	if next == answerAwaited {
-		c.in.offerAgain() // The answer may have been read already.
-	} else if next == partingBegun && c.input != inputOpen && !c.has(pendingEOF) {
+	if next == partingBegun && c.input != inputOpen && !c.has(pendingEOF) {
 		next = closeCalled
+	} else if next != closeCalled {
+		c.in.offerAgain() // The last messages, and the answer, may have been read already.
 	}
 	c.apply(next)
 	switch {
@@ -95,9 +107,15 @@ func (c *Conn) awaitsAnswer() bool {
 }
 
 // takesLastMessages reports whether nothing can be sent any more, but the messages of a protocol are
-// still being delivered. A failed Write does not end that, and the messages may still start work.
+// still being delivered. They may still start work.
 func (c *Conn) takesLastMessages() bool {
 	return c.protocol != nil && !c.closing() && (c.parting() || c.stage == broken)
+}
+
+// overlooks reports whether a callback's error is only that of a Write which came too late. Such an
+// error does not end the delivery of the last messages.
+func (c *Conn) overlooks(err error) bool {
+	return c.takesLastMessages() && (errors.Is(err, net.ErrClosed) || c.stage == broken && errors.Is(err, c.cause()))
 }
 
 // canSendFIN reports whether the FIN is due now. It is never due after a loss of output that a

@@ -140,6 +140,9 @@ func (c *Conn) notice(ready Events) {
 	// On TCP, Failed may mean only that the socket's error queue holds notices, such as
 	// timestamps.
 	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock().discardNotices())
+	if failed && c.input == inputOpen && c.in.roomToSkim() > 0 {
+		return // The peer's farewell may lie ahead of the failure, which the next poll reports again.
+	}
 	c.hungUp = c.hungUp || failed || ready&Hangup != 0
 	// FreeBSD's poll reports a reset only as a hang-up.
 	failed = failed || runtime.GOOS != "linux" && ready&Hangup != 0
@@ -195,7 +198,7 @@ func (c *Conn) call(f func() error) {
 	case panicked != nil:
 		c.abortWith(panicked)
 	case err == nil:
-	case errors.Is(err, net.ErrClosed) && c.takesLastMessages():
+	case c.overlooks(err):
 	case errors.Is(err, net.ErrClosed) && (c.closing() || c.stage == broken):
 		c.close(nil) // Once a connection is ending, this error is an effect, not a cause.
 	default:

@@ -26,7 +26,13 @@ func (i *connInput) conn() *Conn {
 // isReady reports whether there is something to give a handler that is ready for it.
 func (i *connInput) isReady() bool {
 	c := i.conn()
-	return c.has(pendingOffer|pendingEOF) || c.input == inputOpen && (i.transportIsReady() || c.stage == broken)
+	return c.has(pendingOffer|pendingEOF) || c.input == inputOpen && (i.transportIsReady() || c.stage == broken && !i.awaitsLast())
+}
+
+// awaitsLast reports whether a broken connection's transport has yet to say if there is more input.
+func (i *connInput) awaitsLast() bool {
+	c := i.conn()
+	return c.stage == broken && c.transport.status() == transportBusy
 }
 
 func (i *connInput) transportIsReady() bool {
@@ -42,8 +48,8 @@ func (i *connInput) offerLeftover() {
 	if c.admitInput() {
 		i.offer(0)
 		i.keepPace(0)
-	} else if c.input == inputSkimmed && c.stage <= broken {
-		i.skim(0)
+	} else if early := i.received == 0 && i.buf != nil; c.input == inputSkimmed && c.stage <= broken || early && i.roomToSkim() > 0 {
+		i.skim(0) // Early input came with the handshake, so no read has skimmed it.
 	}
 }
 
@@ -114,11 +120,11 @@ func (i *connInput) receive() {
 	}
 }
 
-// keepsLast reports whether a broken connection has input that is waiting for a pause to end, or
-// whose work has yet to finish.
+// keepsLast reports whether a broken connection has input that is waiting for a pause to end, that
+// has yet to come from its transport, or whose work has yet to finish.
 func (i *connInput) keepsLast() bool {
 	c := i.conn()
-	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0) || c.finishesWork()
+	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0) || i.awaitsLast() || c.finishesWork()
 }
 
 // read puts up to limit bytes of decoded input in the loop's read area, and returns how many. It

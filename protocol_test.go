@@ -10,6 +10,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
+	"os"
 	"runtime"
 	"slices"
 	"strings"
@@ -456,14 +457,76 @@ func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *tes
 	c, ws := s.open()
 	c.sendText("first")
 	await(t, started)
-	socket := []unix.PollFd{{Fd: int32(descriptor(t, ws.Conn()))}}
 	release := hold(t, ws.Conn().Loop())
 	c.sendText("second")
-	c.sendClose("")
-	c.reset()
-	// A reset that came after the close frame had been read would cancel nothing.
-	eventually(t, "the reset has arrived", func() bool { unix.Poll(socket, 0); return socket[0].Revents&unix.POLLERR != 0 })
+	c.resetAndWait(ws)
 	release()
 	wantErr(t, s.closeErr(), unix.ECONNRESET)
 	equal(t, await(t, saved), "second")
+}
+
+// resetAndWait returns when the reset has reached the socket of ws, whose loop must be held.
+func (c *wsClient) resetAndWait(ws *reactor.WebSocket) {
+	socket := []unix.PollFd{{Fd: int32(descriptor(c.t, ws.Conn()))}}
+	c.reset()
+	eventually(c.t, "the reset has arrived", func() bool { unix.Poll(socket, 0); return socket[0].Revents&(unix.POLLERR|unix.POLLHUP) != 0 })
+}
+
+func TestAResetRightBehindACloseFrameCancelsNoWork(t *testing.T) {
+	started, finish := make(chan context.Context), make(chan struct{})
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		return savers["Go"](ws.Conn(), func(ctx context.Context) error { started <- ctx; <-finish; return ctx.Err() })
+	}})
+	c, ws := s.open()
+	c.sendText("save me")
+	ctx := await(t, started)
+	release := hold(t, ws.Conn().Loop())
+	c.sendClose(closePayload(1001, ""))
+	c.resetAndWait(ws)
+	release()
+	fallsAsleep(t, ws.Conn().Loop())
+	ok(t, ctx.Err())
+	close(finish)
+	ok(t, s.closeErr())
+}
+
+func TestReturning1001KeepsTheMessagesThatFollowAndIsACleanClose(t *testing.T) {
+	for _, again := range []error{nil, &reactor.CloseError{Code: 1001}, &reactor.CloseError{Code: 1000}} {
+		var got string
+		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+			if got += string(m.Data); got == "a" {
+				return &reactor.CloseError{Code: 1001}
+			} else if got == "abc" {
+				return again
+			}
+			return nil
+		}})
+		c, _ := s.open()
+		c.sentClose = true
+		c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c") + masked(wsFin|wsClose, ""))
+		c.expectClose(1001)
+		ok(t, s.closeErr())
+		equal(t, got, "abc")
+	}
+}
+
+func TestAReplyThatFindsAResetDoesNotCostTheMessagesThatFollow(t *testing.T) {
+	for _, size := range []int{100, 32 * KiB} { // A large reply goes straight to the kernel.
+		var got string
+		entered, gone := make(chan struct{}), make(chan struct{})
+		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+			if got += string(m.Data); got == "a" {
+				close(entered)
+				<-gone
+			}
+			return ws.Write(reactor.Message{Data: noise(size)})
+		}})
+		c, ws := s.open()
+		c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c"))
+		await(t, entered)
+		c.resetAndWait(ws)
+		close(gone)
+		wantErrType[*os.SyscallError](t, s.closeErr())
+		equal(t, got, "abc")
+	}
 }

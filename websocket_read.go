@@ -2,10 +2,8 @@ package reactor
 
 import (
 	"bytes"
-	"errors"
 	"math"
 	"math/rand/v2"
-	"net"
 	"time"
 )
 
@@ -90,10 +88,10 @@ func (ws *WebSocket) deliver(m Message) error {
 		return nil
 	}
 	err := ws.onMessage(ws, m)
-	if err != nil && errors.Is(err, net.ErrClosed) {
+	if err != nil {
 		ws.c.mu.Lock()
 		defer ws.c.mu.Unlock()
-		if ws.c.takesLastMessages() {
+		if ws.c.overlooks(err) {
 			return nil
 		}
 	}

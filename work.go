@@ -141,8 +141,8 @@ func (c *Conn) releaseWork() {
 //
 // On a WebSocket, a reply that is not whole frames counts as an error of work. So that a peer's last
 // messages are saved, Go and Await also run work for a message that crosses a close frame with code
-// 1001 or 1012, or that came before a reset. Its reply is dropped. A reset that follows the peer's
-// close frame cancels no work.
+// 1001 or 1012, or that came before a reset. Its reply is dropped. Once the peer's close frame has
+// been read, a reset cancels no work.
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
