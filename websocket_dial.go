@@ -50,7 +50,8 @@ func (l *Loop) DialWebSocket(req *http.Request, setup func(*WebSocket) WebSocket
 // ConnectWebSocket is [Loop.DialWebSocket] with the reconnection of [Loop.Connect], and returns at
 // once. It calls request before each attempt, off the loop, so that a token can be fresh. The
 // context ends at the open timeout, or when the Connector does. An attempt that fails has no
-// callback, and is logged. It also takes [WithReconnectDelay]. Like a feed from a goroutine, its
+// callback, and is logged. If OnClose is nil, so is a WebSocket that ends with an error, such as a message
+// over [WithMessageLimit]. It also takes [WithReconnectDelay]. Like a feed from a goroutine, its
 // server is not slowed for a group's slow members unless you give [WithPublishRate].
 func (l *Loop) ConnectWebSocket(request func(context.Context) (*http.Request, error), setup func(*WebSocket) WebSocketHandler, opts ...SocketOption) (*Connector, error) {
 	cfg, err := newProtocolConfig(byConnectWebSocket, setup != nil, opts)
@@ -66,7 +67,15 @@ func (l *Loop) ConnectWebSocket(request func(context.Context) (*http.Request, er
 		}
 		_, err = l.dialWebSocket(ctx, req, *cfg, func(ws *WebSocket) WebSocketHandler {
 			defer k.use(ws.c)
-			return setup(ws)
+			h := setup(ws)
+			if h.OnClose == nil { // Otherwise nobody would learn of the gap in a feed.
+				h.OnClose = func(_ *WebSocket, err error) {
+					if err != nil && !errors.Is(err, net.ErrClosed) {
+						l.log.slog().Warn("reactor: a Connector's WebSocket failed", "err", withoutSecrets(err, req.URL))
+					}
+				}
+			}
+			return h
 		})
 		return err
 	}
@@ -208,8 +217,10 @@ func (cfg *webSocketConfig) checkAnswer(req *http.Request, response *http.Respon
 		return terms, errors.New("the server did not upgrade to a WebSocket")
 	case !slices.Equal(h.Values("Sec-Websocket-Accept"), []string{acceptKey(req)}):
 		return terms, errors.New("the server's Sec-WebSocket-Accept does not match the key")
-	case len(chosen) > 1 || len(chosen) == 1 && terms.subprotocol == "":
-		return terms, fmt.Errorf("the server chose the subprotocol %.100q, which was not offered", strings.Join(chosen, ", "))
+	case len(chosen) > 1: // It may be repeating the offer, in which some clients put a token.
+		return terms, errors.New("the server chose more than one subprotocol")
+	case len(chosen) == 1 && terms.subprotocol == "":
+		return terms, fmt.Errorf("the server chose the subprotocol %.100q, which was not offered", chosen[0])
 	case len(extensions) > 0 && !terms.compress:
 		return terms, fmt.Errorf("the server chose the extension %.100q, which was not offered", strings.Join(extensions, ", "))
 	case terms.compress:
@@ -226,7 +237,7 @@ func withoutURL(err error) error {
 	case inner.Op == "parse": // Even its reason can quote a part of the password.
 		return errors.New("the URL is not valid")
 	default:
-		return opError(inner.Op, inner.Err)
+		return opError(inner.Op, withoutURL(inner.Err))
 	}
 }
 
@@ -234,9 +245,11 @@ func withoutURL(err error) error {
 func withoutSecrets(err error, u *url.URL) error {
 	password, _ := u.User.Password()
 	text := err.Error()
-	for _, secret := range []string{u.RawQuery, password} {
-		if secret != "" {
+	for _, part := range [][2]string{{"?", u.RawQuery}, {u.User.Username() + ":", password}} {
+		if mark, secret := part[0], part[1]; len(secret) >= 6 {
 			text = strings.ReplaceAll(text, secret, "…")
+		} else if secret != "" { // By itself it would match chance text, and the gaps would give it away.
+			text = strings.ReplaceAll(text, mark+secret, mark+"…")
 		}
 	}
 	return &rewordedError{text, err}

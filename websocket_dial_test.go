@@ -15,6 +15,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -126,6 +127,17 @@ func TestFramesThatComeWithThe101OrBeforeAHangUpArrive(t *testing.T) {
 	}
 }
 
+func TestAPingThatComesWithThe101IsAnsweredThoughSetupPauses(t *testing.T) {
+	testClient(t)
+	s := newWSServer(t, newReactor(t), wsEcho, nil)
+	s.setup = func(ws *reactor.WebSocket) reactor.WebSocketHandler { ws.Conn().PauseRead(); return wsEcho }
+	c, ws, err := s.answerDial("", masked(wsFin|wsText, "first")+masked(wsFin|wsPing, "early"))
+	ok(t, err)
+	c.expectFrame(wsPong, "early")
+	ws.Conn().ResumeRead()
+	c.expectFrame(wsText, "first")
+}
+
 func TestAClientMovesToItsLoopWithItsTLSSessionThoughItsConfigOffersHTTP2(t *testing.T) {
 	s := newWSServer(t, newReactor(t), wsEcho, []reactor.SocketOption{reactor.WithCompression(), reactor.WithSubprotocols("v1", "v2")})
 	seen := make(chan *http.Request, 1)
@@ -220,7 +232,9 @@ func TestAFailedDialSaysWhyAndShowsNoSecret(t *testing.T) {
 	silent := listen(t, "tcp")
 	_, late := l.DialWebSocket(secret(silent.Addr()), setup, reactor.WithOpenTimeout(20*time.Millisecond))
 	wantErr(t, late, reactor.ErrOpenTimeout)
-	for _, err := range []error{refused, echoed, late} {
+	_, _, repeated := serveWS(t, wsEcho, reactor.WithSubprotocols("chat", "hunter4")).answerDial("Sec-WebSocket-Protocol: chat, hunter4\r\n", "")
+	wantErrText(t, errOf(l.DialWebSocket(newRequest("ws://"+freeAddress(t, "tcp")+"/?1"), setup)), "127.0.0.1")
+	for _, err := range []error{refused, echoed, late, repeated} {
 		if strings.Contains(err.Error(), "hunter") {
 			t.Errorf("%q shows a secret", err)
 		}
@@ -272,7 +286,27 @@ func TestConnectWebSocketAsksForAFreshRequestEachTime(t *testing.T) {
 	ok(t, cmp.Or(k.Close(), s.closeErr()))
 
 	contains(t, logged.String(), "401")
-	equal(t, []int{strings.Count(logged.String(), "level=WARN"), strings.Count(logged.String(), "hunter")}, []int{2, 0})
+	equal(t, []int{strings.Count(logged.String(), "level=WARN"), strings.Count(logged.String(), "hunter")}, []int{3, 0})
+}
+
+func TestConnectWebSocketLogsTheErrorsThatNoCallbackGets(t *testing.T) {
+	var logged logBuffer
+	var attempts atomic.Int64
+	s := newWSServer(t, newReactor(t, logged.option()), wsEcho, nil)
+	srv := httptest.NewServer(s)
+	defer srv.Close()
+	k := must(s.r.NextLoop().ConnectWebSocket(func(context.Context) (*http.Request, error) {
+		if attempts.Add(1) == 1 { // This is what a client gives whose transport first fetches a token.
+			return nil, &url.Error{Op: "Get", URL: "/ticket", Err: &url.Error{Op: "Post", URL: "/token?secret=hunter2", Err: io.ErrNoProgress}}
+		}
+		return newRequest(srv.URL), nil
+	}, func(*reactor.WebSocket) reactor.WebSocketHandler { return reactor.WebSocketHandler{} }, reactor.WithReconnectDelay(time.Millisecond, time.Millisecond)))
+	defer k.Close()
+	ok(t, await(t, s.opened).Write(reactor.Message{Data: noise(MiB + 1)}))
+	await(t, s.opened)
+	eventually(t, "the close is logged", func() bool { return strings.Contains(logged.String(), "code 1009") })
+	contains(t, logged.String(), io.ErrNoProgress.Error())
+	equal(t, strings.Count(logged.String(), "hunter"), 0)
 }
 
 func TestClosingAConnectorEndsItsHandshake(t *testing.T) {
