@@ -29,9 +29,12 @@ import (
 // On HTTP/1.1 the connection moves to the loop as with [Loop.Upgrade], and ServeEvents returns when
 // setup has. On HTTP/2 the stream is bridged, and ServeEvents returns at its end. The Shutdown of
 // the http.Server then asks the stream to finish, as the Reactor's does, and its WriteTimeout does
-// not apply. If such a stream is dropped while net/http is stuck in a write, ServeEvents returns only
-// when that write does. That takes a client whose whole connection is stalled, which
-// [http.HTTP2Config.WriteByteTimeout] ends, or middleware with no Unwrap method.
+// not apply.
+//
+// On HTTP/2 the connection stays with net/http, as for any handler. Set [http.HTTP2Config.WriteByteTimeout],
+// or a client that stalls its whole connection keeps that, and its handler, after its stream has been
+// dropped. Middleware with no Unwrap method has the same effect. Output counts as delivered once net/http
+// has taken it, so the server's Shutdown can cut short a client that is still far behind.
 //
 // The headers are sent when setup has returned: those that were set on w, Cache-Control: no-cache
 // and X-Accel-Buffering: no. Send events with [Conn.WriteMessage]. Raw bytes must be UTF-8 and end

@@ -127,8 +127,12 @@ func (r *Reactor) Conns() iter.Seq[*Conn] {
 // gets it twice. Dialled connections, Dial, Connect, packet sockets and timers keep working, so
 // that the last requests can still reach a backend.
 //
-// Beside an http.Server, give its RegisterOnShutdown a function that calls Drain. Then call its
-// Shutdown, Drain and Shutdown in that order, and no slow request delays the close frames.
+// Beside an http.Server, stop in this order, so that no slow request delays the close frames:
+//
+//	srv.RegisterOnShutdown(func() { r.Drain(ctx) })
+//	srv.Shutdown(ctx)
+//	r.Drain(ctx)
+//	r.Shutdown(ctx)
 //
 // If ctx ends first, Drain returns ctx's error and aborts nothing. If Close or Quit cuts it
 // short, it returns net.ErrClosed. Drain may be called again. Like Shutdown, it returns an

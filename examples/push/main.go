@@ -178,8 +178,11 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	web := &http.Server{
 		Handler: s.routes(), MaxHeaderBytes: 16 << 10,
 		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: requestTimeout, WriteTimeout: requestTimeout,
-		// Uploads that wait for their turn must not use up the window that they share with others.
-		HTTP2: &http.HTTP2Config{MaxConcurrentStreams: 60, MaxReceiveBufferPerStream: 64 << 10, MaxReceiveBufferPerConnection: 60 * 64 << 10},
+		HTTP2: &http.HTTP2Config{
+			// Uploads that wait for their turn must not use up the window that they share with others.
+			MaxConcurrentStreams: 60, MaxReceiveBufferPerStream: 64 << 10, MaxReceiveBufferPerConnection: 60 * 64 << 10,
+			WriteByteTimeout: requestTimeout, // Only net/http can end a connection that is wholly stalled.
+		},
 	}
 	defer web.Close()
 	var listening []reactor.SocketOption
