@@ -3,9 +3,11 @@ package reactor
 import (
 	"cmp"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"reflect"
 	"syscall"
 	"time"
@@ -112,7 +114,7 @@ func (b *bridge) read() {
 		}
 		n, err := b.call(b.nc.Read, buf)
 		c.mu.Lock()
-		b.input, b.readErr = buf[:n], err
+		b.input, b.readErr = buf[:n], cmp.Or(b.readErr, err)
 		c.pending |= pendingRead
 		if !b.closed && err != nil && err != io.EOF {
 			c.failSocket(err)
@@ -182,18 +184,20 @@ func (b *bridge) run(*worker) {
 		c.out.send()
 	default:
 		c.failSocket(err)
-		b.endInputAtSilence(err)
+		b.limitLastInput(err)
 	}
 }
 
-// endInputAtSilence is for a wrapper whose Write has failed, and whose Read may go on waiting.
-func (b *bridge) endInputAtSilence(err error) {
+// limitLastInput is for a wrapper whose Write has failed, and whose Read may go on. After a failure of
+// the socket itself the input is bounded, so all of that is delivered.
+func (b *bridge) limitLastInput(err error) {
 	c, received := b.c, b.c.in.received
+	_, bounded := errors.AsType[*os.SyscallError](err)
 	c.afterFunc(lingerQuiet, true, func() {
 		c.mu.Lock()
 		defer c.unlock()
-		if c.in.awaitsLast() && c.in.received == received {
-			b.readErr = err
+		if !bounded || c.in.awaitsLast() && c.in.received == received {
+			b.readErr = cmp.Or(b.readErr, err)
 		}
 		received = c.in.received
 	})

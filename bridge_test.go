@@ -263,7 +263,10 @@ func TestABridgeEndsThoughItsWrapperFailsOnlyToWriteAndPanicsInClose(t *testing.
 	c, _ := s.open()
 	c.echoes()
 	ln.mute.Store(true)
-	c.sendText("unanswered")
+	eventually(t, "it closes though the client goes on talking", func() bool {
+		io.WriteString(c, masked(wsFin|wsText, "unanswered"))
+		return len(s.closed) > 0
+	})
 	wantErr(t, s.closeErr(), io.ErrShortWrite)
 	eventually(t, "the panic is logged", func() bool { return strings.Contains(logged.String(), "in Close") })
 }

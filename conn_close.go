@@ -69,9 +69,10 @@ func (c *Conn) close(cause error) {
 		var farewell []byte
 		farewell, next, cause = c.protocol.farewell(cause, c.stopping)
 		c.out.queueFarewell(farewell)
-	} else if c.parting() {
-		_, again, reported := c.protocol.farewell(cause, false)
-		if again == partingBegun { // The farewell that has been sent says the same.
+	} else if c.parting() || c.takesLastMessages() && c.input == inputOpen && c.handler.OnData != nil {
+		// No farewell can be sent any more, but its kind still decides whether messages are delivered.
+		_, kind, reported := c.protocol.farewell(cause, c.stopping && !c.parting())
+		if kind == partingBegun {
 			c.in.offerAgain()
 			return
 		} else if reported == nil {

@@ -579,7 +579,7 @@ func (o *connOutput) queueMessage(m *member, message *message) int {
 		*m.latest = append(*m.latest, place{o.outbox().shareReplaceable(own, nil), len(own), c.transport.direct()})
 	case m.form.masks():
 		own := m.form.seal(e.bytes)
-		o.outbox().write(own)
+		o.outbox().copyIn(own, true)
 		return len(own)
 	case m.latest != nil:
 		queued := *m.latest

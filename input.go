@@ -209,7 +209,7 @@ func (i *connInput) offer(n int) {
 	changes := c.sinkChanges()
 	i.lend(n, c.handler.OnData)
 	switch {
-	case i.buf == nil && c.protocol != nil:
+	case i.buf == nil && c.protocol != nil && c.protocol.heldInput() > 0:
 	case i.buf == nil:
 		c.take(pendingOffer)
 	case !c.delivering() || c.sinkIsFull() || c.sinkChanges() != changes:

@@ -102,10 +102,13 @@ func (o *outbox) write(p []byte) {
 	o.copyIn(p, false)
 }
 
-// copyIn appends a copy of p. grouped says that p is a short message of a group.
+// copyIn appends a copy of p. grouped says that p is a message of a group.
 func (o *outbox) copyIn(p []byte, grouped bool) {
 	if len(p) > maxChunk {
 		o.push(&segment{kind: segmentLarge, buf: append([]byte(nil), p...), largest: len(p)})
+		if grouped {
+			o.setGrouped(o.tail, len(p))
+		}
 		return
 	}
 	s, rest, grown := o.tail, p, 0

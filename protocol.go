@@ -28,7 +28,7 @@ type protocol interface {
 	// connection to finish. It returns the last output, and the error for OnClose. next is
 	// closeCalled to send the FIN straight after that output, answerAwaited to hold the FIN while
 	// skim looks for the peer's answer, or partingBegun to hold it while messages are still
-	// delivered. A failed call of Go can make the connection ask a second time.
+	// delivered. The connection may ask again, or after its socket has failed.
 	farewell(cause error, stopping bool) (output []byte, next change, forOnClose error)
 
 	// roomAhead returns how much more input skim wants during a pause, given how much is waiting.
@@ -38,7 +38,8 @@ type protocol interface {
 	// can deal with its own traffic. If the connection is closing, skim also drops the messages.
 	skim(in *Buffer, closing bool)
 
-	// heldInput returns the memory that the protocol takes for input, outside the Buffer.
+	// heldInput returns the memory that the protocol takes for input, outside the Buffer. It is never 0
+	// while the protocol holds a message.
 	heldInput() int64
 
 	// end lets go of that memory, at an abort and again at the close. It returns the error for

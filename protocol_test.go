@@ -530,3 +530,61 @@ func TestAReplyThatFindsAResetDoesNotCostTheMessagesThatFollow(t *testing.T) {
 		equal(t, got, "abc")
 	}
 }
+
+func TestGoingAwayAfterAResetKeepsTheLastMessages(t *testing.T) {
+	for _, how := range []string{"Drain", "Close"} {
+		var got string
+		finish := make(chan struct{})
+		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+			got += string(m.Data)
+			return savers["Go"](ws.Conn(), func(context.Context) error { <-finish; return nil })
+		}})
+		c, ws := s.open()
+		release := hold(t, ws.Conn().Loop())
+		c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c"))
+		c.resetAndWait(ws)
+		release()
+		await(t, ws.Conn().Context().Done())
+		if how == "Close" {
+			ok(t, ws.Close(1001, ""))
+		} else {
+			soon, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
+			wantErr(t, s.r.Drain(soon), context.DeadlineExceeded)
+			cancel()
+		}
+		fallsAsleep(t, ws.Conn().Loop())
+		close(finish)
+		wantErrType[*os.SyscallError](t, s.closeErr())
+		equal(t, got, "abc")
+	}
+}
+
+func TestWorkWhoseWriteComesTooLateDoesNotCostTheMessagesThatFollow(t *testing.T) {
+	for name, saver := range savers {
+		t.Run(name, func(t *testing.T) {
+			var got string
+			s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				got += string(m.Data)
+				gone := ws.Conn().Context().Done()
+				err := saver(ws.Conn(), func(context.Context) error { <-gone; return ws.Write(textMessage("saved")) })
+				ws.Close(1001, "") // So the first work begins before the close frame, and the rest after it.
+				return err
+			}})
+			c, _ := s.open()
+			c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c"))
+			c.expectClose(1001)
+			ok(t, s.closeErr())
+			equal(t, got, "abc")
+		})
+	}
+}
+
+func TestAPauseThatLeavesNoMessageDoesNotSpoilACloseWith1001(t *testing.T) {
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		ws.Conn().PauseRead()
+		return ws.Close(1001, "")
+	}})
+	c, _ := s.open()
+	c.sendText("only")
+	ok(t, s.closeErr())
+}

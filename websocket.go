@@ -8,6 +8,7 @@ import (
 	"strings"
 	"unicode/utf8"
 	"unique"
+	"unsafe"
 )
 
 // This file has a WebSocket's methods and callbacks, its implementation of protocol, and its
@@ -148,7 +149,7 @@ func (ws *WebSocket) keepAlive() (output []byte, answered bool) { return pingFra
 func (ws *WebSocket) heldInput() (size int64) {
 	if x := ws.extras; x != nil {
 		if size = int64(cap(x.window)); x.held != nil {
-			size += x.held.size
+			size += int64(unsafe.Sizeof(*x.held)) + x.held.size
 		}
 	}
 	return size

@@ -93,6 +93,24 @@ func TestEachFrameOfAClientHasItsOwnMaskAndRawWritesAreRefused(t *testing.T) {
 	equal(t, len(keys), 16)
 }
 
+func TestAClientThatIsItsOwnSinkIsReadThoughItIsBehindOnAGroup(t *testing.T) {
+	testClient(t)
+	heard := make(chan string, 1)
+	c, ws := serveWS(t, reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+		heard <- string(m.Data)
+		return nil
+	}}).open()
+	ws.Conn().ThrottleBy(ws.Conn())
+	var g reactor.Group
+	g.Add(ws.Conn())
+	for range 100 {
+		ok(t, cmp.Or(g.WriteMessage(reactor.Message{Data: noise(8 * KiB)}), g.WriteMessage(reactor.Message{Data: noise(100 * KiB)})))
+	}
+	eventually(t, "it is congested", ws.Conn().Congested)
+	c.sendText("hello")
+	equal(t, await(t, heard), "hello")
+}
+
 func TestAClientPingsASilentServerAndDropsIt(t *testing.T) {
 	testClient(t)
 	s := serveWS(t, wsEcho, reactor.WithHeartbeat(50*time.Millisecond))

@@ -208,7 +208,10 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	c := j.c
 	c.mu.Lock()
 	defer c.unlock()
-	if err != nil && c.stage < aborted && !errors.Is(err, net.ErrClosed) {
+	if err != nil && c.overlooks(err) {
+		reply.Reset()
+		err = nil
+	} else if err != nil && c.stage < aborted && !errors.Is(err, net.ErrClosed) {
 		c.traits |= overruled
 	}
 	switch {
