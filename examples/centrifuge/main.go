@@ -69,6 +69,9 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.StringVar(&s.public, "public", "news", "let every user read the channels in this `LIST` with commas, or all with *")
 	flags.StringVar(&s.apiKey, "api-key", "", "make /api/publish require `KEY`; by default $CENTRIFUGE_API_KEY, or a random one")
 	flags.SetOutput(io.Discard) // main reports errors
+	if err := checkValues(flags, args); err != nil {
+		return s, err
+	}
 	err = flags.Parse(args)
 	// These are not the flags' defaults, which -h would print.
 	s.redis = cmp.Or(s.redis, os.Getenv("CENTRIFUGE_REDIS"))
@@ -90,6 +93,23 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 		return s, fmt.Errorf("the secret must have at least %d bytes; make one with: openssl rand -hex 32", minSecret)
 	}
 	return s, nil
+}
+
+// checkValues finds a flag that would take the next flag for its value, as after a shell variable
+// that is not set. An error about that value could show a secret.
+func checkValues(flags *flag.FlagSet, args []string) error {
+	named := func(arg string) *flag.Flag {
+		if name, _, _ := strings.Cut(arg, "="); strings.HasPrefix(name, "-") {
+			return flags.Lookup(strings.TrimLeft(name, "-"))
+		}
+		return nil
+	}
+	for i := 1; i < len(args); i++ {
+		if f := named(args[i-1]); f != nil && !strings.Contains(args[i-1], "=") && named(args[i]) != nil {
+			return fmt.Errorf("-%s needs a value; try -h", f.Name)
+		}
+	}
+	return nil
 }
 
 // list splits a flag at its commas.
@@ -143,6 +163,7 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 	web := &http.Server{
 		Handler: mux, MaxHeaderBytes: 16 << 10,
 		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: time.Minute, WriteTimeout: time.Minute,
+		HTTP2: &http.HTTP2Config{WriteByteTimeout: time.Minute},
 	}
 	defer web.Close()
 	failed := make(chan error, 1)

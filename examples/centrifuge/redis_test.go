@@ -21,7 +21,7 @@ func TestABadCommandLineDoesNotShowASecret(t *testing.T) {
 		"-redis redis://ADDR/0&password=swordfish", "-redis redis://:swordfish@ADDR", "-redis redis://:swordfish@ADDR?io_timeout=x",
 		// In these, the start of the password passes for a port or a host.
 		"-redis redis://ADDR/swordfish@ADDR", "-redis redis://ADDR?swordfish@ADDR", "-redis redis://:sword@ADDR#fish@ADDR",
-		"redis://:swordfish@ADDR", "-api-key sword fish",
+		"redis://:swordfish@ADDR", "-api-key sword fish", "-origins -api-key=swordfish",
 	} {
 		err := run(ctx, strings.Fields("-addr 127.0.0.1:0 "+strings.ReplaceAll(args, "ADDR", addr)), io.Discard)
 		if err == nil {

@@ -24,16 +24,21 @@ const (
 	// smallMessage is a size that is not worth a budget, since a connection costs about as much.
 	smallMessage = 4 << 10
 
+	requestCost = 32 << 10 // about what net/http holds for a request that waits
+
 	policyViolation, tryAgainLater = 1008, 1013 // close codes
 
 	closeSpread = 3 * time.Second // over which subscribers are closed after a gap
 )
 
+var errCrowded = errors.New("too much is waiting for redis")
+
 // A hub is the topics that have subscribers on this instance.
 type hub struct {
 	// These are nil without Redis.
-	bridge  *bridge
-	waiting *semaphore.Weighted // bytes of the large messages whose clients wait for a crowded bridge
+	bridge     *bridge
+	waiting    *semaphore.Weighted // bytes of the requests and large messages that wait for a crowded bridge
+	disconnect func()              // stops the bridge, which fails the messages that it holds
 
 	mu     sync.Mutex
 	topics map[string]*topic
@@ -136,6 +141,13 @@ func (h *hub) publish(name string, m reactor.Message) error {
 		h.deliver(name, m)
 		return nil
 	}
+	if h.bridge.queue.crowded() { // A request's message is kept even if its client hangs up.
+		charge := int64(len(m.Data) + requestCost)
+		if !h.waiting.TryAcquire(charge) {
+			return errCrowded
+		}
+		defer h.waiting.Release(charge)
+	}
 	done := make(chan error, 1)
 	if err := h.bridge.post(name, m, func(err error) { done <- err }); err != nil {
 		return err
@@ -194,7 +206,7 @@ func (t *topic) forward(ws *reactor.WebSocket, m reactor.Message) error {
 	crowded, charge := h.bridge.queue.crowded(), int64(0)
 	if crowded && len(m.Data) > smallMessage {
 		if charge = int64(len(m.Data)); !h.waiting.TryAcquire(charge) {
-			return &reactor.CloseError{Code: tryAgainLater, Reason: "too much is waiting for redis"}
+			return &reactor.CloseError{Code: tryAgainLater, Reason: errCrowded.Error()}
 		}
 	}
 	finished := make(chan struct{})
@@ -231,14 +243,24 @@ func (t *topic) onClose(c *reactor.Conn, err error) {
 
 // connect starts the hub's bridge, and waits for its first attempt to reach Redis. Clients
 // that wait for Redis may hold half as much again as memoryLimit, unless that is 0.
-func (h *hub) connect(address string, memoryLimit int64) (stop func(), err error) {
+func (h *hub) connect(address string, memoryLimit int64) (err error) {
 	if h.bridge, err = newBridge(address, h.deliver); err != nil {
-		return nil, err
+		return err
 	}
 	h.waiting = semaphore.NewWeighted(cmp.Or(memoryLimit/2, math.MaxInt64))
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { h.bridge.run(ctx, h.abandonTopics) })
 	<-h.bridge.tried
-	return func() { cancel(); running.Wait() }, nil
+	h.disconnect = func() { cancel(); running.Wait() }
+	return nil
+}
+
+// flush waits for the messages that are on their way through Redis. If ctx ends first, it gives
+// them up, so that their senders are told.
+func (h *hub) flush(ctx context.Context) {
+	if h.bridge != nil && !h.bridge.flush(ctx) {
+		slog.Warn("gave up the messages that were waiting for Redis")
+		h.disconnect()
+	}
 }

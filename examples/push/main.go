@@ -90,6 +90,9 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	flags.Func("memory", "drop the subscribers that hold the most when all hold `MiB`; 0 for no limit; by default a quarter of $GOMEMLIMIT, or else 1024", s.setMemory)
 	flags.StringVar(&s.debug, "debug", "", "serve /debug/vars and /debug/pprof on `HOST:PORT`")
 	flags.SetOutput(io.Discard) // main reports errors
+	if err := checkValues(flags, args); err != nil {
+		return s, err
+	}
 	switch err := flags.Parse(args); {
 	case err == flag.ErrHelp:
 		fmt.Fprint(stdout, usage)
@@ -107,7 +110,29 @@ func parse(args []string, stdout io.Writer) (s settings, err error) {
 	}
 	// These are not the flags' defaults, which -h would print.
 	s.token, s.redis = cmp.Or(s.token, os.Getenv("PUSH_TOKEN")), cmp.Or(s.redis, os.Getenv("PUSH_REDIS"))
-	return s, nil
+	flags.Visit(func(f *flag.Flag) {
+		if f.Name == "token" && s.token == "" {
+			err = errors.New("-token is empty; leave it out to let anyone publish")
+		}
+	})
+	return s, err
+}
+
+// checkValues finds a flag that would take the next flag for its value, as after a shell variable
+// that is not set. An error about that value could show a secret.
+func checkValues(flags *flag.FlagSet, args []string) error {
+	named := func(arg string) *flag.Flag {
+		if name, _, _ := strings.Cut(arg, "="); strings.HasPrefix(name, "-") {
+			return flags.Lookup(strings.TrimLeft(name, "-"))
+		}
+		return nil
+	}
+	for i := 1; i < len(args); i++ {
+		if f := named(args[i-1]); f != nil && f.Name != "compress" && !strings.Contains(args[i-1], "=") && named(args[i]) != nil {
+			return fmt.Errorf("-%s needs a value; try -h", f.Name)
+		}
+	}
+	return nil
 }
 
 // appendTo returns the parser of a flag that is a list with commas.
@@ -196,11 +221,10 @@ func run(ctx context.Context, args []string, stdout io.Writer) error {
 		listening, scheme = append(listening, reactor.WithTLS(config)), "https"
 	}
 	if set.redis != "" {
-		stop, err := s.hub.connect(set.redis, set.memoryLimit())
-		if err != nil {
+		if err := s.hub.connect(set.redis, set.memoryLimit()); err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}
-		defer stop()
+		defer s.hub.disconnect()
 	}
 
 	var private net.Listener
@@ -246,15 +270,13 @@ func (s *server) stop(ln net.Listener, web *http.Server) {
 	defer cancel()
 	ln.Close()
 	s.stopPublishing()
-	if s.hub.bridge != nil {
-		s.hub.bridge.flush(ctx)
-	}
+	flushing, cancelFlushing := context.WithTimeout(ctx, grace/2) // The rest is for telling senders of a loss.
+	defer cancelFlushing()
+	s.hub.flush(flushing)
 	if err := s.loops.Shutdown(ctx); err != nil {
 		slog.Warn("reset the subscribers that were not reading", "err", err)
 	}
-	if s.hub.bridge != nil {
-		s.hub.bridge.flush(ctx) // Other instances still want what clients sent meanwhile.
-	}
+	s.hub.flush(ctx) // Other instances still want what clients sent meanwhile.
 	responses, cancelResponses := context.WithTimeout(ctx, requestGrace)
 	defer cancelResponses()
 	web.Shutdown(responses)

@@ -252,6 +252,7 @@ func TestHelpAndBadCommandLines(t *testing.T) {
 	for args, want := range map[string]string{
 		"-nope": "-nope", "stray": "argument 3", "-cert a": "together", "-cert a -key b": "no such file", "-loops -1": "-loops",
 		"-origins a.test": "WithOrigins", "-subprotocols a/b": "WithSubprotocols",
+		"-token=": "-token is empty", "-compress -loops -compress": "-loops needs a value",
 		"-memory -1": "-memory", "-redis ftp://a": "-redis", "-addr " + taken: "in use", "-debug " + taken: "-debug",
 	} {
 		var out strings.Builder

@@ -37,6 +37,7 @@ type bridge struct {
 	tried    chan struct{} // closed when the first attempt to connect has a result
 	nudge    chan struct{} // Somebody waits for the next round.
 	firstTry sync.Once
+	pending  sync.WaitGroup // the batches that wait for their rounds
 
 	mu      sync.Mutex
 	changes map[string]bool // whether each channel is wanted, if that has changed since the last round began
@@ -184,6 +185,7 @@ func (b *bridge) setState(err error) {
 // run keeps a subscription open until ctx ends. Redis keeps nothing for one that has failed,
 // so run then calls lost, and the next subscription begins with no topics.
 func (b *bridge) run(ctx context.Context, lost func()) {
+	defer b.pending.Wait()
 	for ctx.Err() == nil {
 		err := b.subscribe(ctx)
 		b.endRounds(err)
@@ -191,6 +193,7 @@ func (b *bridge) run(ctx context.Context, lost func()) {
 			b.setState(err)
 			lost()
 		}
+		b.up.Store(false)
 		b.queue.failAll(err)
 		select {
 		case <-time.After(redisCheck):

@@ -111,14 +111,17 @@ func (b *bridge) post(topic string, m reactor.Message, done func(error)) error {
 }
 
 // flush waits for the messages that are queued, by sending one to no topic behind them.
-func (b *bridge) flush(ctx context.Context) {
+// It returns false if ctx ends first.
+func (b *bridge) flush(ctx context.Context) bool {
 	done := make(chan struct{})
 	if b.post("", reactor.Message{}, func(error) { close(done) }) == nil {
 		select {
 		case <-done:
 		case <-ctx.Done():
+			return false
 		}
 	}
+	return true
 }
 
 // send publishes what is queued, in order, until ctx and the subscription end. A failure
@@ -153,7 +156,7 @@ func (b *bridge) send(ctx context.Context) {
 			}
 		} else if len(batch) > 0 {
 			r := b.nextRound() // It is not nil, since the subscription waits for send to return.
-			go func() { <-r.done; b.queue.finish(batch, size, r.err) }()
+			b.pending.Go(func() { <-r.done; b.queue.finish(batch, size, r.err) })
 		}
 	}
 }

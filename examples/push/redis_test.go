@@ -397,3 +397,33 @@ func TestWhatWaitsForASlowRedisIsBounded(t *testing.T) {
 		equal(t, kept, maxInFlight>>20+memory/2)
 	})
 }
+
+func TestRequestsThatWaitForASlowRedisAreBoundedThoughTheyHangUp(t *testing.T) {
+	eachRedis(t, nil, func(t *testing.T, l *link) {
+		s, body := l.spawn(t, "-memory", "2"), strings.Repeat("x", smallBody)
+		l.rate.Store(32 << 10)
+		for range 300 {
+			nc := must(net.Dial("tcp", s.addr))
+			fmt.Fprintf(nc, "POST /publish?topic=a HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s", len(body), body)
+			nc.Close()
+		}
+		becomes(t, func() bool { return s.figures().Goroutines < 150 }, true)
+		response, reason := s.ask("POST", "/publish?topic=a", body)
+		equal(t, fmt.Sprint(response.StatusCode, " ", reason), "503 too much is waiting for redis\n")
+		l.rate.Store(0)
+		becomes(t, func() int { return s.status("POST", "/publish?topic=a", body) }, 204)
+	})
+}
+
+func TestASenderIsToldIfSIGTERMCannotWaitForASlowRedis(t *testing.T) {
+	addr := freeAddress()
+	startRedis(t, addr)
+	l := newLink(t, "redis", addr)
+	s := l.spawn(t)
+	sender := s.subscribe("a")
+	l.rate.Store(32 << 10)
+	equal(t, sender.WriteMessage(gorilla.BinaryMessage, make([]byte, maxMessage)), nil)
+	becomes(t, func() bool { f := s.figures().Reactor; return f.BytesIn > maxMessage && f.Memory == 0 }, true)
+	go s.stop()
+	sender.expectClose(gorilla.CloseTryAgainLater)
+}

@@ -167,7 +167,21 @@ func (s *server) publish(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "the body was cut short", http.StatusBadRequest)
 	case m.Text && !utf8.Valid(data):
 		http.Error(w, "text/plain must be UTF-8", http.StatusBadRequest)
-	case s.hub.publish(name, m) != nil:
+	default:
+		s.confirm(w, name, m)
+	}
+}
+
+// confirm publishes m, and answers with the result.
+func (s *server) confirm(w http.ResponseWriter, topic string, m reactor.Message) {
+	control := http.NewResponseController(w)
+	control.SetWriteDeadline(time.Time{}) // A slow Redis may take longer than the server's WriteTimeout.
+	err := s.hub.publish(topic, m)
+	control.SetWriteDeadline(time.Now().Add(requestTimeout))
+	switch {
+	case err == errCrowded:
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+	case err != nil:
 		http.Error(w, errRedisAway.Error(), http.StatusServiceUnavailable)
 	case s.stopped.Load():
 		http.Error(w, stopping, http.StatusServiceUnavailable)

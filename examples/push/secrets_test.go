@@ -85,7 +85,7 @@ func TestABadCommandLineDoesNotShowASecret(t *testing.T) {
 		// In these, the start of the password passes for a port or a host.
 		"-redis redis://ADDR/swordfish@ADDR", "-redis redis://ADDR?swordfish@ADDR", "-redis redis://ADDR#swordfish@ADDR",
 		"-redis redis://:sword@ADDR#fish@ADDR",
-		"redis://:swordfish@ADDR", "-token sword fish",
+		"redis://:swordfish@ADDR", "-token sword fish", "-origins -token=swordfish", "--memory --redis=redis://:swordfish@ADDR",
 	} {
 		err := run(ctx, strings.Fields("-addr 127.0.0.1:0 "+strings.ReplaceAll(args, "ADDR", addr)), io.Discard)
 		if err == nil {
