@@ -127,7 +127,7 @@ func TestTheMemoryLimitEndsAllWhoKeepASharedBacklogAlive(t *testing.T) {
 	}
 	for range 400 {
 		g.Write(noise(10 * KiB))
-		atMost(t, s.r.Stats().Memory, 2*MiB)
+		atMost(t, s.r.Stats().Memory, 2*MiB*5/4) // Another loop may have passed the limit, and be about to evict.
 		sameBytes(t, reader.read(10*KiB), noise(10*KiB))
 	}
 	for g.Len() > 1 {
