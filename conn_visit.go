@@ -21,8 +21,9 @@ func (c *Conn) handle(ready Events) {
 	}
 	l := c.ch.loop
 	c.scheduled = true
-	if ready == Writable && c.blocked && (l.now > l.sliceEnds || l.hasSends()) {
-		// Refilling a socket takes long, and the events behind this one may be input.
+	refill := ready == Writable && c.blocked || ready == 0 && c.Congested() && c.out.isReady() && !l.sending.Load()
+	if refill && (l.now > l.sliceEnds || l.hasSends()) {
+		// Refilling a socket takes long, so it shares the budget of the sends (benchmark: ws-publishers).
 		c.blocked = false
 		c.updateInterest()
 		l.refills.push(c)

@@ -46,7 +46,8 @@ type Group struct {
 	census [standings]atomic.Int32 // how many members have each standing; they write it themselves
 	paidAt atomic.Int64            // when its publishers together will have been within their shared rate
 
-	turn sync.Mutex // held by a goroutine that publishes a long message while a loop is far behind
+	longWrites atomic.Int32 // how many calls are publishing a long message
+	turn       sync.Mutex   // held by a goroutine that does so while those calls are many
 
 	// mu is held while a message is appended to the feeds, so every feed has the same order.
 	// Its holder takes no other lock except a feedSet's.
@@ -214,6 +215,10 @@ func (g *Group) Wait(ctx context.Context) error {
 	return nil
 }
 
+// Copying a long message takes long enough that hundreds of goroutines at it would crowd out the loops.
+// Beyond this many, they take turns (benchmark: ws-publishers).
+const longWritesAtOnce = 4
+
 // publish appends a message to every feed. If want is not nil, it chooses the recipients.
 func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 	if err := cmp.Or(d.message.check(), d.message.checkFields()); err != nil {
@@ -224,10 +229,12 @@ func (g *Group) publish(d *draft, want func(*Conn) bool) error {
 	if want != nil {
 		chosen = g.ask(want)
 	}
-	if len(d.message.Data) > firstPage && g.backlogOver(assistBacklog) && currentLoop() == nil {
-		// Copying takes long enough that hundreds of goroutines at it would crowd out the loops.
-		g.turn.Lock()
-		defer g.turn.Unlock()
+	if len(d.message.Data) > firstPage {
+		defer g.longWrites.Add(-1)
+		if g.longWrites.Add(1) > longWritesAtOnce && currentLoop() == nil {
+			g.turn.Lock()
+			defer g.turn.Unlock()
+		}
 	}
 	wanted := func() formSet {
 		if want != nil {
@@ -536,14 +543,10 @@ func (g *Group) chargeSharedRate(now, cost int64) int64 {
 // isFull reports whether a large message from a member must wait before it is even delivered. A pause
 // after it has been published would come too late if many connections each sent one.
 func (g *Group) isFull(now int64) bool {
-	return g.census[endangered].Load() > 0 && g.paidAt.Load() > now || g.backlogOver(fullBacklog)
-}
-
-// backlogOver reports whether any loop is further behind than that. It takes mu.
-func (g *Group) backlogOver(size int64) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return slices.ContainsFunc(g.feeds, func(f *feed) bool { return f.backlog.Load() > size })
+	return g.census[endangered].Load() > 0 && g.paidAt.Load() > now ||
+		slices.ContainsFunc(g.feeds, func(f *feed) bool { return f.backlog.Load() > fullBacklog })
 }
 
 // run waits only for the messages that were written by then. Waiting until a group is no longer
