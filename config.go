@@ -203,9 +203,9 @@ func (cache *configCache) share(cfg *connConfig) *connConfig {
 			return known
 		}
 	}
-	cfg = new(*cfg)
-	cache.recent[cache.next.Add(1)%uint32(len(cache.recent))].Store(cfg)
-	return cfg
+	kept := new(*cfg)
+	cache.recent[cache.next.Add(1)%uint32(len(cache.recent))].Store(kept)
+	return kept
 }
 
 // An addrCache lets the connections that came to one address share it. On a wildcard listener that
