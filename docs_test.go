@@ -44,7 +44,7 @@ func TestCodeInTheDocsCompiles(t *testing.T) {
 
 func TestTheRecipesInTheDocsAreThoseThatTheExamplesRun(t *testing.T) {
 	recipes := regexp.MustCompile("(?s)package recipe\n.*?\n\\)\n(.*?)```").FindAllStringSubmatch(readAll("docs/broadcast.md"), -1)
-	equal(t, len(recipes), 3)
+	equal(t, len(recipes), 4)
 	for _, recipe := range recipes {
 		if !strings.Contains(readAll("example_group_test.go"), recipe[1]) {
 			t.Errorf("no example has this recipe:%s", recipe[1])

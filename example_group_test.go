@@ -41,6 +41,50 @@ func ExampleGroup() {
 	// news for 2
 }
 
+// A house keeps each room for as long as that has members.
+type house struct {
+	mu    sync.Mutex
+	rooms map[string]*reactor.Group
+}
+
+// enter adds c to a room. Call leave from c's OnClose.
+func (h *house) enter(c *reactor.Conn, name string) (room *reactor.Group, leave func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if room = h.rooms[name]; room == nil {
+		room = new(reactor.Group)
+		h.rooms[name] = room
+	}
+	room.Add(c)
+	return room, func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		if room.Remove(c); room.Len() == 0 && h.rooms[name] == room {
+			delete(h.rooms, name)
+		}
+	}
+}
+
+// A server with many rooms forgets each when its last member has left.
+func ExampleGroup_rooms() {
+	r := must(reactor.New())
+	h := &house{rooms: make(map[string]*reactor.Group)}
+	a := must(r.Listen("tcp", "127.0.0.1:0", func(c *reactor.Conn) reactor.Handler {
+		room, leave := h.enter(c, "kitchen")
+		fmt.Fprintln(room, room.Len(), "in the kitchen")
+		return reactor.Handler{OnClose: func(*reactor.Conn, error) { leave() }}
+	}))
+
+	client := must(net.Dial("tcp", a.Addr().String()))
+	fmt.Print(must(bufio.NewReader(client).ReadString('\n')))
+	client.Close()
+	r.Shutdown(context.Background())
+	fmt.Println(len(h.rooms), "rooms are left")
+	// Output:
+	// 1 in the kitchen
+	// 0 rooms are left
+}
+
 func ExampleGroup_WriteIf() {
 	r := must(reactor.New())
 	defer r.Shutdown(context.Background())
