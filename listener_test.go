@@ -214,7 +214,7 @@ func TestASlowOrBadClientNeverReachesAcceptAndHoldsUpNobody(t *testing.T) {
 
 func TestAListenerThatNobodyAcceptsFromLeavesNewcomersInTheBacklog(t *testing.T) {
 	const clients = reactor.MaxReady + 20
-	r := newReactor(t)
+	r := newReactor(t, reactor.WithLoops(1)) // Two loops may finish their openings in either order.
 	ln := publicListener(t, r)
 	for i := range clients {
 		dial(t, ln.Addr()).send(fmt.Sprintf("%03d", i))
