@@ -122,9 +122,10 @@ func introduce(c net.Conn) {
 	serve.Must(c.(*net.TCPConn).SyscallConn()).Control(serve.Shrink)
 	queue := make(chan []byte, 64)
 	members.Add(queue)
+	first := len(members.All()) == 1 // The next member joins as soon as this one has its answer.
 	c.Write(kind)
 	go deliver(c, queue)
-	if len(members.All()) > 1 {
+	if !first {
 		return // Only the first member publishes, so the others need no second goroutine.
 	}
 	for in := bufio.NewReaderSize(c, 64<<10); ; {
