@@ -71,6 +71,7 @@ func (c *Conn) close(cause error) {
 		c.out.queueFarewell(farewell)
 	} else if c.parting() || c.takesLastMessages() && c.input == inputOpen && c.handler.OnData != nil {
 		// No farewell can be sent any more, but its kind still decides whether messages are delivered.
+		// A protocol with no OnData has none, and is not asked once its socket has failed.
 		_, kind, reported := c.protocol.farewell(cause, c.stopping && !c.parting())
 		if kind == partingBegun {
 			c.in.offerAgain()

@@ -484,7 +484,7 @@ func (s span) asOneRun() (run []byte, block *sharedBlock) {
 			return nil, nil
 		case run == nil:
 			run, block = e.bytes, e.block
-		case e.block == block && cap(run) > len(run) && &run[:len(run)+1][len(run)] == &e.bytes[0]:
+		case e.block == block && follows(e.bytes, run):
 			run = run[:len(run)+len(e.bytes)]
 		default:
 			return nil, nil

@@ -318,8 +318,11 @@ func (g *memoryGuard) pardonReaders(holders []suspect) []suspect {
 			read += s.share - s.input
 		}
 	}
+	if input <= read {
+		return holders
+	}
 	for i, s := range holders {
-		if input > read && isReader(s) {
+		if isReader(s) {
 			holders[i].kept, holders[i].share = s.input, s.input
 		}
 	}

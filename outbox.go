@@ -468,8 +468,11 @@ func (o *outbox) share(p []byte, block *sharedBlock) {
 
 // adjoins reports whether p comes right after s in a block of messages.
 func (s *segment) adjoins(p []byte) bool {
-	return s.block.kind == blockOfMessages && cap(s.buf) > len(s.buf) && &s.buf[:len(s.buf)+1][len(s.buf)] == &p[0]
+	return s.block.kind == blockOfMessages && follows(p, s.buf)
 }
+
+// follows reports whether p, which is not empty, begins where run ends in the same array.
+func follows(p, run []byte) bool { return cap(run) > len(run) && &run[:len(run)+1][len(run)] == &p[0] }
 
 // copyShortTail replaces a short shared segment at the end with a copy, which takes less
 // memory. It is called before other bytes are appended, since that segment can then no longer

@@ -245,13 +245,15 @@ func withoutURL(err error) error {
 func withoutSecrets(err error, u *url.URL) error {
 	password, _ := u.User.Password()
 	text := err.Error()
-	for _, part := range [][2]string{{"?", u.RawQuery}, {u.User.Username() + ":", password}} {
-		if mark, secret := part[0], part[1]; len(secret) >= 6 {
+	hide := func(mark, secret string) {
+		if len(secret) >= 6 {
 			text = strings.ReplaceAll(text, secret, "…")
 		} else if secret != "" { // By itself it would match chance text, and the gaps would give it away.
 			text = strings.ReplaceAll(text, mark+secret, mark+"…")
 		}
 	}
+	hide("?", u.RawQuery)
+	hide(u.User.Username()+":", password)
 	return &rewordedError{text, err}
 }
 

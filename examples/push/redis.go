@@ -192,8 +192,9 @@ func (b *bridge) run(ctx context.Context, lost func()) {
 		if ctx.Err() == nil {
 			b.setState(err)
 			lost()
+		} else {
+			b.up.Store(false) // This is no outage, but post must refuse from now on.
 		}
-		b.up.Store(false)
 		b.queue.failAll(err)
 		select {
 		case <-time.After(redisCheck):
