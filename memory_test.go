@@ -128,6 +128,7 @@ func TestTheMemoryLimitEndsAllWhoKeepASharedBacklogAlive(t *testing.T) {
 	for range 400 {
 		g.Write(noise(10 * KiB))
 		atMost(t, s.r.Stats().Memory, 2*MiB*5/4) // Another loop may have passed the limit, and be about to evict.
+		eventually(t, "it is within the limit", func() bool { return s.r.Stats().Memory <= 2*MiB })
 		sameBytes(t, reader.read(10*KiB), noise(10*KiB))
 	}
 	for g.Len() > 1 {
