@@ -289,7 +289,8 @@ func (i *connInput) announceEOF() {
 // slows the peer. This pause is independent of the pauses for congestion and for Go. Calls do
 // not nest, so one ResumeRead undoes them all. When called from another goroutine, PauseRead
 // does not wait for a callback that is under way. If the peer resets the connection meanwhile,
-// OnClose gets that error at once, and the input that was waiting is dropped.
+// OnClose gets that error at once, and the input that was waiting is dropped. A paused WebSocket
+// still reads up to 64 KiB ahead, and answers the pings that it finds there.
 func (c *Conn) PauseRead() {
 	c.mu.Lock()
 	defer c.unlock()

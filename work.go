@@ -141,8 +141,8 @@ func (c *Conn) releaseWork() {
 //
 // On a WebSocket, a reply that is not whole frames counts as an error of work. So that a peer's last
 // messages are saved, Go and Await also run work for a message that crosses a close frame with code
-// 1001 or 1012, or that came before a reset. Its reply is dropped. Once the peer's close frame has
-// been read, a reset cancels no work.
+// 1001 or 1012, or that came before a reset. Its reply is dropped, and the error of a Write that
+// comes too late is ignored. Once the peer's close frame has been read, a reset cancels no work.
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
@@ -266,7 +266,8 @@ func (j *goJob) dropReply(err error) {
 // The callback does not run once c is closing. If OnShutdown is nil, Shutdown and Drain wait
 // for the callback before they close c. ctx is cancelled in the same cases as the context of
 // [Conn.Go]. If work panics, the connection closes with a [*PanicError], and the callback does
-// not run. On a connection that is closing or has failed, Await returns net.ErrClosed.
+// not run. On a connection that is closing or has failed, Await returns net.ErrClosed, except for
+// a WebSocket's last messages; see [Conn.Go].
 func (c *Conn) Await(work func(ctx context.Context) error, then func(err error) error) error {
 	if work == nil || then == nil {
 		return errNoFunc

@@ -260,7 +260,7 @@ func (h *hub) connect(address string, memoryLimit int64) (err error) {
 // them up, so that their senders are told.
 func (h *hub) flush(ctx context.Context) {
 	if h.bridge != nil && !h.bridge.flush(ctx) {
-		slog.Warn("gave up the messages that were waiting for Redis")
+		slog.Warn("gave up any messages that were waiting for Redis")
 		h.disconnect()
 	}
 }
