@@ -525,23 +525,26 @@ func TestBlockingServesWhatCameBeforeAReset(t *testing.T) {
 }
 
 func TestOneCallOfServeMayReadAsMuchAsTheInputLimit(t *testing.T) {
-	s := serve(t, reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, c *reactor.Conn, r *bufio.Reader) error {
-		line, err := r.ReadString('\n')
-		if err == nil {
-			_, err = fmt.Fprintln(c, len(line))
-		}
-		return err
-	})}, reactor.WithInputLimit(100_000))
-	p, _ := s.connect()
-	p.send(strings.Repeat(strings.Repeat("a", 99_999)+"\n", 3))
-	p.expect("100000\n100000\n100000\n")
-	p.send(strings.Repeat("a", 100_000) + "\n")
-	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+	eachTransport(t, func(t *testing.T, connect connectFunc) {
+		s, p, _ := connect(reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, c *reactor.Conn, r *bufio.Reader) error {
+			line, err := r.ReadString('\n')
+			if err == nil {
+				_, err = fmt.Fprintln(c, len(line))
+			}
+			return err
+		})}, reactor.WithInputLimit(100_000))
+		p.send(strings.Repeat(strings.Repeat("a", 99_999)+"\n", 3))
+		p.expect("100000\n100000\n100000\n")
+		p.send(strings.Repeat("a", 100_000) + "\n")
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
 
-	s = serve(t, reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, _ *reactor.Conn, r *bufio.Reader) error {
-		return errOf(http.ReadRequest(r))
-	})})
-	p, _ = s.connect()
-	p.Write(append([]byte("GET / HTTP/1.1\r\nHeader: "), bytes.Repeat([]byte("a"), 17*MiB)...))
-	wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+		s, p, _ = connect(reactor.Handler{OnData: reactor.Blocking(func(_ context.Context, _ *reactor.Conn, r *bufio.Reader) error {
+			return errOf(http.ReadRequest(r))
+		})})
+		p.send("GET / HTTP/1.1\r\nHeader: ")
+		for range sized(17, 1280) {
+			p.Write(bytes.Repeat([]byte("a"), MiB))
+		}
+		wantErr(t, s.closeErr(), reactor.ErrInputLimit)
+	})
 }

@@ -57,8 +57,15 @@ func LockBroadcastBut(l *Loop, r *Reactor, g *Group) (unlock func()) {
 	return lockAll(locks)
 }
 
-// Backlog returns the weight of g's first feed.
-func Backlog(g *Group) int64 { return g.feeds[0].backlog.Load() }
+// Backlog returns the weight of g's longest feed.
+func Backlog(g *Group) (most int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, f := range g.feeds {
+		most = max(most, f.backlog.Load())
+	}
+	return most
+}
 
 // HasServed reports whether anyone has chosen a member of g's first feed to serve.
 func HasServed(g *Group) bool {

@@ -537,3 +537,32 @@ func TestAddLatestLimitsWhatTheKernelTakesUnlessALimitWasChosen(t *testing.T) {
 	atMost(t, len(got), 400)
 	equal(t, got[len(got)-1], "7999")
 }
+
+func TestASlowWebSocketOfAddLatestGetsFewStaleMessages(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		var g reactor.Group
+		s := newWSServer(t, newReactor(t), wsEcho, []reactor.SocketOption{reactor.WithCompression()}).listen(secure)
+		var clients []*wsClient
+		for i := range 2 {
+			c, ws := s.open(offerIf(i == 0)...)
+			needUnsentLimit(t, ws.Conn())
+			g.AddLatest(ws.Conn())
+			equal(t, option(t, ws.Conn(), unix.IPPROTO_TCP, notSentLowWater), 16*KiB)
+			clients = append(clients, c)
+		}
+		price := func(i int) string { return fmt.Sprintf("%x", noise(16 * MiB)[i*100:][:KiB]) }
+		count := sized(2000, 80_000)
+		for i := range count {
+			if ok(t, g.WriteMessage(textMessage(price(i)))); i%16 == 0 {
+				ok(t, g.Wait(t.Context()))
+			}
+		}
+		for _, c := range clients {
+			stale := 0
+			for c.frame().Payload != price(count-1) {
+				stale++
+			}
+			atMost(t, stale, 400)
+		}
+	})
+}

@@ -369,7 +369,7 @@ func offerIf(compress bool) []string {
 
 func TestARoomHoldsMessagesOfMixedSizesOnceForEachForm(t *testing.T) {
 	eachScheme(t, func(t *testing.T, secure bool) {
-		const members, pairs = 40, 10_000
+		members, pairs := crowd(40, 3000), sized(10_000, 100_000)
 		var room reactor.Group
 		s := newWSServer(t, newReactor(t), wsEcho, nil)
 		s.asRoom(&room)
@@ -379,7 +379,7 @@ func TestARoomHoldsMessagesOfMixedSizesOnceForEachForm(t *testing.T) {
 			c, _ := s.open(offerIf(i%4 != 0)...)
 			clients = append(clients, c)
 		}
-		message := func(i int) string { return fmt.Sprintf("%x", noise(2 * MiB)[i*75:][:50+i%2*100]) }
+		message := func(i int) string { return fmt.Sprintf("%x", noise(16 * MiB)[i*75:][:50+i%2*100]) }
 		for i := range 2 * pairs {
 			if i%100 == 0 {
 				ok(t, errOf(room.Write(textMessage(message(i)).AppendFrame(nil))))
@@ -388,7 +388,7 @@ func TestARoomHoldsMessagesOfMixedSizesOnceForEachForm(t *testing.T) {
 			}
 		}
 		ok(t, room.Wait(t.Context()))
-		atMost(t, s.r.Stats().Memory, 2*pairs*410+members*100*KiB) // Under TLS, each has a record too.
+		atMost(t, int(s.r.Stats().Memory), 2*pairs*410+members*100*KiB) // Under TLS, each has a record too.
 		for _, c := range clients[:2] {
 			for i := range 2 * pairs {
 				c.expectFrame(wsText, message(i))
@@ -409,10 +409,10 @@ func TestAClientThatOutrunsTheRoomIsSlowedAndTheReadersStay(t *testing.T) {
 		"mixed forms":     {masked(wsFin|wsDeflated|wsBinary, deflated(zeros, 9)), 7, 0},
 		"one slow reader": {masked(wsFin|wsBinary, string(noise(MiB))), 0, 9},
 	} {
-		runInBubble(t, name, func(t *testing.T) {
-			const count = 20
+		eachSchemeInBubble(t, name, func(t *testing.T, secure bool) {
+			count := sized(20, 1000)
 			var room reactor.Group
-			s := serveWSInBubble(t, wsEcho, reactor.WithOutputLimit(6*MiB), reactor.WithHeartbeat(0))
+			s := serveSchemeInBubble(t, secure, wsEcho, reactor.WithOutputLimit(sized(6, 64)*MiB), reactor.WithHeartbeat(0))
 			s.asRoom(&room)
 			var readers sync.WaitGroup
 			for i := range 10 {
@@ -428,7 +428,9 @@ func TestAClientThatOutrunsTheRoomIsSlowedAndTheReadersStay(t *testing.T) {
 			}
 			sender, _ := s.open(wsOffer)
 			go io.Copy(io.Discard, sender)
-			sender.send(strings.Repeat(tc.message, count))
+			for range count {
+				sender.send(tc.message)
+			}
 			readers.Wait()
 			equal(t, len(s.closed), 0)
 		})
@@ -569,6 +571,48 @@ func TestACallbackNeverServesMembersAndItsConnectionIsPaused(t *testing.T) {
 	sameBytes(t, members[0].read(12*MiB), bytes.Repeat(noise(2*MiB), 6))
 }
 
+func TestMembersThatEachInflateAMegabyteHoldUpNoBystander(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		var room reactor.Group
+		s := newWSServer(t, newReactor(t, reactor.WithLoops(2)), wsEcho, nil)
+		published := s.asRoom(&room)
+		s.listen(secure)
+		bystander, ws := s.open()
+		room.Remove(ws.Conn())
+		var senders, members []*wsClient
+		var held []*reactor.Conn
+		for i := range crowd(24, 50_000) {
+			c, own := s.open(offerIf(i%4 != 0)...)
+			if own.Conn().Loop() != ws.Conn().Loop() {
+				members, held = append(members, c), append(held, own.Conn())
+			} else if len(senders) < sized(10, 500) {
+				senders = append(senders, c)
+			}
+		}
+		sent := func() (n int64) {
+			for _, c := range held {
+				n += c.Stats().BytesOut
+			}
+			return n
+		}
+		release, before := hold(t, held[0].Loop()), sent()
+		zeros := string(make([]byte, MiB))
+		bombs := strings.Repeat(masked(wsFin|wsDeflated|wsBinary, deflated(zeros, 9)), 3)
+		for _, c := range senders {
+			c.send(bombs)
+		}
+		eventually(t, "every message has been inflated", func() bool { return s.r.Stats().Memory >= int64(len(senders))*MiB })
+		bystander.send(masked(wsFin|wsPing, "here?"))
+		bystander.expectFrame(wsPong, "here?")
+		equal(t, sent(), before)
+		atMost(t, published.Load(), 5*MiB)
+		release()
+		for _, c := range members[:2] {
+			c.expectFrame(wsBinary, zeros)
+		}
+	})
+}
+
 func TestTasksThatOutrunALoopKeepTheLogShortToo(t *testing.T) {
 	var g reactor.Group
 	s := serveOn(t, newReactor(t, reactor.WithLoops(2)), "tcp", reactor.Handler{})
@@ -581,24 +625,82 @@ func TestTasksThatOutrunALoopKeepTheLogShortToo(t *testing.T) {
 }
 
 func TestOneGoroutineAtATimeHelpsALoopToSend(t *testing.T) {
-	var g reactor.Group
-	s := serve(t, reactor.Handler{})
-	_, conns := s.fill(&g, 2)
-	hold(t, conns[0].Loop())
-	g.Write(noise(2 * MiB))
-	unlock := reactor.LockConns(conns[0]) // The first helper gets no further than this member.
-	var publishers sync.WaitGroup
-	for range 20 {
-		publishers.Go(func() { g.Write(noise(KiB)) })
-	}
-	eventually(t, "all have appended", func() bool { return reactor.Backlog(&g) == 2*MiB+20*KiB })
-	equal(t, conns[1].Stats().BytesOut, 0)
-	unlock()
-	publishers.Wait()
+	eachScheme(t, func(t *testing.T, secure bool) {
+		var room reactor.Group
+		s := newWSServer(t, newReactor(t), wsEcho, nil)
+		s.asRoom(&room)
+		s.listen(secure)
+		_, first := s.open()
+		c, second := s.open(wsOffer)
+		release, before := hold(t, first.Conn().Loop()), second.Conn().Stats().BytesOut
+		ok(t, room.WriteMessage(reactor.Message{Data: noise(2 * MiB)}))
+		unlock := sync.OnceFunc(reactor.LockConns(first.Conn())) // The first helper gets no further than this member.
+		defer unlock()
+		var publishers sync.WaitGroup
+		count, backlog := sized(20, 5000), reactor.Backlog(&room)
+		for range count {
+			publishers.Go(func() { room.WriteMessage(reactor.Message{Data: noise(KiB)}) })
+		}
+		eventually(t, "all have appended", func() bool { return reactor.Backlog(&room) >= backlog+int64(count)*KiB })
+		equal(t, second.Conn().Stats().BytesOut, before)
+		unlock()
+		publishers.Wait()
+		release()
+		c.expectFrame(wsBinary, string(noise(2*MiB)))
+		for range count {
+			c.expectFrame(wsBinary, string(noise(KiB)))
+		}
+	})
+}
+
+// This compares two parts of one stretch of time, so a slow or busy machine cannot fail it.
+func TestABroadcastGetsItsShareOfALoopThatIsFlooded(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		const cost = 200 * time.Microsecond
+		var room reactor.Group
+		var flooders, members []*wsClient
+		var published time.Time
+		var flood, elapsed time.Duration // while the broadcast is under way
+		text := fmt.Sprintf("%x", noise(24*KiB))
+		s := newWSServer(t, newReactor(t), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+			if published.IsZero() {
+				published = time.Now()
+				return room.WriteMessage(textMessage(text))
+			}
+			if compute(cost); reactor.Backlog(&room) == 0 {
+				return nil
+			}
+			flood, elapsed = flood+cost, time.Since(published)
+			return errOf(io.WriteString(ws.Conn().Value().(*wsClient), masked(wsFin|wsText, "again")))
+		}}, []reactor.SocketOption{reactor.WithCompression()}).listen(secure)
+		for i := range crowd(450, 80_000) {
+			c, ws := s.open(offerIf(i%2 == 0)...)
+			if i < sized(50, 1000) {
+				flooders = append(flooders, c)
+				ws.Conn().SetValue(c)
+			} else {
+				members = append(members, c)
+				room.Add(ws.Conn())
+			}
+		}
+		l := s.r.Loops()[0]
+		release := hold(t, l)
+		for _, c := range flooders {
+			c.sendText("first")
+		}
+		release()
+		for _, c := range members {
+			c.expectFrame(wsText, text)
+		}
+		onLoop(t, l, func() {})
+		oneTurn := time.Duration(min(len(flooders), reactor.MaxReady)) * cost
+		atLeast(t, flood, cost)
+		atMost(t, flood, elapsed/2+oneTurn)
+	})
 }
 
 // The input of each turn takes a long time here, and each member takes no time to serve.
-func TestSendsGetTheirShareOfASaturatedLoop(t *testing.T) {
+func TestATurnsInputHasOneBudgetForAllItsConnections(t *testing.T) {
 	var g reactor.Group
 	var frames atomic.Int64
 	s := serve(t, reactor.Handler{OnData: reactor.Frames(reactor.Lines, func(*reactor.Conn, []byte) error {
@@ -626,6 +728,7 @@ func TestSendsGetTheirShareOfASaturatedLoop(t *testing.T) {
 
 func TestAMemberThatIsBehindOnAGroupIsHeardUnlessItIgnoresItsOwnReplies(t *testing.T) {
 	eachScheme(t, func(t *testing.T, secure bool) {
+		behind, said := sized(16, 160), sized(10, 100)
 		var g reactor.Group
 		heard := make(chan string, 100)
 		s := newWSServer(t, newReactor(t), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
@@ -633,14 +736,19 @@ func TestAMemberThatIsBehindOnAGroupIsHeardUnlessItIgnoresItsOwnReplies(t *testi
 				return ws.Write(reactor.Message{Data: noise(MiB)})
 			}
 			return ws.Write(m)
-		}}, nil).listen(secure)
-		c, ws := s.open()
+		}}, []reactor.SocketOption{reactor.WithCompression(), reactor.WithOutputLimit(4 * behind * MiB)}).listen(secure)
+		c, ws := s.open(wsOffer)
+		_, plain := s.open()
 		g.Add(ws.Conn())
-		for range 16 {
-			ok(t, g.WriteMessage(reactor.Message{Data: noise(MiB)}))
+		g.Add(plain.Conn())
+		publish := func() {
+			for range behind {
+				ok(t, g.WriteMessage(textMessage(fmt.Sprintf("%x", noise(MiB/2)))))
+			}
 		}
+		publish()
 		eventually(t, "it is congested", ws.Conn().Congested)
-		for i := range 10 {
+		for i := range said {
 			c.sendText(fmt.Sprint(i))
 			equal(t, await(t, heard), fmt.Sprint(i))
 		}
@@ -649,10 +757,8 @@ func TestAMemberThatIsBehindOnAGroupIsHeardUnlessItIgnoresItsOwnReplies(t *testi
 		fallsAsleep(t, ws.Conn().Loop())
 		equal(t, len(heard), 0)
 
-		for range 16 { // It stays congested, but is heard again once it has read its reply.
-			ok(t, g.WriteMessage(reactor.Message{Data: noise(MiB)}))
-		}
-		for range 16 + 10 + 1 {
+		publish() // It stays congested, but is heard again once it has read its reply.
+		for range behind + said + 1 {
 			c.frame()
 		}
 		equal(t, await(t, heard), "last")

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"io"
 	"log/slog"
@@ -32,9 +33,27 @@ const (
 	KiB = 1 << 10
 	MiB = 1 << 20
 
-	patience = 60 * time.Second // for what should happen at once; only a failing test waits it out
 	loopback = "127.0.0.1:0"
 )
+
+var patience = 60 * time.Second // for what should happen at once; only a failing test waits it out
+
+var large = flag.Bool("large", false, "give the tests of overload thousands of clients, and gigabytes")
+
+// sized returns usual, or larger under -large.
+func sized(usual, larger int) int {
+	if *large {
+		return larger
+	}
+	return usual
+}
+
+// crowd is sized for a number of connections, which is cut to fit the limit on descriptors.
+func crowd(usual, larger int) int {
+	var files unix.Rlimit
+	unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
+	return sized(usual, min(larger, int(min(files.Cur, MiB))*45/100))
+}
 
 var errBoom = errors.New("boom")
 
@@ -43,6 +62,8 @@ func TestMain(m *testing.M) {
 		children[role]()
 		os.Exit(0)
 	}
+	flag.Parse()
+	patience *= time.Duration(sized(1, 10))
 	must(net.Listen("tcp", loopback)).Close() // Go's poller opens its descriptors for good
 	before := countResources()
 	code := m.Run()

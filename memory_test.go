@@ -5,7 +5,6 @@ package reactor_test
 import (
 	"context"
 	"encoding/binary"
-	"fmt"
 	"io"
 	"net"
 	"runtime"
@@ -348,15 +347,16 @@ func TestTheKernelTellsOfProgressThatThePollerHasNotReported(t *testing.T) {
 func TestTheDefaultMemoryLimitIsAQuarterOfGOMEMLIMITAndWarnsOnce(t *testing.T) {
 	eachScheme(t, func(t *testing.T, secure bool) {
 		var logged logBuffer
-		before := debug.SetMemoryLimit(64 * MiB)
+		limit := int64(sized(16, 64) * MiB)
+		before := debug.SetMemoryLimit(4 * limit)
 		r := newReactor(t, logged.option())
 		debug.SetMemoryLimit(before)
-		s := newWSServer(t, r, wsEcho, nil).listen(secure)
+		s := newWSServer(t, r, wsEcho, []reactor.SocketOption{reactor.WithCompression()}).listen(secure)
 		polite, _ := s.open()
-		for range 40 {
-			hog, _ := s.open()
-			io.WriteString(hog, maskedHeader(wsFin|wsBinary, MiB)+string(noise(MiB-1)))
-			atMost(t, r.Stats().Memory, 20*MiB)
+		for i := range crowd(40, 4000) {
+			hog, _ := s.open(wsOffer)
+			io.WriteString(hog, maskedHeader(wsFin|wsBinary|byte(i%2)*wsDeflated, MiB)+string(noise(MiB-1)))
+			atMost(t, r.Stats().Memory, limit+4*MiB)
 		}
 		wantErr(t, s.closeErr(), reactor.ErrMemoryLimit)
 		polite.echoes()
@@ -366,28 +366,36 @@ func TestTheDefaultMemoryLimitIsAQuarterOfGOMEMLIMITAndWarnsOnce(t *testing.T) {
 	equal(t, reactor.MemoryLimit(newLoop(t, reactor.WithMemoryLimit(0))), 0)
 }
 
-func TestMessagesThatInflateSlowlyTakeNoMoreMemoryThanTheirPayloads(t *testing.T) {
-	const clients = 100
-	var heap atomic.Int64
-	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
-		heap.CompareAndSwap(0, int64(heapInUse()))
-		return ws.Write(textMessage(fmt.Sprint(len(m.Data))))
-	}}, reactor.WithCompression())
-	slow := masked(wsFin|wsDeflated|wsBinary, deflated(string(make([]byte, MiB)), 9)+wsTail+emptyBlocks(30*KiB)+"\x00")
-	var all []*wsClient
-	for range clients {
-		c, _ := s.open(wsOffer)
-		all = append(all, c)
-	}
-	before, release := heapInUse(), hold(t, s.r.Loops()[0])
-	for _, c := range all {
-		c.send(slow)
-	}
-	release()
-	for _, c := range all[:3] {
-		c.expectFrame(wsText, fmt.Sprint(MiB))
-	}
-	atMost(t, int(heap.Load())-before, clients*64*KiB+16*MiB)
+func TestMessagesThatInflateSlowlyKeepTheHeapNearTheMemoryLimit(t *testing.T) {
+	eachScheme(t, func(t *testing.T, secure bool) {
+		const limit, samples = 32 * MiB, 3
+		heap := make(chan int, samples)
+		count, clients := 0, crowd(100, 10_000)
+		s := newWSServer(t, newReactor(t, reactor.WithMemoryLimit(limit)), reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+			if count++; count <= samples && len(m.Data) == MiB {
+				heap <- heapInUse()
+			}
+			return nil
+		}}, []reactor.SocketOption{reactor.WithCompression()}).listen(secure)
+		slow := masked(wsFin|wsDeflated|wsBinary, deflated(string(make([]byte, MiB)), 9)+wsTail+emptyBlocks(sized(30, 59)*KiB)+"\x00")
+		var all []*wsClient
+		for range clients {
+			c, _ := s.open(wsOffer)
+			all = append(all, c)
+		}
+		before, release := heapInUse(), hold(t, s.r.Loops()[0])
+		for _, c := range all {
+			c.send(slow)
+		}
+		release()
+		allowed := limit + 16*MiB
+		if secure {
+			allowed += clients * 32 * KiB // crypto/tls keeps room for the longest record that it has read.
+		}
+		for range samples {
+			atMost(t, await(t, heap)-before, allowed)
+		}
+	})
 }
 
 func TestMembersAreNotEvictedForTheInputOfOthers(t *testing.T) {

@@ -239,16 +239,19 @@ func (ln pipeListener) Accept() (net.Conn, error) {
 
 // serveWSInBubble serves through pipes, on the time of the caller's bubble.
 func serveWSInBubble(t *testing.T, h reactor.WebSocketHandler, opts ...reactor.SocketOption) *wsServer {
+	return serveSchemeInBubble(t, false, h, opts...)
+}
+
+func serveSchemeInBubble(t *testing.T, secure bool, h reactor.WebSocketHandler, opts ...reactor.SocketOption) *wsServer {
 	ln := make(pipeListener)
 	s := newWSServer(t, newReactor(t, reactor.WithSynctest()), h, nil)
 	s.opts = opts // The heartbeat has its default.
-	s.connect = func() peer {
+	return s.serveScheme(ln, func() peer {
 		p, nc := pipeEnds(t)
 		p.SetDeadline(time.Now().Add(24 * time.Hour))
 		ln <- nc
 		return p
-	}
-	return s.serve(ln)
+	}, secure)
 }
 
 func (s *wsServer) dropsAfter(d time.Duration) {

@@ -58,7 +58,7 @@ func newWSServer(t *testing.T, r *reactor.Reactor, h reactor.WebSocketHandler, o
 		t: t, r: r, opts: append([]reactor.SocketOption{reactor.WithHeartbeat(time.Hour)}, opts...),
 		before: func(http.ResponseWriter) {},
 		setup:  func(*reactor.WebSocket) reactor.WebSocketHandler { return h },
-		opened: make(chan *reactor.WebSocket, KiB), refused: make(chan error, KiB), closed: make(chan error, KiB),
+		opened: make(chan *reactor.WebSocket, KiB), refused: make(chan error, KiB), closed: make(chan error, sized(KiB, MiB)),
 	}
 }
 
@@ -67,10 +67,15 @@ func serveWS(t *testing.T, h reactor.WebSocketHandler, opts ...reactor.SocketOpt
 }
 
 func (s *wsServer) listen(secure bool) *wsServer {
-	ln := reactor.Adoptable(listen(s.t, "tcp"))
-	s.connect = func() peer { return dial(s.t, ln.Addr()) }
+	ln := listen(s.t, "tcp")
+	return s.serveScheme(ln, func() peer { return dial(s.t, ln.Addr()) }, secure)
+}
+
+// serveScheme serves ln, which connect reaches, with or without TLS.
+func (s *wsServer) serveScheme(ln net.Listener, connect func() peer, secure bool) *wsServer {
+	ln, s.connect = reactor.Adoptable(ln), connect
 	if secure {
-		s.connect = func() peer { return dial(s.t, ln.Addr()).secure(clientTLS()) }
+		s.connect = func() peer { return connect().secure(clientTLS()) }
 		if overBridge {
 			ln = hidingListener{ln, nil}
 		}
@@ -93,6 +98,11 @@ func (s *wsServer) serve(ln net.Listener) *wsServer {
 func eachScheme(t *testing.T, f func(t *testing.T, secure bool)) {
 	t.Run("ws", func(t *testing.T) { f(t, false) })
 	t.Run("wss", func(t *testing.T) { f(t, true) })
+}
+
+func eachSchemeInBubble(t *testing.T, name string, f func(t *testing.T, secure bool)) {
+	runInBubble(t, name+"/ws", func(t *testing.T) { f(t, false) })
+	runInBubble(t, name+"/wss", func(t *testing.T) { f(t, true) })
 }
 
 func (s *wsServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
