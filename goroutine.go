@@ -34,25 +34,43 @@ func loopOf(goroutine uint64) *Loop {
 	return l
 }
 
-// loopReturn is the address in Loop.run that is on the stack of every running loop.
-var loopReturn atomic.Uintptr
+// A landmark is a return address that every goroutine of one kind has on its stack. Looking for it
+// is twenty times as quick as goroutineID (benchmark: inloop).
+type landmark struct{ pc atomic.Uintptr }
 
-// noteLoopReturn is called by the function that Loop.run calls.
-func noteLoopReturn() {
+var loopLandmark, workerLandmark landmark
+
+// note makes the return address of its caller the landmark.
+func (m *landmark) note() {
 	var pc [1]uintptr
 	runtime.Callers(3, pc[:])
-	loopReturn.Store(pc[0])
+	m.pc.Store(pc[0])
 }
 
-// currentLoop returns the loop whose goroutine is the caller, or nil. It first looks for
-// Loop.run on the stack, which is twenty times as quick as goroutineID (benchmark: inloop).
-func currentLoop() *Loop {
+// absent reports whether the calling goroutine is certainly of another kind.
+func (m *landmark) absent() bool {
 	var pcs [128]uintptr
 	stack := pcs[:runtime.Callers(2, pcs[:])]
-	if len(stack) < len(pcs) && !slices.Contains(stack, loopReturn.Load()) {
+	return len(stack) < len(pcs) && !slices.Contains(stack, m.pc.Load())
+}
+
+// currentLoop returns the loop whose goroutine is the caller, or nil.
+func currentLoop() *Loop {
+	if loopLandmark.absent() {
 		return nil
 	}
 	return loopOf(goroutineID())
+}
+
+// workingFor returns the connection whose Go, Await or Blocking the caller is running, or nil.
+func workingFor() *Conn {
+	if workerLandmark.absent() {
+		return nil
+	}
+	if job, ok := jobOf(goroutineID()).(interface{ conn() *Conn }); ok {
+		return job.conn()
+	}
+	return nil
 }
 
 // stackOf returns the stack of another goroutine. The runtime gives only all of

@@ -32,8 +32,8 @@ import (
 // # Publishers that outrun the group
 //
 // A connection whose callback publishes while the group is [Group.Behind] is not read until the
-// loops have passed that message on. A WebSocket client that publishes while the other members cannot
-// keep up is read at [WithPublishRate].
+// loops have passed that message on. A WebSocket client whose callbacks or work publish while the
+// other members cannot keep up is read at [WithPublishRate].
 //
 // A goroutine that gets more than 1 MiB ahead of a loop waits in its Write while that loop sends. When
 // the loop is busy with something else, the goroutine does part of the sending itself. So it waits for
@@ -44,7 +44,6 @@ type Group struct {
 	present atomic.Uint32 // a formSet of the forms that members have
 
 	census [standings]atomic.Int32 // how many members have each standing; they write it themselves
-	paidAt atomic.Int64            // when its publishers together will have been within their shared rate
 
 	longWrites atomic.Int32 // how many calls are publishing a long message
 	turn       sync.Mutex   // held by a goroutine that does so while those calls are many
@@ -58,6 +57,7 @@ type Group struct {
 	counts     [forms]int32 // how many members have each form
 	departures uint64
 	freeSlots  []int32
+	paidAt     int64 // when its publishers together will have been within their shared rate
 }
 
 // Add makes c a member, in constant time. It does nothing if c is one already, or has closed.
@@ -378,7 +378,8 @@ func (g *Group) slowPublisher(written []appended, size int) {
 		w.feed.loop.account.budget.enforce()
 		behind = behind || w.feed.behind()
 	}
-	if !behind && !g.jammed(keepingUp) {
+	jammed := g.jammed(keepingUp)
+	if !behind && !jammed {
 		return // Finding the publisher is slow, so the usual case does without.
 	}
 	l := currentLoop()
@@ -391,6 +392,10 @@ func (g *Group) slowPublisher(written []appended, size int) {
 	}
 	if l != nil && l.visiting != nil {
 		g.pause(l.visiting, behind, size)
+	} else if l == nil && jammed {
+		if c := workingFor(); c != nil {
+			g.pause(c, false, size) // Its work has waited for the loops already.
+		}
 	}
 }
 
@@ -493,7 +498,7 @@ type groupPause struct {
 	talkPaidAt int64    // likewise for the rate of talk
 }
 
-// pause pauses a connection whose callback has published to a group that is behind or
+// pause pauses a connection whose callback or work has published to a group that is behind or
 // jammed. It takes c.mu.
 func (g *Group) pause(c *Conn, behind bool, size int) {
 	c.mu.Lock()
@@ -536,8 +541,8 @@ func (g *Group) pause(c *Conn, behind bool, size int) {
 func (g *Group) chargeSharedRate(now, cost int64) int64 {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.paidAt.Store(max(g.paidAt.Load(), now) + cost)
-	return g.paidAt.Load()
+	g.paidAt = max(g.paidAt, now) + cost
+	return g.paidAt
 }
 
 // isFull reports whether a large message from a member must wait before it is even delivered. A pause
@@ -545,7 +550,7 @@ func (g *Group) chargeSharedRate(now, cost int64) int64 {
 func (g *Group) isFull(now int64) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.census[endangered].Load() > 0 && g.paidAt.Load() > now ||
+	return g.census[endangered].Load() > 0 && g.paidAt > now ||
 		slices.ContainsFunc(g.feeds, func(f *feed) bool { return f.backlog.Load() > fullBacklog })
 }
 

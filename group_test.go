@@ -5,6 +5,7 @@ package reactor_test
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -523,6 +524,31 @@ func TestThePublishRateAppliesOnlyToWhatIsPastTheBurstInAJammedRoom(t *testing.T
 			atMost(t, published.Load(), tc.inTenSeconds+32*KiB)
 			sender.Close()
 			pass(time.Second)
+		})
+	}
+}
+
+func TestThePublishRateCountsWhatAClientsWorkPublishes(t *testing.T) {
+	for name, saver := range savers {
+		runInBubble(t, name, func(t *testing.T) {
+			var room reactor.Group
+			var published atomic.Int64
+			s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				m.Data = bytes.Clone(m.Data)
+				return saver(ws.Conn(), func(context.Context) error {
+					published.Add(int64(len(m.Data)))
+					return room.WriteMessage(m)
+				})
+			}})
+			_, stalled := s.open()
+			room.Add(stalled.Conn())
+			ok(t, room.WriteMessage(reactor.Message{Data: noise(2 * MiB)}))
+			synctest.Wait()
+			sender, _ := s.open()
+			go io.WriteString(sender, strings.Repeat(masked(wsFin|wsBinary, string(noise(32*KiB))), 256))
+			pass(10 * time.Second)
+			atLeast(t, published.Load(), MiB+10*256*KiB-32*KiB)
+			atMost(t, published.Load(), MiB+10*256*KiB+32*KiB)
 		})
 	}
 }

@@ -178,7 +178,7 @@ func (l *Loop) run() (err error) {
 
 // serve turns the loop until it quits or fails, and then ends it.
 func (l *Loop) serve() (err error) {
-	noteLoopReturn()
+	loopLandmark.note()
 	for live := l.live(); live && err == nil; {
 		live, err = l.turn()
 	}

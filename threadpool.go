@@ -114,11 +114,10 @@ func (p *pool) drainInbound(ctx context.Context) error {
 // mayWait returns an error if the caller is a loop, or the work of one of the pool's open
 // connections. Waiting for the connections to close could then deadlock.
 func (p *pool) mayWait() error {
-	id := goroutineID()
-	if loopOf(id) != nil {
+	if currentLoop() != nil {
 		return errOnLoop
 	}
-	if job, ok := jobOf(id).(interface{ conn() *Conn }); ok && slices.Contains(p.all, job.conn().Loop()) && job.conn().ch.Active() {
+	if c := workingFor(); c != nil && slices.Contains(p.all, c.Loop()) && c.ch.Active() {
 		return errInWork
 	}
 	return nil

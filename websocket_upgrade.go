@@ -266,10 +266,11 @@ func WithMessageLimit(n int) SocketOption {
 }
 
 // WithPublishRate keeps one connection from pushing a room past its output limit. While a group
-// cannot keep up, a client whose callbacks publish to it is read at bytesPerSecond, after a burst of
-// 1 MiB. That is while more than half of the other members are congested, or one that is still
-// reading has a quarter of its [WithOutputLimit] queued, from any source. Bytes count after inflating,
-// and a message counts as at least 64.
+// cannot keep up, a client that publishes to it is read at bytesPerSecond, after a burst of 1 MiB.
+// That is while more than half of the other members are congested, or one that is still reading has
+// a quarter of its [WithOutputLimit] queued, from any source. A client publishes through its
+// callbacks, and the work of its [Conn.Go] and [Conn.Await]. Bytes count after inflating, and a
+// message counts as at least 64.
 //
 // While a member has that much queued, all the clients that send more than talk also share one such
 // rate, so that many connections gain a flood nothing. Talk is a sixteenth of the rate, in messages of

@@ -402,6 +402,11 @@ func (ws *workers) work() {
 	w, id := &worker{call: make(chan struct{}, 1)}, goroutineID()
 	workerGoroutines.Store(id, w)
 	defer workerGoroutines.Delete(id)
+	ws.runJobs(w)
+}
+
+func (ws *workers) runJobs(w *worker) {
+	workerLandmark.note()
 	for called := true; called; _, called = <-w.call {
 		for w.job = ws.take(w, true); w.job != nil; w.job = ws.take(w, false) {
 			w.job.run(w)
