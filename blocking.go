@@ -207,7 +207,7 @@ func (j *serveJob) finish(err error) {
 	// Once a connection is ending, most errors from serve are only effects of that, and are
 	// ignored. But an error must cancel a Detach, because serve may have dropped part of a
 	// message.
-	isEffect := c.stage >= failing || c.output >= outputClosing && errors.Is(err, net.ErrClosed)
+	isEffect := c.stage >= failing || c.output >= outputClosing && cameTooLate(err)
 	if isPanic(err) || err != nil && !isEffect {
 		c.close(err)
 	} else if err != nil && c.stage == broken {

@@ -33,7 +33,6 @@ type bridge struct {
 	output  outbox   // holds only sending
 	sending segment  // refers to chunk, which an abort must not recycle while the worker has it
 	chunk   *segment // nil unless the worker is writing
-	closed  bool
 }
 
 const (
@@ -116,7 +115,7 @@ func (b *bridge) read() {
 		c.mu.Lock()
 		b.input, b.readErr = buf[:n], cmp.Or(b.readErr, err)
 		c.pending |= pendingRead
-		if !b.closed && err != nil && err != io.EOF {
+		if err != nil && err != io.EOF {
 			c.failSocket(err)
 		}
 		c.unlock()
@@ -221,7 +220,6 @@ func (b *bridge) closeWrite(socket) error {
 }
 
 func (b *bridge) close(reset bool) {
-	b.closed = true
 	close(b.taken)
 	l, nc := b.c.ch.loop, b.nc
 	l.counters.bridged.Add(-1)

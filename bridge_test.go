@@ -122,6 +122,9 @@ func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
 		TestMessagesThatCrossAShutdownsCloseFrameAreDelivered,
 		TestTheFINWaitsASecondForTheClientsCloseFrame,
 		TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved,
+		TestTheCloseTimeoutSparesLastMessagesThatAreBeingSaved,
+		TestOnlyACloseThatBlamesThePeerStopsItsLastMessages,
+		TestAPausedWebSocketAnswersACloseFrameOnceItsWorkHasEnded,
 		TestMessagesThatAreInflatedOffTheLoopKeepTheirPlaces,
 		TestStatsAgreesWithOnCloseWhenAClientHangsUpAfterItsCloseFrame,
 		TestAConnectionFromListenerIsCountedOnce,
@@ -254,6 +257,26 @@ type muteListener struct {
 func (ln muteListener) Accept() (net.Conn, error) {
 	nc, err := ln.Listener.Accept()
 	return muteConn{nc, ln.mute}, err
+}
+
+func TestABridgeThatReadsAResetAheadOfItsLoopCancelsNoWork(t *testing.T) {
+	overBridge = true
+	defer func() { overBridge = false }()
+	started, finish := make(chan context.Context), make(chan struct{})
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		err := savers["Go"](ws.Conn(), func(ctx context.Context) error { started <- ctx; <-finish; return ctx.Err() })
+		<-ws.Conn().Context().Done()
+		return err
+	}})
+	c, ws := s.open()
+	c.send(masked(wsFin|wsText, "save me") + masked(wsFin|wsClose, ""))
+	ctx := await(t, started)
+	c.reset()
+	onLoop(t, ws.Conn().Loop(), func() {})
+	fallsAsleep(t, ws.Conn().Loop())
+	ok(t, ctx.Err())
+	close(finish)
+	ok(t, s.closeErr())
 }
 
 func TestABridgeEndsThoughItsWrapperFailsOnlyToWriteAndPanicsInClose(t *testing.T) {

@@ -44,7 +44,7 @@ type traits uint8
 const (
 	exposed     traits = 1 << iota // Other code has had the socket or its listener, and may have made it block.
 	unthrottled                    // Until it has a flowControl, this says that it is not its own sink.
-	overruled                      // The program has failed it, which its protocol must not pass off as a clean end.
+	overruled                      // The program or its work has failed, which its protocol must not pass off as a clean end.
 	peerClosed                     // The peer has said by its protocol that it is leaving, so a reset is no news.
 	takesLatest                    // It has joined a group by AddLatest.
 )

@@ -26,11 +26,16 @@ func (c *Conn) CloseWithError(cause error) error {
 	cause = vetted(cause)
 	c.mu.Lock()
 	defer c.unlock()
-	if c.closeBegun() {
-		return net.ErrClosed
+	if !c.closeBegun() {
+		c.close(cause)
+		return nil
 	}
-	c.close(cause)
-	return nil
+	if c.parting() && !c.overlooks(cause) {
+		if _, _, fault := c.protocol.farewell(cause, false); fault != nil {
+			c.close(cause) // It is too late for this farewell, but not to shut the peer out.
+		}
+	}
+	return net.ErrClosed
 }
 
 // CloseWrite sends the queued output and then a FIN. Under TLS, a close_notify comes before the
@@ -69,9 +74,8 @@ func (c *Conn) close(cause error) {
 		var farewell []byte
 		farewell, next, cause = c.protocol.farewell(cause, c.stopping)
 		c.out.queueFarewell(farewell)
-	} else if c.parting() || c.takesLastMessages() && c.input == inputOpen && c.handler.OnData != nil {
+	} else if c.takesLastMessages() {
 		// No farewell can be sent any more, but its kind still decides whether messages are delivered.
-		// A protocol with no OnData has none, and is not asked once its socket has failed.
 		_, kind, reported := c.protocol.farewell(cause, c.stopping && !c.parting())
 		if kind == partingBegun {
 			c.in.offerAgain()
@@ -109,15 +113,15 @@ func (c *Conn) awaitsAnswer() bool {
 }
 
 // takesLastMessages reports whether nothing can be sent any more, but the messages of a protocol are
-// still being delivered. They may still start work.
+// still being delivered. They may still start work. A protocol with no OnData has no messages.
 func (c *Conn) takesLastMessages() bool {
-	return c.protocol != nil && !c.closing() && (c.parting() || c.stage == broken)
+	return !c.closing() && (c.parting() || c.stage == broken && c.protocol != nil && c.handler.OnData != nil)
 }
 
 // overlooks reports whether a callback's error is only that of a Write which came too late. Such an
 // error does not end the delivery of the last messages.
 func (c *Conn) overlooks(err error) bool {
-	return c.takesLastMessages() && (errors.Is(err, net.ErrClosed) || c.stage == broken && errors.Is(err, c.cause()))
+	return c.protocol != nil && !c.closing() && !c.writable() && (cameTooLate(err) || c.stage == broken && errors.Is(err, c.cause()))
 }
 
 // canSendFIN reports whether the FIN is due now. It is never due after a loss of output that a
@@ -320,7 +324,9 @@ func (c *Conn) dropOutput(how loss, cause error) {
 	c.loss = max(c.loss, how)
 	c.out.box.clear()
 	c.transport.stop()
-	if c.stage != broken || c.traits&peerClosed == 0 {
+	if c.takesLastMessages() {
+		c.pending |= pendingFarewell // settleReset follows.
+	} else if c.stage != broken || c.traits&peerClosed == 0 {
 		c.cancelWork()
 	}
 }

@@ -151,6 +151,7 @@ const (
 	pendingRead             // The socket may have input, or have connected. It is not watched for input until it has been read.
 	pendingEOF              // OnEOF is to be called.
 	pendingShutdown         // OnShutdown is to be called.
+	pendingFarewell         // The protocol is to look through the waiting input for the peer's farewell.
 )
 
 // A loss says whether output was dropped, and whether the peer can tell. The order matters.
@@ -210,7 +211,9 @@ func (s *connState) open() bool { return (s.stage == established || s.stage == b
 func (s *connState) owesOpen() bool { return s.open() && s.has(pendingOpen) }
 
 // delivering reports whether the handler can be given input now.
-func (s *connState) delivering() bool { return s.open() && !s.has(pendingOpen) && s.pauses == 0 }
+func (s *connState) delivering() bool {
+	return s.open() && !s.has(pendingOpen|pendingFarewell) && s.pauses == 0
+}
 
 // discarding reports whether input is read only to be thrown away.
 func (s *connState) discarding() bool {

@@ -1,10 +1,6 @@
 package reactor
 
-import (
-	"errors"
-	"net"
-	"runtime"
-)
+import "runtime"
 
 // This file is the visit, in which the loop attends to one connection. A method of Conn runs on
 // its caller's goroutine. It changes the state, may send, and calls unlock, which schedules a
@@ -54,6 +50,9 @@ func (c *Conn) visit(ready Events) {
 	if c.stage < established || c.has(pendingSetup|pendingOpen) {
 		c.advanceOpening()
 	}
+	if c.has(pendingFarewell) {
+		c.in.seekFarewell()
+	}
 	var turn *sinkQueue
 	if c.extras != nil {
 		c.announceThen()
@@ -88,9 +87,11 @@ func (c *Conn) visit(ready Events) {
 // none: a sinkQueue schedules those visits itself.
 func (c *Conn) needsVisit() bool {
 	if c.stage >= broken {
-		return c.stage != closed && (!c.in.keepsLast() || c.delivering() && c.in.isReady() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())
+		return c.stage != closed && (!c.in.keepsLast() || c.has(pendingFarewell) && !c.in.awaitsLast() ||
+			c.delivering() && c.in.isReady() || c.owesThen() || c.owesShutdown() || c.timeoutsNeedVisit())
 	}
 	return c.canAdvanceOpening() ||
+		c.has(pendingFarewell) ||
 		c.owesThen() ||
 		c.delivering() && c.in.isReady() ||
 		c.protocol != nil && c.in.canSkim() ||
@@ -141,9 +142,6 @@ func (c *Conn) notice(ready Events) {
 	// On TCP, Failed may mean only that the socket's error queue holds notices, such as
 	// timestamps.
 	failed := ready&Failed != 0 && (c.cfg.unix || !c.sock().discardNotices())
-	if failed && c.input == inputOpen && c.in.roomToSkim() > 0 {
-		return // The peer's farewell may lie ahead of the failure, which the next poll reports again.
-	}
 	c.hungUp = c.hungUp || failed || ready&Hangup != 0
 	// FreeBSD's poll reports a reset only as a hang-up.
 	failed = failed || runtime.GOOS != "linux" && ready&Hangup != 0
@@ -200,7 +198,7 @@ func (c *Conn) call(f func() error) {
 		c.abortWith(panicked)
 	case err == nil:
 	case c.overlooks(err):
-	case errors.Is(err, net.ErrClosed) && (c.closing() || c.stage == broken):
+	case cameTooLate(err) && (c.closing() || c.stage == broken):
 		c.close(nil) // Once a connection is ending, this error is an effect, not a cause.
 	default:
 		c.close(err)

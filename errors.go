@@ -3,6 +3,7 @@ package reactor
 import (
 	"errors"
 	"fmt"
+	"net"
 	"os"
 )
 
@@ -54,6 +55,13 @@ func (e *PanicError) Error() string { return fmt.Sprint("reactor: panic: ", e.Va
 func isPanic(err error) bool {
 	_, found := errors.AsType[*PanicError](err)
 	return found
+}
+
+// cameTooLate reports whether err is from a call on a Conn that was already closing. The
+// net.ErrClosed of some other socket, such as a database's, comes in a *net.OpError.
+func cameTooLate(err error) bool {
+	_, foreign := errors.AsType[*net.OpError](err)
+	return !foreign && errors.Is(err, net.ErrClosed)
 }
 
 var (

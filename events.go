@@ -196,8 +196,11 @@ func (l *Loop) serveResponse(w http.ResponseWriter, r *http.Request, cfg *socket
 		return l.refuse(w, r, 0, err)
 	}
 	defer context.AfterFunc(serverStopping(r), c.shutdown)()
-	body.Write(nil) // This sends the headers.
-	c.transport.(*bridge).read()
+	b := c.transport.(*bridge)
+	if _, err := b.call(body.Write, nil); isPanic(err) { // This sends the headers.
+		c.Abort(err)
+	}
+	b.read()
 	<-body.closed
 	return nil
 }

@@ -330,6 +330,33 @@ func TestAStreamOutlivesAHeartbeatThatWaitedBehindAWithdrawnMessage(t *testing.T
 	})
 }
 
+func TestAnEventStreamStartsNoWorkAfterAReset(t *testing.T) {
+	s := &eventServer{spy: newSpy(t, reactor.Handler{}), r: newReactor(t), returned: make(chan error, 1)}
+	s.Server = httptest.NewServer(s)
+	defer s.Close()
+	p := dial(t, s.Listener.Addr())
+	p.send("GET / HTTP/1.1\r\nHost: app.test\r\n\r\n")
+	p.expect("HTTP/1.1 200")
+	c := s.conn()
+	release := hold(t, c.Loop())
+	p.reset()
+	eventually(t, "a Write finds the reset", func() bool { return c.WriteMessage(reactor.Message{Data: noise(32 * KiB)}) != nil })
+	wantErr(t, c.Await(func(context.Context) error { return nil }, func(error) error { return nil }), net.ErrClosed)
+	release()
+	ok(t, s.closeErr())
+}
+
+// A faultyWriter is middleware that panics at the headers.
+type faultyWriter struct{ *httptest.ResponseRecorder }
+
+func (faultyWriter) WriteHeader(int) { panic(errBoom) }
+
+func TestAPanicOfMiddlewareEndsAnEventStream(t *testing.T) {
+	s, r := newSpy(t, reactor.Handler{}), newReactor(t, new(logBuffer).option())
+	ok(t, r.NextLoop().ServeEvents(faultyWriter{httptest.NewRecorder()}, httptest.NewRequest("GET", "/", nil), s.setup))
+	wantErrType[*reactor.PanicError](t, s.closeErr())
+}
+
 func TestServeEventsAnswersWhatItRefuses(t *testing.T) {
 	eachHTTPVersion(t, func(t *testing.T, s *eventServer) {
 		refuses := func(method string, status int, reason string) {

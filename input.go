@@ -61,12 +61,35 @@ func (i *connInput) roomToSkim() int {
 		return 0
 	case c.input == inputSkimmed:
 		return readSize
-	case c.input != inputOpen || c.pauses == 0 || c.stage == broken:
+	case c.input != inputOpen || !c.has(pendingFarewell) && (c.pauses == 0 || c.stage == broken):
 		return 0
-	case i.buf == nil:
+	case i.buf == nil, c.finishesWork() && i.buf.Len() < c.cfg.inputLimit: // After a reset, no more can come.
 		return i.readLimit(c.protocol.roomAhead(0))
 	}
 	return i.readLimit(c.protocol.roomAhead(i.buf.Len()))
+}
+
+// seekFarewell has the protocol skim the waiting input. After a reset it also reads ahead, since a
+// farewell that came first means that the reset is to cancel no work.
+func (i *connInput) seekFarewell() {
+	c := i.conn()
+	if i.buf != nil && c.open() {
+		i.skim(0)
+	}
+	if c.stage == broken && c.input == inputOpen && i.roomToSkim() > 0 && (i.readAndSkim() || i.awaitsLast()) {
+		return // The next visit goes on.
+	}
+	c.settleReset()
+}
+
+// readAndSkim reports whether there was input.
+func (i *connInput) readAndSkim() bool {
+	n := i.read(i.roomToSkim())
+	if n > 0 {
+		i.skim(n)
+		i.readPace().noteUnpaced(n)
+	}
+	return n > 0
 }
 
 func (i *connInput) canSkim() bool {
@@ -99,10 +122,7 @@ func (i *connInput) receive() {
 			i.keepPace(n)
 		}
 	case i.roomToSkim() > 0:
-		if n := i.read(i.roomToSkim()); n > 0 {
-			i.skim(n)
-			i.readPace().noteUnpaced(n)
-		}
+		i.readAndSkim()
 	case i.keepsLast():
 	case c.outwaitsPause() && c.input == inputOpen: // It waits only if there is something to wait for.
 		if n := i.read(i.readLimit(readSize)); n > 0 {
@@ -121,10 +141,11 @@ func (i *connInput) receive() {
 }
 
 // keepsLast reports whether a broken connection has input that is waiting for a pause to end, that
-// has yet to come from its transport, or whose work has yet to finish.
+// has yet to come from its transport or be skimmed, or whose work has yet to finish.
 func (i *connInput) keepsLast() bool {
 	c := i.conn()
-	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0) || i.awaitsLast() || c.finishesWork()
+	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0) ||
+		i.awaitsLast() || c.has(pendingFarewell) && c.stage == broken || c.finishesWork()
 }
 
 // read puts up to limit bytes of decoded input in the loop's read area, and returns how many. It
@@ -142,6 +163,7 @@ func (i *connInput) read(limit int) int {
 	c.noteReadSize(n)
 	switch {
 	case err == nil, err == errWouldBlock && readErr == nil: // Part of a record may have come, so more may follow.
+	case c.stage == broken && c.has(pendingFarewell): // What was read ahead has yet to be delivered.
 	case c.finishesWork():
 		c.apply(finReceived)
 	case err != errWouldBlock && err != io.EOF && c.pauses != 0 && c.stage == established:
@@ -164,7 +186,7 @@ func (i *connInput) readSocket(space []byte) ([]byte, error) {
 		return nil, errWouldBlock
 	}
 	n, err := c.transport.recv(c.sock(), space)
-	if err == io.EOF {
+	if err == io.EOF && c.stage != broken {
 		c.apply(finReceived)
 	}
 	i.noteReceived(n)
@@ -206,6 +228,7 @@ func (i *connInput) offer(n int) {
 	if c.handler.OnData == nil || n == 0 && (i.buf == nil || i.buf.Len() == 0) && c.protocol == nil { // A protocol may hold a message elsewhere.
 		return
 	}
+	c.noteDelivery()
 	changes := c.sinkChanges()
 	i.lend(n, c.handler.OnData)
 	switch {
@@ -416,7 +439,9 @@ func (c *Conn) setPause(reason pause, on bool) {
 			c.in.offerAgain()
 		}
 	}
-	c.pauses = pauses
+	if c.pauses = pauses; !on && c.traits&peerClosed != 0 && c.input == inputOpen && pauses == pausedByUser {
+		c.pending |= pendingFarewell // The farewell may have waited for work that has now ended.
+	}
 }
 
 // canOfferAgain reports whether there is leftover input for OnData. Once OnEOF has been

@@ -17,6 +17,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -422,7 +423,7 @@ func TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved(t *testing.T) {
 				}
 				c.sendClose("")
 				await(t, ctx.Done())
-				socket := peer{t, c.Conn.(*tls.Conn).NetConn()}
+				socket := c.socket()
 				if why == "Shutdown" {
 					socket.Close()
 					time.AfterFunc(1300*time.Millisecond, func() { close(release) }) // The FIN would be overdue by then.
@@ -465,29 +466,153 @@ func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *tes
 	equal(t, await(t, saved), "second")
 }
 
+// socket returns what is beneath TLS, if there is that.
+func (c *wsClient) socket() peer {
+	if session, secure := c.Conn.(*tls.Conn); secure {
+		return peer{c.t, session.NetConn()}
+	}
+	return c.peer
+}
+
 // resetAndWait returns when the reset has reached the socket of ws, whose loop must be held.
 func (c *wsClient) resetAndWait(ws *reactor.WebSocket) {
 	socket := []unix.PollFd{{Fd: int32(descriptor(c.t, ws.Conn()))}}
-	c.reset()
+	c.socket().reset()
 	eventually(c.t, "the reset has arrived", func() bool { unix.Poll(socket, 0); return socket[0].Revents&(unix.POLLERR|unix.POLLHUP) != 0 })
 }
 
 func TestAResetRightBehindACloseFrameCancelsNoWork(t *testing.T) {
-	started, finish := make(chan context.Context), make(chan struct{})
-	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
-		return savers["Go"](ws.Conn(), func(ctx context.Context) error { started <- ctx; <-finish; return ctx.Err() })
-	}})
-	c, ws := s.open()
-	c.sendText("save me")
-	ctx := await(t, started)
-	release := hold(t, ws.Conn().Loop())
-	c.sendClose(closePayload(1001, ""))
-	c.resetAndWait(ws)
-	release()
-	fallsAsleep(t, ws.Conn().Loop())
-	ok(t, ctx.Err())
-	close(finish)
-	ok(t, s.closeErr())
+	for name, tc := range map[string]struct {
+		saver             string
+		inFlight, between int
+		writes            bool
+	}{
+		"while reading is paused":       {"Go", 1, 0, false},
+		"below the limit on work":       {"Go", 2, 0, false},
+		"found by a Write":              {"Await", 1, 0, true},
+		"beyond what a pause reads for": {"Go", 1, 7, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachScheme(t, func(t *testing.T, secure bool) {
+				started, finish := make(chan context.Context, 8), make(chan struct{})
+				s := newWSServer(t, newReactor(t), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+					return savers[tc.saver](ws.Conn(), func(ctx context.Context) error { started <- ctx; <-finish; return ctx.Err() })
+				}}, []reactor.SocketOption{reactor.WithMaxInFlight(tc.inFlight)}).listen(secure)
+				c, ws := s.open()
+				setOption(t, ws.Conn(), unix.SOL_SOCKET, unix.SO_RCVBUF, 200*KiB)
+				c.sendText("save me")
+				ctx := await(t, started)
+				release := hold(t, ws.Conn().Loop())
+				for range tc.between {
+					c.sendText(prose(10_000))
+				}
+				c.sendClose(closePayload(1001, ""))
+				if c.resetAndWait(ws); tc.writes {
+					eventually(t, "a Write fails", func() bool { return ws.Write(reactor.Message{Data: noise(32 * KiB)}) != nil })
+				}
+				release()
+				fallsAsleep(t, ws.Conn().Loop())
+				ok(t, ctx.Err())
+				close(finish)
+				ok(t, s.closeErr())
+				equal(t, len(started), tc.between)
+			})
+		})
+	}
+}
+
+func TestAnAbortThatCostsAMessageIsNoCleanCloseThoughACloseFrameFollows(t *testing.T) {
+	for name, tc := range map[string]struct {
+		onMessage func(*reactor.WebSocket, reactor.Message) error
+		want      error
+	}{
+		"before the frame is read": {func(ws *reactor.WebSocket, _ reactor.Message) error {
+			for ws.Write(reactor.Message{Data: noise(MiB)}) == nil {
+			}
+			return nil
+		}, reactor.ErrOutputLimit},
+		"after it, during work": {func(ws *reactor.WebSocket, _ reactor.Message) error {
+			return savers["Go"](ws.Conn(), func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() })
+		}, reactor.ErrCloseTimeout},
+	} {
+		runInBubble(t, name, func(t *testing.T) {
+			s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: tc.onMessage}, reactor.WithMaxInFlight(3), reactor.WithOutputLimit(MiB))
+			c, _ := s.open()
+			c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsClose, ""))
+			wantErr(t, s.closeErr(), tc.want)
+		})
+	}
+}
+
+func TestTheCloseTimeoutSparesLastMessagesThatAreBeingSaved(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var saved atomic.Int64
+		s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+			return savers["Go"](ws.Conn(), func(context.Context) error { time.Sleep(time.Second); saved.Add(1); return nil })
+		}})
+		c, ws := s.open()
+		ok(t, ws.Close(1001, ""))
+		c.send(strings.Repeat(masked(wsFin|wsText, "save me"), 50))
+		c.expectClose(1001)
+		ok(t, s.closeErr())
+		equal(t, saved.Load(), 50)
+	})
+}
+
+func TestOnlyACloseThatBlamesThePeerStopsItsLastMessages(t *testing.T) {
+	for code, want := range map[int]string{1008: "a", 1000: "ab", 1012: "ab"} {
+		var got string
+		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+			got += string(m.Data)
+			return ws.Close(code, "")
+		}})
+		c, ws := s.open()
+		ok(t, ws.Close(1001, ""))
+		c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b"))
+		c.expectClose(1001)
+		if err := s.closeErr(); code == 1008 {
+			wantCloseCode(t, err, code)
+		}
+		equal(t, got, want)
+	}
+}
+
+func TestWorkThatFailsOnAnotherClosedSocketIsReported(t *testing.T) {
+	database := listen(t, "tcp")
+	database.Close()
+	failure := errOf(database.Accept())
+	wantErr(t, failure, net.ErrClosed)
+	for _, parting := range []bool{false, true} {
+		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+			gone := ws.Conn().Context().Done()
+			return savers["Go"](ws.Conn(), func(context.Context) error { <-gone; return failure })
+		}}, reactor.WithMaxInFlight(2))
+		c, ws := s.open()
+		if parting {
+			ok(t, ws.Close(1001, ""))
+		}
+		c.send(masked(wsFin|wsText, "save me") + masked(wsFin|wsClose, ""))
+		wantErr(t, s.closeErr(), failure)
+	}
+}
+
+func TestAPausedWebSocketAnswersACloseFrameOnceItsWorkHasEnded(t *testing.T) {
+	for name, saver := range savers {
+		t.Run(name, func(t *testing.T) {
+			s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+				ws.Conn().PauseRead()
+				gone := ws.Conn().Context().Done()
+				return saver(ws.Conn(), func(context.Context) error { <-gone; return nil })
+			}})
+			c, _ := s.open()
+			c.sendText("save me")
+			if c.sendClose(closePayload(1000, "")); name == "Await" {
+				c.expectFrame(wsText, "saved")
+			}
+			c.expectClose(1000)
+			ok(t, s.closeErr())
+		})
+	}
 }
 
 func TestReturning1001KeepsTheMessagesThatFollowAndIsACleanClose(t *testing.T) {
@@ -532,7 +657,7 @@ func TestAReplyThatFindsAResetDoesNotCostTheMessagesThatFollow(t *testing.T) {
 }
 
 func TestGoingAwayAfterAResetKeepsTheLastMessages(t *testing.T) {
-	for _, how := range []string{"Drain", "Close"} {
+	for _, how := range []string{"Drain", "Drain, after a FIN", "Close"} {
 		var got string
 		finish := make(chan struct{})
 		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
@@ -540,11 +665,15 @@ func TestGoingAwayAfterAResetKeepsTheLastMessages(t *testing.T) {
 			return savers["Go"](ws.Conn(), func(context.Context) error { <-finish; return nil })
 		}})
 		c, ws := s.open()
-		release := hold(t, ws.Conn().Loop())
 		c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c"))
+		if how == "Drain, after a FIN" {
+			ok(t, c.closeWrite())
+			await(t, ws.Conn().Context().Done())
+		}
+		release := hold(t, ws.Conn().Loop())
 		c.resetAndWait(ws)
 		release()
-		await(t, ws.Conn().Context().Done())
+		fallsAsleep(t, ws.Conn().Loop())
 		if how == "Close" {
 			ok(t, ws.Close(1001, ""))
 		} else {
@@ -587,4 +716,79 @@ func TestAPauseThatLeavesNoMessageDoesNotSpoilACloseWith1001(t *testing.T) {
 	c, _ := s.open()
 	c.sendText("only")
 	ok(t, s.closeErr())
+}
+
+// Each seed chooses a transport, a way to save messages, what the server does meanwhile, and how
+// the client leaves.
+func TestACleanCloseMeansThatEveryMessageWasSaved(t *testing.T) {
+	eachSeed(t, func(t *testing.T, random *rand.Rand) {
+		overBridge = random.IntN(3) == 0
+		defer func() { overBridge = false }()
+		choose := func(choices ...string) string { return choices[random.IntN(len(choices))] }
+		saver, meanwhile := choose("Go", "Await"), choose("nothing", "writes", "goes away", "drains")
+		leaving := choose("waits", "half-closes", "resets", "resets with no close frame")
+		count, inFlight, secure, delay := 1+random.IntN(12), 1+random.IntN(3), random.IntN(2) == 0, random.IntN(1000)
+		t.Log(saver, inFlight, meanwhile, leaving, count, "TLS:", secure, "bridged:", overBridge)
+
+		var texts, sent []string
+		for i := range count {
+			text := fmt.Sprint(i, prose(random.IntN(1<<(4*random.IntN(5)))))
+			frame := masked(wsFin|wsText, text)
+			if random.IntN(3) == 0 {
+				frame = masked(wsFin|wsDeflated|wsText, deflated(text, random.IntN(2)))
+			}
+			texts, sent = append(texts, text), append(sent, frame)
+		}
+		var delivered, saved atomic.Int64
+		s := newWSServer(t, newReactor(t, new(logBuffer).option()), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+			if i := delivered.Add(1) - 1; string(m.Data) != texts[i] {
+				t.Errorf("message %d is %.20q", i, m.Data)
+			}
+			return savers[saver](ws.Conn(), func(ctx context.Context) error {
+				if time.Sleep(time.Duration(delay) * time.Microsecond); ctx.Err() == nil {
+					saved.Add(1)
+				}
+				return ctx.Err()
+			})
+		}}, []reactor.SocketOption{reactor.WithMaxInFlight(inFlight), reactor.WithCompression()}).listen(secure)
+		c, ws := s.open(wsOffer)
+		reading := async(func() error { return errOf(io.Copy(io.Discard, c.in)) })
+		first := random.IntN(count + 1)
+		c.send(strings.Join(sent[:first], ""))
+		server := async(func() error {
+			switch meanwhile {
+			case "writes":
+				for range 100 {
+					ws.Write(textMessage("news"))
+					runtime.Gosched()
+				}
+			case "goes away":
+				ws.Close(1001, "")
+			case "drains":
+				return s.r.Drain(t.Context())
+			}
+			return nil
+		})
+		if c.send(strings.Join(sent[first:], "")); leaving != "resets with no close frame" {
+			c.sendClose("")
+		}
+		switch leaving {
+		case "waits":
+			await(t, reading)
+			c.Close()
+		case "half-closes":
+			c.socket().closeWrite()
+		default:
+			c.socket().reset()
+		}
+		err := s.closeErr()
+		if ok(t, await(t, server)); !strings.HasPrefix(leaving, "resets") {
+			ok(t, err)
+		}
+		// With several in flight, work that starts just after a reset cancels the rest, and OnClose says so.
+		readAll := !secure && ws.Conn().Stats().BytesIn == int64(len(strings.Join(sent, "")+masked(wsClose, "")))
+		if err == nil || readAll && (inFlight == 1 || meanwhile == "nothing") {
+			equal(t, saved.Load(), int64(count))
+		}
+	})
 }

@@ -29,8 +29,8 @@ import (
 )
 
 var (
-	firstSeed = flag.Uint64("seed", 1, "the first seed of the randomised test")
-	randomFor = flag.Duration("random", 0, "run the randomised test for this long, instead of for 300 seeds")
+	firstSeed = flag.Uint64("seed", 1, "the first seed of the randomised tests")
+	randomFor = flag.Duration("random", 0, "run each randomised test for this long, instead of for 300 seeds")
 )
 
 // TestRandomOperations mixes everything that a connection can be asked to do,
@@ -46,6 +46,13 @@ func TestRandomOperationsInABubble(t *testing.T) {
 
 func runScenarios(t *testing.T) {
 	runBatches(t, func(batch func(*testing.T, bool)) { batch(t, false) })
+}
+
+// eachSeed runs f for one seed after another, until it fails.
+func eachSeed(t *testing.T, f func(*testing.T, *rand.Rand)) {
+	for start, seed := time.Now(), *firstSeed; !t.Failed() && (seed < *firstSeed+300 || time.Since(start) < *randomFor); seed++ {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { f(t, rand.New(rand.NewPCG(seed, 0))) })
+	}
 }
 
 // runBatches has run call each batch of scenarios.

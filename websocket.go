@@ -78,7 +78,8 @@ type WebSocketHandler struct {
 
 	// OnShutdown says that [Reactor.Shutdown] or [Reactor.Drain] is waiting for ws to
 	// close. If it is nil, the WebSocket is closed with code 1001. After that code or 1012,
-	// OnMessage still gets the messages that the peer sent before its own close frame.
+	// OnMessage still gets the messages that the peer sent before its own close frame, unless
+	// the peer has first fallen silent; see [WebSocket.Close].
 	OnShutdown func(ws *WebSocket) error
 
 	// OnClose comes exactly once and last. err describes the first close frame, whichever
@@ -230,7 +231,11 @@ func isCloseCode(code int) bool {
 // time for which its messages wait for your work. The codes 1001
 // and 1012 are no fault of the peer, so the messages that it sent before its own close frame still
 // reach OnMessage. After any other code they are dropped, as they are, with an error, if a
-// [Conn.PauseRead] outlasts that second. On a WebSocket that is already closing it returns net.ErrClosed.
+// [Conn.PauseRead] outlasts that second. After the FIN, a peer that has not answered is heard until
+// it has been silent for half a second.
+//
+// On a WebSocket that is already closing, Close returns net.ErrClosed and sends nothing. A code
+// other than 1000, 1001 and 1012 then still keeps any further message from OnMessage.
 //
 // The code is 1000 to 1003, 1007 to 1014, or 3000 to 4999, and the reason is at most 123
 // bytes of UTF-8. Anything else is an error, and the WebSocket stays open.
@@ -310,6 +315,9 @@ func (ws *WebSocket) handleCloseFrame(payload []byte) {
 	c := ws.c
 	c.mu.Lock()
 	defer c.unlock()
+	if c.stage >= aborted { // The messages before this frame were dropped.
+		return
+	}
 	c.traits |= peerClosed
 	c.apply(peerEnded)
 	c.take(pendingEOF)

@@ -92,19 +92,32 @@ func (c *Conn) workContext() context.Context { return c.ensureWork().ctx }
 // contextForNewWork is workContext, but work for a message that came before a reset starts afresh.
 func (c *Conn) contextForNewWork() context.Context {
 	w := c.ensureWork()
-	if c.stage == broken && w.ctx.Err() != nil {
+	if c.settleReset(); c.stage == broken && w.ctx.Err() != nil {
 		w.ctx, w.cancel = context.WithCancel(context.Background())
 	}
 	return w.ctx
 }
 
-// finishesWork reports whether a broken connection has work that has not been cancelled.
-func (c *Conn) finishesWork() bool {
-	return c.stage == broken && (c.inFlight() > 0 || c.awaiting() && !c.closing()) && c.work().ctx.Err() == nil
+// settleReset ends the search for the peer's farewell. If there was none, a reset cancels the work
+// that is under way.
+func (c *Conn) settleReset() {
+	if c.take(pendingFarewell) && c.stage == broken && c.traits&peerClosed == 0 {
+		c.cancelWork()
+	}
 }
+
+// isWorking reports whether there is work that has not been cancelled, and whose end matters.
+func (c *Conn) isWorking() bool {
+	return (c.inFlight() > 0 || c.awaiting() && !c.closing()) && c.work().ctx.Err() == nil
+}
+
+func (c *Conn) finishesWork() bool { return c.stage == broken && c.isWorking() }
 
 // cancelWork ends the context of all work, whose output is no longer wanted.
 func (c *Conn) cancelWork() {
+	if c.isWorking() && c.handler.OnData != nil {
+		c.traits |= overruled // That work may have been saving a message.
+	}
 	if w := c.work(); w != nil {
 		w.cancel()
 	}
@@ -123,8 +136,9 @@ func (c *Conn) releaseWork() {
 
 // Go runs slow work on another goroutine, with its own copy of request, and reserves a place in
 // the output for what work writes to reply. So replies are sent in the order of the requests,
-// and keep their places among plain Writes. One call's work never waits for another's to
-// finish, although goroutines are reused.
+// and keep their places among plain Writes. All later output waits for the reply, even a group's
+// messages, so use [Conn.Await] for work that has none. One call's work never waits for another's
+// to finish, although goroutines are reused.
 //
 // Reading pauses while the number of unfinished calls is at the limit of [WithMaxInFlight]. A
 // call of Go beyond that limit still starts. Close waits for the replies, up to the close
@@ -142,7 +156,8 @@ func (c *Conn) releaseWork() {
 // On a WebSocket, a reply that is not whole frames counts as an error of work. So that a peer's last
 // messages are saved, Go and Await also run work for a message that crosses a close frame with code
 // 1001 or 1012, or that came before a reset. Its reply is dropped, and the error of a Write that
-// comes too late is ignored. Once the peer's close frame has been read, a reset cancels no work.
+// comes too late is ignored. A reset that follows the peer's close frame cancels no work. To finish
+// a save even if the peer vanishes without one, give it [context.WithoutCancel].
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
@@ -211,7 +226,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 	if err != nil && c.overlooks(err) {
 		reply.Reset()
 		err = nil
-	} else if err != nil && c.stage < aborted && !errors.Is(err, net.ErrClosed) {
+	} else if err != nil && c.stage < aborted && !cameTooLate(err) {
 		c.traits |= overruled
 	}
 	switch {
