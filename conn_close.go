@@ -30,7 +30,7 @@ func (c *Conn) CloseWithError(cause error) error {
 		c.close(cause)
 		return nil
 	}
-	if c.parting() && !c.overlooks(cause) {
+	if c.takesLastMessages() && !c.overlooks(cause) {
 		if _, _, fault := c.protocol.farewell(cause, false); fault != nil {
 			c.close(cause) // It is too late for this farewell, but not to shut the peer out.
 		}
@@ -77,7 +77,7 @@ func (c *Conn) close(cause error) {
 	} else if c.takesLastMessages() {
 		// No farewell can be sent any more, but its kind still decides whether messages are delivered.
 		_, kind, reported := c.protocol.farewell(cause, c.stopping && !c.parting())
-		if kind == partingBegun {
+		if kind == partingBegun && c.takesInput() {
 			c.in.offerAgain()
 			return
 		} else if reported == nil {
@@ -91,7 +91,7 @@ func (c *Conn) close(cause error) {
 	if c.closing() && (c.output != outputDetaching || cause == nil) {
 		return
 	}
-	if next == partingBegun && c.input != inputOpen && !c.has(pendingEOF) {
+	if next == partingBegun && !c.takesInput() {
 		next = closeCalled
 	} else if next != closeCalled {
 		c.in.offerAgain() // The last messages, and the answer, may have been read already.
@@ -281,13 +281,16 @@ func (c *Conn) abortWith(cause error) {
 // failSocket ends a connection whose socket has failed. As with package net, input that arrived
 // first is still delivered.
 func (c *Conn) failSocket(err error) {
-	switch {
+	switch flushed := c.out.flushed(); {
 	case c.stage == broken: // A second error must not cut short the input.
 	case c.transport.hasEnded() && (c.input == inputEnded || c.input == inputFinished):
 		// Only our close_notify is lost, and the peer has already sent its own and gone.
 		c.transport.wire().clear()
 		c.apply(finReceived)
 	case c.apply(socketFailed):
+		if flushed && c.closeBegun() {
+			c.traits |= saidAll
+		}
 		c.dropOutput(lostUnseen, err)
 		c.transport.wire().clear()
 	case c.stage == failing:

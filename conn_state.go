@@ -210,6 +210,9 @@ func (s *connState) open() bool { return (s.stage == established || s.stage == b
 // owesOpen reports whether OnOpen is the next callback.
 func (s *connState) owesOpen() bool { return s.open() && s.has(pendingOpen) }
 
+// takesInput reports whether the handler has yet to hear of the input's end.
+func (s *connState) takesInput() bool { return s.input == inputOpen || s.has(pendingEOF) }
+
 // delivering reports whether the handler can be given input now.
 func (s *connState) delivering() bool {
 	return s.open() && !s.has(pendingOpen|pendingFarewell) && s.pauses == 0
@@ -228,7 +231,7 @@ func (s *connState) outwaitsPause() bool {
 // bothEnded reports whether CloseWrite and OnEOF have both come, after which a
 // connection closes itself.
 func (s *connState) bothEnded() bool {
-	return (s.output == outputEnding || s.output == outputEnded) && s.input != inputOpen && !s.has(pendingEOF)
+	return (s.output == outputEnding || s.output == outputEnded) && !s.takesInput()
 }
 
 // canSend reports whether the kernel may be offered output now.
@@ -251,6 +254,14 @@ func (c *Conn) cause() error {
 		return nil
 	}
 	return c.extras.causes.err
+}
+
+// causeBeforeLast is cause without the error that was added last.
+func (c *Conn) causeBeforeLast() error {
+	if both, joined := c.cause().(*laterCause); joined {
+		return both.first
+	}
+	return nil
 }
 
 // addCause notes a reason to close, unless the list is full. The first panic always counts.

@@ -69,27 +69,16 @@ func (i *connInput) roomToSkim() int {
 	return i.readLimit(c.protocol.roomAhead(i.buf.Len()))
 }
 
-// seekFarewell has the protocol skim the waiting input. After a reset it also reads ahead, since a
-// farewell that came first means that the reset is to cancel no work.
+// seekFarewell has the protocol skim the waiting input. After a reset the search stays pending while
+// receive can read ahead, since a farewell that came first means that the reset is to cancel no work.
 func (i *connInput) seekFarewell() {
 	c := i.conn()
-	if i.buf != nil && c.open() {
+	if i.canOfferAgain() && c.open() {
 		i.skim(0)
 	}
-	if c.stage == broken && c.input == inputOpen && i.roomToSkim() > 0 && (i.readAndSkim() || i.awaitsLast()) {
-		return // The next visit goes on.
+	if c.stage != broken || c.input != inputOpen || i.roomToSkim() == 0 {
+		c.settleReset()
 	}
-	c.settleReset()
-}
-
-// readAndSkim reports whether there was input.
-func (i *connInput) readAndSkim() bool {
-	n := i.read(i.roomToSkim())
-	if n > 0 {
-		i.skim(n)
-		i.readPace().noteUnpaced(n)
-	}
-	return n > 0
 }
 
 func (i *connInput) canSkim() bool {
@@ -122,7 +111,10 @@ func (i *connInput) receive() {
 			i.keepPace(n)
 		}
 	case i.roomToSkim() > 0:
-		i.readAndSkim()
+		if n := i.read(i.roomToSkim()); n > 0 {
+			i.skim(n)
+			i.readPace().noteUnpaced(n)
+		}
 	case i.keepsLast():
 	case c.outwaitsPause() && c.input == inputOpen: // It waits only if there is something to wait for.
 		if n := i.read(i.readLimit(readSize)); n > 0 {
@@ -163,7 +155,8 @@ func (i *connInput) read(limit int) int {
 	c.noteReadSize(n)
 	switch {
 	case err == nil, err == errWouldBlock && readErr == nil: // Part of a record may have come, so more may follow.
-	case c.stage == broken && c.has(pendingFarewell): // What was read ahead has yet to be delivered.
+	case c.stage == broken && c.has(pendingFarewell):
+		c.settleReset() // What was read ahead has yet to be delivered.
 	case c.finishesWork():
 		c.apply(finReceived)
 	case err != errWouldBlock && err != io.EOF && c.pauses != 0 && c.stage == established:
@@ -439,17 +432,14 @@ func (c *Conn) setPause(reason pause, on bool) {
 			c.in.offerAgain()
 		}
 	}
-	if c.pauses = pauses; !on && c.traits&peerClosed != 0 && c.input == inputOpen && pauses == pausedByUser {
+	if c.pauses = pauses; !on && reason&(pausedForWork|pausedForAwait) != 0 && pauses != 0 && c.traits&peerClosed != 0 {
 		c.pending |= pendingFarewell // The farewell may have waited for work that has now ended.
 	}
 }
 
 // canOfferAgain reports whether there is leftover input for OnData. Once OnEOF has been
 // called, input is never offered again.
-func (i *connInput) canOfferAgain() bool {
-	c := i.conn()
-	return i.buf != nil && (c.input == inputOpen || c.has(pendingEOF))
-}
+func (i *connInput) canOfferAgain() bool { return i.buf != nil && i.conn().takesInput() }
 
 // offerAgain asks for a visit in which OnData gets its leftover input again.
 func (i *connInput) offerAgain() {

@@ -521,6 +521,49 @@ func TestAResetRightBehindACloseFrameCancelsNoWork(t *testing.T) {
 	}
 }
 
+func TestWorkThatStartsAfterAResetCancelsNoneThatACloseFrameSpares(t *testing.T) {
+	started, finish := make(chan context.Context, 2), make(chan struct{})
+	save := func(ctx context.Context) error { started <- ctx; <-finish; return ctx.Err() }
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		return savers["Await"](ws.Conn(), save)
+	}})
+	c, ws := s.open()
+	c.sendText("save me")
+	earlier := await(t, started)
+	release := hold(t, ws.Conn().Loop())
+	c.sendClose("")
+	c.resetAndWait(ws)
+	eventually(t, "a Write fails", func() bool { return ws.Write(reactor.Message{Data: noise(32 * KiB)}) != nil })
+	ok(t, savers["Go"](ws.Conn(), save))
+	release()
+	fallsAsleep(t, ws.Conn().Loop())
+	ok(t, cmp.Or(earlier.Err(), await(t, started).Err()))
+	close(finish)
+	ok(t, s.closeErr())
+}
+
+func TestACloseFrameAndAResetEndAPausedWebSocketCleanlyAndAtOnce(t *testing.T) {
+	for name, pause := range map[string]func(*reactor.WebSocket){
+		"PaceReads":               func(ws *reactor.WebSocket) { ws.Conn().PaceReads(func(int) time.Duration { return time.Hour }) },
+		"PauseRead":               func(ws *reactor.WebSocket) { ws.Conn().PauseRead() },
+		"PauseRead, then a Close": func(ws *reactor.WebSocket) { ws.Conn().PauseRead(); ws.Close(1001, "") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				defer pause(ws)
+				return ws.Write(m)
+			}}, reactor.WithCloseTimeout(time.Hour))
+			c, ws := s.open()
+			c.echoes()
+			release := hold(t, ws.Conn().Loop())
+			c.sendClose(closePayload(1001, ""))
+			c.resetAndWait(ws)
+			release()
+			ok(t, s.closeErr())
+		})
+	}
+}
+
 func TestAnAbortThatCostsAMessageIsNoCleanCloseThoughACloseFrameFollows(t *testing.T) {
 	for name, tc := range map[string]struct {
 		onMessage func(*reactor.WebSocket, reactor.Message) error
@@ -600,7 +643,11 @@ func TestAPausedWebSocketAnswersACloseFrameOnceItsWorkHasEnded(t *testing.T) {
 	for name, saver := range savers {
 		t.Run(name, func(t *testing.T) {
 			s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
-				ws.Conn().PauseRead()
+				if name == "Go" {
+					ws.Conn().PauseRead()
+				} else {
+					ws.Conn().PaceReads(func(int) time.Duration { return time.Hour })
+				}
 				gone := ws.Conn().Context().Done()
 				return saver(ws.Conn(), func(context.Context) error { <-gone; return nil })
 			}})
@@ -785,9 +832,8 @@ func TestACleanCloseMeansThatEveryMessageWasSaved(t *testing.T) {
 		if ok(t, await(t, server)); !strings.HasPrefix(leaving, "resets") {
 			ok(t, err)
 		}
-		// With several in flight, work that starts just after a reset cancels the rest, and OnClose says so.
 		readAll := !secure && ws.Conn().Stats().BytesIn == int64(len(strings.Join(sent, "")+masked(wsClose, "")))
-		if err == nil || readAll && (inFlight == 1 || meanwhile == "nothing") {
+		if err == nil || readAll {
 			equal(t, saved.Load(), int64(count))
 		}
 	})

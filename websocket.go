@@ -322,6 +322,9 @@ func (ws *WebSocket) handleCloseFrame(payload []byte) {
 	c.apply(peerEnded)
 	c.take(pendingEOF)
 	switch x := ws.ensureExtras(); {
+	case c.traits&saidAll != 0: // The reset came after this frame, so it ends nothing.
+		x.hasVerdict, x.verdict = true, c.causeBeforeLast()
+		c.close(nil)
 	case c.output != outputOpen:
 		x.hasVerdict, x.verdict = c.out.flushed(), c.cause()
 		c.close(nil)

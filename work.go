@@ -26,6 +26,9 @@ type connWork struct {
 	awaited   fifo[*awaitJob] // calls of Await whose then callback has not begun
 	published *groupPause     // nil until the connection has published too much
 
+	// Once work has been started after a reset, this ends the context of the work from before it.
+	cancelEarlier context.CancelFunc
+
 	// The result of Context, and the function that ends it. Both are nil until they are needed.
 	output    context.Context
 	endOutput context.CancelCauseFunc
@@ -92,16 +95,22 @@ func (c *Conn) workContext() context.Context { return c.ensureWork().ctx }
 // contextForNewWork is workContext, but work for a message that came before a reset starts afresh.
 func (c *Conn) contextForNewWork() context.Context {
 	w := c.ensureWork()
-	if c.settleReset(); c.stage == broken && w.ctx.Err() != nil {
+	if c.stage == broken && w.cancelEarlier == nil {
+		w.cancelEarlier = w.cancel
 		w.ctx, w.cancel = context.WithCancel(context.Background())
+		context.AfterFunc(w.ctx, w.cancelEarlier)
 	}
 	return w.ctx
 }
 
 // settleReset ends the search for the peer's farewell. If there was none, a reset cancels the work
-// that is under way.
+// that began before it.
 func (c *Conn) settleReset() {
-	if c.take(pendingFarewell) && c.stage == broken && c.traits&peerClosed == 0 {
+	switch w := c.work(); {
+	case !c.take(pendingFarewell) || c.stage != broken || c.traits&peerClosed != 0:
+	case w != nil && w.cancelEarlier != nil:
+		w.cancelEarlier()
+	default:
 		c.cancelWork()
 	}
 }
