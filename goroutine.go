@@ -47,16 +47,16 @@ func (m *landmark) note() {
 	m.pc.Store(pc[0])
 }
 
-// absent reports whether the calling goroutine is certainly of another kind.
-func (m *landmark) absent() bool {
-	var pcs [128]uintptr
-	stack := pcs[:runtime.Callers(2, pcs[:])]
-	return len(stack) < len(pcs) && !slices.Contains(stack, m.pc.Load())
+// absent reports whether the goroutine with this stack is certainly of another kind. The callers
+// walk their own stacks, since each further frame makes that slower.
+func (m *landmark) absent(stack []uintptr) bool {
+	return len(stack) < cap(stack) && !slices.Contains(stack, m.pc.Load())
 }
 
 // currentLoop returns the loop whose goroutine is the caller, or nil.
 func currentLoop() *Loop {
-	if loopLandmark.absent() {
+	var pcs [128]uintptr
+	if loopLandmark.absent(pcs[:runtime.Callers(2, pcs[:])]) {
 		return nil
 	}
 	return loopOf(goroutineID())
@@ -64,7 +64,8 @@ func currentLoop() *Loop {
 
 // workingFor returns the connection whose Go, Await or Blocking the caller is running, or nil.
 func workingFor() *Conn {
-	if workerLandmark.absent() {
+	var pcs [128]uintptr
+	if workerLandmark.absent(pcs[:runtime.Callers(2, pcs[:])]) {
 		return nil
 	}
 	if job, ok := jobOf(goroutineID()).(interface{ conn() *Conn }); ok {
