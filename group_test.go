@@ -659,6 +659,8 @@ func TestOneGoroutineAtATimeHelpsALoopToSend(t *testing.T) {
 		_, first := s.open()
 		c, second := s.open(wsOffer)
 		release, before := hold(t, first.Conn().Loop()), second.Conn().Stats().BytesOut
+		ok(t, room.WriteMessage(reactor.Message{Data: noise(KiB)}))
+		weight := reactor.Backlog(&room)
 		ok(t, room.WriteMessage(reactor.Message{Data: noise(2 * MiB)}))
 		unlock := sync.OnceFunc(reactor.LockConns(first.Conn())) // The first helper gets no further than this member.
 		defer unlock()
@@ -667,11 +669,12 @@ func TestOneGoroutineAtATimeHelpsALoopToSend(t *testing.T) {
 		for range count {
 			publishers.Go(func() { room.WriteMessage(reactor.Message{Data: noise(KiB)}) })
 		}
-		eventually(t, "all have appended", func() bool { return reactor.Backlog(&room) >= backlog+int64(count)*KiB })
+		eventually(t, "all have appended", func() bool { return reactor.Backlog(&room) == backlog+int64(count)*weight })
 		equal(t, second.Conn().Stats().BytesOut, before)
 		unlock()
 		publishers.Wait()
 		release()
+		c.expectFrame(wsBinary, string(noise(KiB)))
 		c.expectFrame(wsBinary, string(noise(2*MiB)))
 		for range count {
 			c.expectFrame(wsBinary, string(noise(KiB)))

@@ -5,6 +5,7 @@ package reactor_test
 import (
 	"context"
 	"encoding/binary"
+	"fmt"
 	"io"
 	"net"
 	"runtime"
@@ -364,6 +365,30 @@ func TestTheDefaultMemoryLimitIsAQuarterOfGOMEMLIMITAndWarnsOnce(t *testing.T) {
 	})
 	equal(t, reactor.MemoryLimit(newLoop(t)), min(1<<30, debug.SetMemoryLimit(-1)/4))
 	equal(t, reactor.MemoryLimit(newLoop(t, reactor.WithMemoryLimit(0))), 0)
+}
+
+func TestMessagesThatInflateSlowlyTakeNoMoreMemoryThanTheirPayloads(t *testing.T) {
+	const clients = 100
+	var heap atomic.Int64
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+		heap.CompareAndSwap(0, int64(heapInUse()))
+		return ws.Write(textMessage(fmt.Sprint(len(m.Data))))
+	}}, reactor.WithCompression())
+	slow := masked(wsFin|wsDeflated|wsBinary, deflated(string(make([]byte, MiB)), 9)+wsTail+emptyBlocks(30*KiB)+"\x00")
+	var all []*wsClient
+	for range clients {
+		c, _ := s.open(wsOffer)
+		all = append(all, c)
+	}
+	before, release := heapInUse(), hold(t, s.r.Loops()[0])
+	for _, c := range all {
+		c.send(slow)
+	}
+	release()
+	for _, c := range all[:3] {
+		c.expectFrame(wsText, fmt.Sprint(MiB))
+	}
+	atMost(t, int(heap.Load())-before, clients*64*KiB+16*MiB)
 }
 
 func TestMessagesThatInflateSlowlyKeepTheHeapNearTheMemoryLimit(t *testing.T) {

@@ -712,14 +712,17 @@ func TestGoingAwayAfterAResetKeepsTheLastMessages(t *testing.T) {
 			return savers["Go"](ws.Conn(), func(context.Context) error { <-finish; return nil })
 		}})
 		c, ws := s.open()
+		release := hold(t, ws.Conn().Loop())
 		c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c"))
 		if how == "Drain, after a FIN" {
 			ok(t, c.closeWrite())
+			release()
 			await(t, ws.Conn().Context().Done())
+			release = hold(t, ws.Conn().Loop())
 		}
-		release := hold(t, ws.Conn().Loop())
 		c.resetAndWait(ws)
 		release()
+		await(t, ws.Conn().Context().Done())
 		fallsAsleep(t, ws.Conn().Loop())
 		if how == "Close" {
 			ok(t, ws.Close(1001, ""))
