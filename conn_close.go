@@ -21,7 +21,8 @@ import (
 func (c *Conn) Close() error { return c.CloseWithError(nil) }
 
 // CloseWithError is like Close, but passes cause to OnClose. If the close then fails, OnClose
-// gets an error that wraps both.
+// gets an error that wraps both. On a WebSocket that is already closing, a cause can still stop the
+// peer's last messages; see [WebSocket.Close].
 func (c *Conn) CloseWithError(cause error) error {
 	cause = vetted(cause)
 	c.mu.Lock()
