@@ -367,6 +367,12 @@ func TestARedisThatClosesIdleClientsLosesNothing(t *testing.T) {
 	})
 }
 
+// hasTaken waits until the loops have read n bytes in all, and hold none of them.
+func (s *instance) hasTaken(n int) {
+	s.t.Helper()
+	becomes(s.t, func() bool { f := s.figures().Reactor; return int(f.BytesIn) >= n && f.Memory == 0 }, true)
+}
+
 func TestWhatWaitsForASlowRedisIsBounded(t *testing.T) {
 	eachRedis(t, nil, func(t *testing.T, l *link) {
 		const memory, clients = 16, 60 // in MiB, and of a MiB each
@@ -378,9 +384,9 @@ func TestWhatWaitsForASlowRedisIsBounded(t *testing.T) {
 			c := s.subscribe("busy" + fmt.Sprint(i))
 			senders = append(senders, c)
 		}
-		for _, c := range senders {
+		for i, c := range senders {
 			must(io.WriteString(c.NetConn(), frame))
-			becomes(t, func() int64 { return s.figures().Reactor.Memory }, 0)
+			s.hasTaken((i + 1) * len(frame))
 		}
 		senders[clients-1].expectClose(gorilla.CloseTryAgainLater)
 		equal(t, polite.WriteMessage(gorilla.TextMessage, []byte("small")), nil)
@@ -402,12 +408,25 @@ func TestRequestsThatWaitForASlowRedisAreBoundedThoughTheyHangUp(t *testing.T) {
 	eachRedis(t, nil, func(t *testing.T, l *link) {
 		s, body := l.spawn(t, "-memory", "2"), strings.Repeat("x", smallBody)
 		l.rate.Store(32 << 10)
-		for range 300 {
+		const requests, mayWait = 300, 100 // The queue holds 64 of them, and the budget for waiting 10.
+		answers := make(chan string, requests)
+		for range requests {
 			nc := must(net.Dial("tcp", s.addr))
+			defer nc.Close()
+			nc.SetDeadline(time.Now().Add(patience))
 			fmt.Fprintf(nc, "POST /publish?topic=a HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%s", len(body), body)
-			nc.Close()
+			nc.(*net.TCPConn).CloseWrite() // net/http takes this for a hang-up, and the test still sees a refusal.
+			go func() {
+				answer, _ := io.ReadAll(nc)
+				answers <- string(answer)
+			}()
 		}
-		becomes(t, func() bool { return s.figures().Goroutines < 150 }, true)
+		for refused := 0; refused < requests-mayWait; refused++ {
+			if answer := <-answers; !strings.HasSuffix(answer, "\r\n\r\ntoo much is waiting for redis\n") {
+				t.Fatalf("after %d refusals, got %q; want another", refused, answer)
+			}
+		}
+		becomes(t, func() bool { return s.figures().Goroutines < mayWait+50 }, true)
 		response, reason := s.ask("POST", "/publish?topic=a", body)
 		equal(t, fmt.Sprint(response.StatusCode, " ", reason), "503 too much is waiting for redis\n")
 		l.rate.Store(0)
@@ -423,7 +442,7 @@ func TestASenderIsToldIfSIGTERMCannotWaitForASlowRedis(t *testing.T) {
 	sender := s.subscribe("a")
 	l.rate.Store(32 << 10)
 	equal(t, sender.WriteMessage(gorilla.BinaryMessage, make([]byte, maxMessage)), nil)
-	becomes(t, func() bool { f := s.figures().Reactor; return f.BytesIn > maxMessage && f.Memory == 0 }, true)
+	s.hasTaken(maxMessage + 1)
 	go s.stop()
 	sender.expectClose(gorilla.CloseTryAgainLater)
 }
