@@ -348,6 +348,56 @@ func TestTheFINWaitsASecondForTheClientsCloseFrame(t *testing.T) {
 	}
 }
 
+func TestAClientIsHeardForHalfASecondAfterTheFIN(t *testing.T) {
+	eachSchemeInBubble(t, "", func(t *testing.T, secure bool) {
+		var got string
+		s := serveSchemeInBubble(t, secure, reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+			got += string(m.Data)
+			return nil
+		}})
+		c, ws := s.open()
+		ok(t, ws.Close(1001, ""))
+		c.expectFrame(wsClose, closePayload(1001, ""))
+		wantErr(t, errOf(c.in.ReadByte()), io.EOF)
+		for _, text := range []string{"a", "b"} {
+			time.Sleep(450 * time.Millisecond)
+			c.sendText(text)
+		}
+		last := time.Now()
+		ok(t, s.closeErr())
+		equal(t, got, "ab")
+		equal(t, time.Since(last), 500*time.Millisecond)
+	})
+}
+
+func TestHalfAMessageAtShutdownIsWaitedForOrReported(t *testing.T) {
+	text := prose(100 * KiB)
+	frame := masked(wsFin|wsText, text)
+	for client, want := range map[string]error{"goes on": nil, "hangs up": io.ErrUnexpectedEOF, "stalls": reactor.ErrCloseTimeout} {
+		eachSchemeInBubble(t, client, func(t *testing.T, secure bool) {
+			var got string
+			s := serveSchemeInBubble(t, secure, reactor.WebSocketHandler{OnMessage: func(_ *reactor.WebSocket, m reactor.Message) error {
+				got = string(m.Data)
+				return nil
+			}})
+			c, _ := s.open()
+			c.send(frame[:50*KiB])
+			done := async(func() error { return s.r.Shutdown(t.Context()) })
+			c.expectFrame(wsClose, closePayload(1001, ""))
+			wantErr(t, errOf(c.in.ReadByte()), io.EOF)
+			switch time.Sleep(5 * time.Second); client {
+			case "goes on":
+				c.send(frame[50*KiB:])
+			case "hangs up":
+				ok(t, c.socket().closeWrite())
+			}
+			wantErr(t, s.closeErr(), want)
+			equal(t, got == text, want == nil)
+			await(t, done)
+		})
+	}
+}
+
 func TestStatsAgreesWithOnCloseWhenAClientHangsUpAfterItsCloseFrame(t *testing.T) {
 	const rounds = 150
 	eachScheme(t, func(t *testing.T, secure bool) {
@@ -464,6 +514,28 @@ func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *tes
 	release()
 	wantErr(t, s.closeErr(), unix.ECONNRESET)
 	equal(t, await(t, saved), "second")
+}
+
+func TestWorkThatFailsAfterAResetStopsTheMessagesThatFollow(t *testing.T) {
+	for name, saver := range savers {
+		for _, last := range []string{"", masked(wsFin|wsClose, "")} {
+			t.Run(fmt.Sprint(name, ", close frame ", last != ""), func(t *testing.T) {
+				var got string
+				s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+					got += string(m.Data)
+					result := map[string]error{"b": errBoom}[string(m.Data)]
+					return saver(ws.Conn(), func(context.Context) error { return result })
+				}})
+				c, ws := s.open()
+				release := hold(t, ws.Conn().Loop())
+				c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c") + last)
+				c.resetAndWait(ws)
+				release()
+				wantErr(t, s.closeErr(), errBoom)
+				equal(t, got, "ab")
+			})
+		}
+	}
 }
 
 // socket returns what is beneath TLS, if there is that.

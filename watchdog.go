@@ -165,7 +165,7 @@ func (c *Conn) earliestTimeout(now int64) int64 {
 			read = max(read, deadline(now, c.cfg.readTimeout/4))
 		}
 		return min(deadline(w.lastMoved, c.cfg.idleTimeout), read, c.nextBeat())
-	case c.output == outputLingering && c.stage != broken && !w.waiting && !w.quiet:
+	case (c.output == outputLingering || c.hasHeardAll()) && c.stage != broken && !w.waiting && !w.quiet:
 		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.withinCloseTimeout(lingerQuiet)))
 	default:
 		return deadline(w.began, c.cfg.closeTimeout)
@@ -273,11 +273,11 @@ func (c *Conn) checkClosing(now int64) {
 	case delivered && c.loss == lostUnseen && (known || quiet):
 		c.abortWith(nil) // The peer has all the earlier output, so a reset loses none of it.
 	case c.awaitsAnswer() && now >= w.answerBy:
-		w.overdue, w.began = true, now
+		w.overdue, w.began, w.lastMoved = true, now, now
 	case delivered && quiet && c.output == outputParted && c.pauses == pausedByUser && c.has(pendingOffer):
 		c.close(errLeftPaused)
 		w.quiet = true
-	case delivered && quiet && c.output == outputParted && !c.has(pendingOffer) && c.pauses&^pausedByUser == 0:
+	case delivered && quiet && c.hasHeardAll():
 		c.close(nil)
 		w.quiet = true
 	case delivered && quiet && c.output == outputLingering && !w.quiet:
@@ -285,6 +285,12 @@ func (c *Conn) checkClosing(now int64) {
 	case now >= deadline(w.began, c.cfg.closeTimeout):
 		c.abortWith(ErrCloseTimeout)
 	}
+}
+
+// hasHeardAll reports whether a connection that has parted may end once its peer falls silent. It may
+// not while a message is half received, or waits to be handled.
+func (c *Conn) hasHeardAll() bool {
+	return c.output == outputParted && c.in.buf == nil && !c.has(pendingOffer) && c.pauses&^pausedByUser == 0
 }
 
 // withinCloseTimeout shortens a wait that would otherwise fail a close that went well.

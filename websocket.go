@@ -232,7 +232,8 @@ func isCloseCode(code int) bool {
 // and 1012 are no fault of the peer, so the messages that it sent before its own close frame still
 // reach OnMessage. After any other code they are dropped, as they are, with an error, if a
 // [Conn.PauseRead] outlasts that second. After the FIN, a peer that has not answered is heard until
-// it has been silent for half a second.
+// it has been silent for half a second. In the middle of a message it has the whole close timeout,
+// and OnClose gets an error if the rest does not come.
 //
 // On a WebSocket that is already closing, Close returns net.ErrClosed and sends nothing. A code
 // other than 1000, 1001 and 1012 then still keeps any further message from OnMessage.
@@ -302,7 +303,7 @@ func (ws *WebSocket) handleEOF() {
 	c := ws.c
 	c.mu.Lock()
 	defer c.unlock()
-	if c.parting() {
+	if c.parting() && ws.reader.op == opContinuation { // No message is under way.
 		c.close(nil)
 	} else {
 		c.close(errNoCloseFrame)

@@ -243,10 +243,8 @@ func (j *goJob) finish(reply *Buffer, err error) {
 		c.out.fillPlace(c.out.box, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
 	case j.place.reserved():
 		j.dropReply(err)
-	case c.protocol != nil && c.loss == lostNothing: // The call came while the connection was parting.
-		c.close(err)
-	case c.protocol != nil && c.stage == broken && !errors.Is(err, context.Canceled):
-		c.addCause(err)
+	case c.protocol != nil && (c.loss == lostNothing || c.stage == broken && !errors.Is(err, context.Canceled)):
+		c.close(err) // The work was for one of the last messages, and no more of them are wanted.
 	}
 	c.addInFlight(-1)
 	// Sending the last reply from here saves waking the loop. The loop sends the earlier
