@@ -121,6 +121,7 @@ func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
 		TestAWebSocketsContextEndsAtTheCloseFrameButThatOfItsWorkDoesNot,
 		TestMessagesThatCrossAShutdownsCloseFrameAreDelivered,
 		TestTheFINWaitsASecondForTheClientsCloseFrame,
+		TestHalfAMessageAtShutdownIsWaitedForOrReported,
 		TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved,
 		TestTheCloseTimeoutSparesLastMessagesThatAreBeingSaved,
 		TestOnlyACloseThatBlamesThePeerStopsItsLastMessages,

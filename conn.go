@@ -46,7 +46,7 @@ const (
 	unthrottled                    // Until it has a flowControl, this says that it is not its own sink.
 	overruled                      // The program or its work has failed, which its protocol must not pass off as a clean end.
 	peerClosed                     // The peer has said by its protocol that it is leaving, so a reset is no news.
-	saidAll                        // The kernel had all the output of a close when the socket failed.
+	saidAll                        // The kernel had all the output of a close when the socket failed, and no cause has followed.
 	takesLatest                    // It has joined a group by AddLatest.
 )
 

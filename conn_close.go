@@ -1,6 +1,7 @@
 package reactor
 
 import (
+	"context"
 	"errors"
 	"net"
 )
@@ -119,10 +120,19 @@ func (c *Conn) takesLastMessages() bool {
 	return !c.closing() && (c.parting() || c.stage == broken && c.protocol != nil && c.handler.OnData != nil)
 }
 
-// overlooks reports whether a callback's error is only that of a Write which came too late. Such an
-// error does not end the delivery of the last messages.
+// overlooks reports whether the error of a callback or of work is only an effect of the end of a
+// connection with a protocol: a Write came too late, or a reset cancelled the work. Such an error
+// does not end the delivery of the last messages.
 func (c *Conn) overlooks(err error) bool {
-	return c.protocol != nil && !c.closing() && !c.writable() && (cameTooLate(err) || c.stage == broken && errors.Is(err, c.cause()))
+	switch {
+	case c.protocol == nil || c.writable():
+		return false
+	case c.stage != broken:
+		return cameTooLate(err)
+	case errors.Is(err, context.Canceled): // Then OnClose gets the reset, unless there are no messages to lose.
+		return c.traits&overruled != 0 || c.handler.OnData == nil
+	}
+	return cameTooLate(err) || errors.Is(err, c.cause())
 }
 
 // canSendFIN reports whether the FIN is due now. It is never due after a loss of output that a
@@ -289,10 +299,10 @@ func (c *Conn) failSocket(err error) {
 		c.transport.wire().clear()
 		c.apply(finReceived)
 	case c.apply(socketFailed):
+		c.dropOutput(lostUnseen, err)
 		if flushed && c.closeBegun() {
 			c.traits |= saidAll
 		}
-		c.dropOutput(lostUnseen, err)
 		c.transport.wire().clear()
 	case c.stage == failing:
 		c.abortWith(nil) // A peer often hangs up after an alert, so err adds nothing.
@@ -328,7 +338,7 @@ func (c *Conn) dropOutput(how loss, cause error) {
 	c.loss = max(c.loss, how)
 	c.out.box.clear()
 	c.transport.stop()
-	if c.takesLastMessages() {
+	if c.takesLastMessages() || c.stage == broken && c.input == inputSkimmed {
 		c.pending |= pendingFarewell // settleReset follows.
 	} else if c.stage != broken || c.traits&peerClosed == 0 {
 		c.cancelWork()

@@ -283,6 +283,7 @@ func (c *Conn) joinCause(err error) {
 	list := &c.ensureExtras().causes
 	list.err = err
 	list.count++
+	c.traits &^= saidAll
 }
 
 // A laterCause is two errors. Unlike fmt.Errorf, making one does not call their Error

@@ -57,8 +57,9 @@ func isPanic(err error) bool {
 	return found
 }
 
-// cameTooLate reports whether err is from a call on a Conn that was already closing. The
-// net.ErrClosed of some other socket, such as a database's, comes in a *net.OpError.
+// cameTooLate reports whether err may be from a call on a Conn that was already closing. Any Conn
+// counts, since at Shutdown a message's recipients are closing too. A socket of package net, such
+// as a database's, puts its net.ErrClosed in a *net.OpError; a *tls.Conn's Write does not.
 func cameTooLate(err error) bool {
 	_, foreign := errors.AsType[*net.OpError](err)
 	return !foreign && errors.Is(err, net.ErrClosed)

@@ -346,6 +346,29 @@ func TestAnEventStreamStartsNoWorkAfterAReset(t *testing.T) {
 	ok(t, s.closeErr())
 }
 
+func TestABridgedEventStreamEndsCleanlyThoughAResetCancelsItsWork(t *testing.T) {
+	s := &eventServer{spy: newSpy(t, reactor.Handler{}), r: newReactor(t, new(logBuffer).option()), returned: make(chan error, 1)}
+	s.Server = httptest.NewUnstartedServer(s)
+	s.Listener = hidingListener{s.Listener, nil}
+	s.Start()
+	defer s.Close()
+	p := dial(t, s.Listener.Addr())
+	p.send("GET / HTTP/1.1\r\nHost: app.test\r\n\r\n")
+	p.expect("HTTP/1.1 200")
+	c, cancelled := s.conn(), make(chan struct{})
+	release := hold(t, c.Loop())
+	ok(t, c.Go(nil, func(ctx context.Context, _ []byte, _ *reactor.Buffer) error {
+		<-ctx.Done()
+		close(cancelled)
+		return ctx.Err()
+	}))
+	p.reset()
+	await(t, cancelled)
+	time.Sleep(10 * time.Millisecond) // The end of the work has no event. If the loop comes first, the result is the same.
+	release()
+	ok(t, s.closeErr())
+}
+
 // A faultyWriter is middleware that panics at the headers.
 type faultyWriter struct{ *httptest.ResponseRecorder }
 

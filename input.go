@@ -73,10 +73,13 @@ func (i *connInput) roomToSkim() int {
 // receive can read ahead, since a farewell that came first means that the reset is to cancel no work.
 func (i *connInput) seekFarewell() {
 	c := i.conn()
+	if c.stage != broken {
+		c.take(pendingFarewell) // Work that ends while skim has released mu asks again.
+	}
 	if i.canOfferAgain() && c.open() {
 		i.skim(0)
 	}
-	if c.stage != broken || c.input != inputOpen || i.roomToSkim() == 0 {
+	if c.stage == broken && i.roomToSkim() == 0 {
 		c.settleReset()
 	}
 }

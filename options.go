@@ -196,8 +196,8 @@ func WithOpenTimeout(d time.Duration) SocketOption {
 
 // WithCloseTimeout aborts a closing connection whose peer has acknowledged no output for d. No
 // other timeout applies to a closing connection, and a peer that keeps sending can keep it open
-// for all of d. Once a WebSocket's peer has closed or reset, d starts again with each of its last
-// messages. The default is 30s.
+// for all of d. Once a WebSocket has found its peer's close frame, EOF or reset, d starts again with
+// each of the last messages. It looks 64 KiB ahead for the first two. The default is 30s.
 func WithCloseTimeout(d time.Duration) SocketOption {
 	return SocketOption{"WithCloseTimeout", anyTime | byListener, func(cfg *socketConfig) error { return setAtLeast(&cfg.closeTimeout, d, 0) }}
 }

@@ -17,7 +17,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -493,33 +492,63 @@ func TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved(t *testing.T) {
 }
 
 func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *testing.T) {
-	started, saved := make(chan struct{}), make(chan string, 2)
-	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
-		return ws.Conn().Go(m.Data, func(ctx context.Context, text []byte, _ *reactor.Buffer) error {
-			if string(text) == "first" {
-				close(started)
-				<-ctx.Done()
-			} else if ctx.Err() == nil {
-				saved <- string(text)
-			}
-			return ctx.Err()
+	for name, saver := range savers {
+		t.Run(name, func(t *testing.T) {
+			started, saved := make(chan struct{}), make(chan string, 2)
+			s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				text := string(m.Data)
+				return saver(ws.Conn(), func(ctx context.Context) error {
+					if text == "first" {
+						close(started)
+						<-ctx.Done()
+					} else if ctx.Err() == nil {
+						saved <- text
+					}
+					return ctx.Err()
+				})
+			}})
+			c, ws := s.open()
+			c.sendText("first")
+			await(t, started)
+			release := hold(t, ws.Conn().Loop())
+			c.sendText("second")
+			c.resetAndWait(ws)
+			release()
+			wantErr(t, s.closeErr(), unix.ECONNRESET)
+			equal(t, await(t, saved), "second")
 		})
-	}})
-	c, ws := s.open()
-	c.sendText("first")
-	await(t, started)
-	release := hold(t, ws.Conn().Loop())
-	c.sendText("second")
-	c.resetAndWait(ws)
-	release()
-	wantErr(t, s.closeErr(), unix.ECONNRESET)
-	equal(t, await(t, saved), "second")
+	}
+}
+
+func TestWorkThatIsCancelledSinceTheCloseFrameIsOutOfReachIsNoCleanClose(t *testing.T) {
+	for _, moreWork := range []bool{false, true} {
+		started := make(chan struct{})
+		s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+			if string(m.Data) != "save me" {
+				return nil
+			}
+			return savers["Await"](ws.Conn(), func(ctx context.Context) error { close(started); <-ctx.Done(); return nil })
+		}}, reactor.WithInputLimit(16*KiB), reactor.WithMessageLimit(8*KiB))
+		c, ws := s.open()
+		setOption(t, ws.Conn(), unix.SOL_SOCKET, unix.SO_RCVBUF, 200*KiB)
+		c.sendText("save me")
+		await(t, started)
+		release := hold(t, ws.Conn().Loop())
+		c.send(strings.Repeat(masked(wsFin|wsText, prose(1000)), 70) + masked(wsFin|wsClose, ""))
+		c.resetAndWait(ws)
+		eventually(t, "a Write fails", func() bool { return ws.Write(reactor.Message{Data: noise(32 * KiB)}) != nil })
+		if moreWork {
+			ok(t, savers["Go"](ws.Conn(), func(context.Context) error { return nil }))
+		}
+		release()
+		wantErrType[*os.SyscallError](t, s.closeErr())
+	}
 }
 
 func TestWorkThatFailsAfterAResetStopsTheMessagesThatFollow(t *testing.T) {
 	for name, saver := range savers {
-		for _, last := range []string{"", masked(wsFin|wsClose, "")} {
-			t.Run(fmt.Sprint(name, ", close frame ", last != ""), func(t *testing.T) {
+		for _, closer := range []string{"nobody", "the client", "the server"} {
+			t.Run(name+", "+closer+" closes first", func(t *testing.T) {
 				var got string
 				s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
 					got += string(m.Data)
@@ -527,8 +556,14 @@ func TestWorkThatFailsAfterAResetStopsTheMessagesThatFollow(t *testing.T) {
 					return saver(ws.Conn(), func(context.Context) error { return result })
 				}})
 				c, ws := s.open()
+				if closer == "the server" {
+					ok(t, ws.Close(1001, ""))
+					c.expectFrame(wsClose, closePayload(1001, ""))
+				}
 				release := hold(t, ws.Conn().Loop())
-				c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c") + last)
+				if c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c")); closer != "nobody" {
+					c.sendClose("")
+				}
 				c.resetAndWait(ws)
 				release()
 				wantErr(t, s.closeErr(), errBoom)
@@ -591,6 +626,24 @@ func TestAResetRightBehindACloseFrameCancelsNoWork(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAResetBehindTheAnswerToOurCloseFrameCancelsNoWork(t *testing.T) {
+	started, finish := make(chan context.Context, 1), make(chan struct{})
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		return savers["Go"](ws.Conn(), func(ctx context.Context) error { started <- ctx; <-finish; return ctx.Err() })
+	}})
+	defer close(finish)
+	c, ws := s.open()
+	c.sendText("save me")
+	ctx := await(t, started)
+	ok(t, ws.Close(1000, ""))
+	release := hold(t, ws.Conn().Loop())
+	c.sendClose("")
+	c.resetAndWait(ws)
+	release()
+	fallsAsleep(t, ws.Conn().Loop())
+	ok(t, ctx.Err())
 }
 
 func TestWorkThatStartsAfterAResetCancelsNoneThatACloseFrameSpares(t *testing.T) {
@@ -660,18 +713,23 @@ func TestAnAbortThatCostsAMessageIsNoCleanCloseThoughACloseFrameFollows(t *testi
 }
 
 func TestTheCloseTimeoutSparesLastMessagesThatAreBeingSaved(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var saved atomic.Int64
-		s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
-			return savers["Go"](ws.Conn(), func(context.Context) error { time.Sleep(time.Second); saved.Add(1); return nil })
-		}})
-		c, ws := s.open()
-		ok(t, ws.Close(1001, ""))
-		c.send(strings.Repeat(masked(wsFin|wsText, "save me"), 50))
-		c.expectClose(1001)
-		ok(t, s.closeErr())
-		equal(t, saved.Load(), 50)
-	})
+	for _, leaving := range []string{"close frame", "EOF"} {
+		runInBubble(t, leaving, func(t *testing.T) {
+			var saved atomic.Int64
+			s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+				return savers["Go"](ws.Conn(), func(context.Context) error { time.Sleep(time.Second); saved.Add(1); return nil })
+			}})
+			c, ws := s.open()
+			ok(t, ws.Close(1001, ""))
+			if c.send(strings.Repeat(masked(wsFin|wsText, "save me"), 50)); leaving == "EOF" {
+				c.sentClose = true
+				ok(t, c.closeWrite())
+			}
+			c.expectClose(1001)
+			ok(t, s.closeErr())
+			equal(t, saved.Load(), 50)
+		})
+	}
 }
 
 func TestOnlyACloseThatBlamesThePeerStopsItsLastMessages(t *testing.T) {
@@ -731,6 +789,35 @@ func TestAPausedWebSocketAnswersACloseFrameOnceItsWorkHasEnded(t *testing.T) {
 			c.expectClose(1000)
 			ok(t, s.closeErr())
 		})
+	}
+}
+
+// The last work ends at a random moment, which may be during the visit that the first has caused.
+func TestAPausedWebSocketAnswersACloseFrameHoweverItsWorksEnd(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	s := newWSServer(t, newReactor(t, reactor.WithLoops(1)), reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		c, delay := ws.Conn(), random.IntN(3000)
+		c.PauseRead()
+		gone := c.Context().Done()
+		var ended atomic.Int64
+		work := func(context.Context) error {
+			if <-gone; ended.Add(1) == 2 {
+				for range delay {
+					c.Buffered()
+				}
+			}
+			return nil
+		}
+		return cmp.Or(savers["Go"](c, work), savers["Go"](c, work))
+	}}, []reactor.SocketOption{reactor.WithMaxInFlight(3)})
+	s.listen(false)
+	for range 200 {
+		c, _ := s.open()
+		c.sentClose = true
+		c.send(masked(wsFin|wsText, "save me") + masked(wsFin|wsClose, ""))
+		ok(t, c.closeWrite())
+		c.expectClose(1000)
+		ok(t, s.closeErr())
 	}
 }
 
@@ -828,6 +915,18 @@ func TestWorkWhoseWriteComesTooLateDoesNotCostTheMessagesThatFollow(t *testing.T
 			equal(t, got, "abc")
 		})
 	}
+}
+
+func TestWorkWhoseWriteComesAfterThePeersCloseFrameIsNoFailure(t *testing.T) {
+	s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, _ reactor.Message) error {
+		gone := ws.Conn().Context().Done()
+		return savers["Go"](ws.Conn(), func(context.Context) error { <-gone; return ws.Write(textMessage("saved")) })
+	}}, reactor.WithMaxInFlight(2))
+	c, _ := s.open()
+	c.sendText("save me")
+	c.sendClose(closePayload(1001, ""))
+	c.expectClose(1001)
+	ok(t, s.closeErr())
 }
 
 func TestAPauseThatLeavesNoMessageDoesNotSpoilACloseWith1001(t *testing.T) {

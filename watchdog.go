@@ -320,7 +320,7 @@ func (c *Conn) noteHeard() {
 // noteDelivery counts the delivery of a protocol's last messages as progress of the close, once the
 // peer can send no more of them.
 func (c *Conn) noteDelivery() {
-	if w := c.watchdog; w != nil && c.takesLastMessages() && (c.stage == broken || c.traits&peerClosed != 0) {
+	if w := c.watchdog; w != nil && c.takesLastMessages() && (c.stage == broken || c.traits&peerClosed != 0 || c.input != inputOpen) {
 		w.began = c.clock()
 	}
 }

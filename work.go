@@ -109,6 +109,7 @@ func (c *Conn) settleReset() {
 	switch w := c.work(); {
 	case !c.take(pendingFarewell) || c.stage != broken || c.traits&peerClosed != 0:
 	case w != nil && w.cancelEarlier != nil:
+		c.traits |= overruled
 		w.cancelEarlier()
 	default:
 		c.cancelWork()
@@ -151,9 +152,10 @@ func (c *Conn) releaseWork() {
 //
 // Reading pauses while the number of unfinished calls is at the limit of [WithMaxInFlight]. A
 // call of Go beyond that limit still starts. Close waits for the replies, up to the close
-// timeout. ctx is cancelled when the connection is reset, aborted or timed out. The peer's EOF
-// does not cancel it, since the peer may be waiting for the reply. If work queues a task on the
-// loop, that task may run after the next frame has been handled.
+// timeout. ctx is cancelled when the connection is reset, aborted or timed out, and OnClose then
+// does not wait for work or its result. The peer's EOF does not cancel ctx, since the peer may be
+// waiting for the reply. If work queues a task on the loop, that task may run after the next frame
+// has been handled.
 //
 // If work returns an error or panics, the connection closes with that error. Output from before
 // the call of Go is delivered, and later output is dropped. The peer gets a reset if the
@@ -164,9 +166,10 @@ func (c *Conn) releaseWork() {
 //
 // On a WebSocket, a reply that is not whole frames counts as an error of work. So that a peer's last
 // messages are saved, Go and Await also run work for a message that crosses a close frame with code
-// 1001 or 1012, or that came before a reset. Its reply is dropped, and the error of a Write that
-// comes too late is ignored. A reset that follows the peer's close frame cancels no work. To finish
-// a save even if the peer vanishes without one, give it [context.WithoutCancel].
+// 1001 or 1012, or that came before a reset. Its reply is dropped. A net.ErrClosed that is not in a
+// *net.OpError is then taken for that of a late Write, and ignored. A reset that follows the peer's
+// close frame cancels no work. To finish a save even if the peer vanishes without one, give it
+// [context.WithoutCancel].
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
 		return errNoFunc
@@ -243,7 +246,7 @@ func (j *goJob) finish(reply *Buffer, err error) {
 		c.out.fillPlace(c.out.box, j.place, reply.buf[reply.r:]) // Its capacity counts as memory.
 	case j.place.reserved():
 		j.dropReply(err)
-	case c.protocol != nil && (c.loss == lostNothing || c.stage == broken && !errors.Is(err, context.Canceled)):
+	case c.protocol != nil && (c.loss == lostNothing || c.stage == broken):
 		c.close(err) // The work was for one of the last messages, and no more of them are wanted.
 	}
 	c.addInFlight(-1)
