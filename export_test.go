@@ -32,6 +32,13 @@ func lockAll(locks []*sync.Mutex) (unlock func()) {
 	}
 }
 
+// AtRest reports whether l has run out of work and been given none since, or has ended.
+func AtRest(l *Loop) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.wakeBy != 0 || l.state == loopEnded
+}
+
 // Turn is the one counter that a Reactor's loops have in common.
 func (r *Reactor) Turn() uint64 { return r.pool.turn.Load() }
 

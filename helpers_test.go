@@ -223,13 +223,14 @@ func eventually(t *testing.T, what string, cond func() bool) {
 	}
 }
 
-// fallsAsleep waits until l stops turning, which a spinning loop never does.
+// fallsAsleep waits until l stops turning, which a spinning loop never does. A loop that has lost its
+// core does not turn either, so l must also have run out of work.
 func fallsAsleep(t *testing.T, l *reactor.Loop) {
 	t.Helper()
 	eventually(t, "the loop sleeps", func() bool {
 		last := l.PollTime()
 		time.Sleep(30 * time.Millisecond)
-		return l.PollTime().Equal(last)
+		return reactor.AtRest(l) && l.PollTime().Equal(last)
 	})
 }
 
