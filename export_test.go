@@ -93,3 +93,14 @@ func Evictions(l *Loop) *atomic.Int64 {
 }
 
 func MemoryLimit(l *Loop) int64 { return l.account.budget.limit }
+
+// HoldInflating keeps the messages that l passes to a worker from being inflated until release is called.
+func HoldInflating(l *Loop) (release func()) {
+	released := make(waitingJob)
+	l.inflating.start(released, &l.workers)
+	return sync.OnceFunc(func() { close(released) })
+}
+
+type waitingJob chan struct{}
+
+func (j waitingJob) run(*worker) { <-j }

@@ -226,12 +226,17 @@ func TestAMessageThatIsSlowToInflateLetsOtherConnectionsIn(t *testing.T) {
 	slow := masked(wsFin|wsDeflated|wsText, emptyBlocks(256*KiB)+deflated("at last", 1))
 	c, ws := s.open(wsOffer)
 
-	// A task that queues itself runs once in each turn of the loop.
-	turns, counted := 0, make(chan int)
+	// A task that queues itself runs once in each turn of the loop. The worker waits for those turns,
+	// since it could otherwise finish while the loop has lost its core.
+	const enough = 4
+	turns, counted, release := 0, make(chan int), reactor.HoldInflating(ws.Conn().Loop())
+	defer release()
 	var count func()
 	count = func() {
 		if ws.Conn().Stats().BytesIn >= int64(len(slow)) {
-			turns++
+			if turns++; turns == enough {
+				release()
+			}
 		}
 		if inflated.Load() {
 			go func() { counted <- turns }()
@@ -243,7 +248,7 @@ func TestAMessageThatIsSlowToInflateLetsOtherConnectionsIn(t *testing.T) {
 	c.send(slow + masked(wsFin|wsText, "next"))
 	c.expectFrame(wsText, "at last")
 	c.expectFrame(wsText, "next")
-	atLeast(t, await(t, counted), 4)
+	atLeast(t, await(t, counted), enough)
 }
 
 func TestTheMemoryLimitSeesAMessageThatIsHalfInflated(t *testing.T) {
