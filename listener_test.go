@@ -218,7 +218,8 @@ func TestAListenerThatNobodyAcceptsFromLeavesNewcomersInTheBacklog(t *testing.T)
 	ln := publicListener(t, r)
 	for i := range clients {
 		dial(t, ln.Addr()).send(fmt.Sprintf("%03d", i))
-		eventually(t, "it waits for Accept", func() bool { s := r.Stats(); return s.Accepted >= int64(min(i+1, reactor.MaxReady)) && s.Conns == 0 })
+		eventually(t, "it is in", func() bool { return r.Stats().Accepted >= int64(min(i+1, reactor.MaxReady)) })
+		eventually(t, "it waits for Accept", func() bool { return r.Stats().Conns == 0 }) // One call of Stats reads Conns first.
 		onLoop(t, r.NextLoop(), func() {})
 	}
 	fallsAsleep(t, r.BaseLoop())
@@ -239,7 +240,8 @@ func TestEveryWayToEndAListenerEndsAcceptAndClosesWhatItHasNotReturned(t *testin
 			eachPublicPort(t, nil, func(t *testing.T, r *reactor.Reactor, ln net.Listener, connect func() peer) {
 				served, ours := connect(), accept(t, ln)
 				queued, opening := connect(), dial(t, ln.Addr())
-				eventually(t, "both are in", func() bool { s := r.Stats(); return s.Conns == 1 && s.Accepted == 3 })
+				eventually(t, "both are in", func() bool { return r.Stats().Accepted == 3 })
+				eventually(t, "only one is still opening", func() bool { return r.Stats().Conns == 1 }) // One call of Stats reads Conns first.
 				ok(t, end(r, ln))
 				wantErr(t, errOf(ln.Accept()), net.ErrClosed)
 				wantErr(t, ln.Close(), net.ErrClosed)
