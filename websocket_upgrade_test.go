@@ -15,6 +15,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/reactor/reactor"
@@ -316,11 +317,13 @@ func TestSetupMayCloseOrPanic(t *testing.T) {
 }
 
 func TestUpgradeTakesTheOptionsOfAdopt(t *testing.T) {
-	s := serveWS(t, wsEcho, reactor.WithInput([]byte(masked(wsFin|wsText, "first"))), reactor.WithReadTimeout(50*time.Millisecond))
-	c := s.ask(wsRequest() + masked(wsFin|wsText, "second"))
-	c.expectFrame(wsText, "first")
-	c.expectFrame(wsText, "second")
-	wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
+	synctest.Test(t, func(t *testing.T) {
+		s := serveWSInBubble(t, wsEcho, reactor.WithInput([]byte(masked(wsFin|wsText, "first"))), reactor.WithReadTimeout(50*time.Millisecond))
+		c := s.ask(wsRequest() + masked(wsFin|wsText, "second"))
+		c.expectFrame(wsText, "first")
+		c.expectFrame(wsText, "second")
+		wantErr(t, s.closeErr(), reactor.ErrReadTimeout)
+	})
 }
 
 const notSentLowWater = 25 // Linux's TCP_NOTSENT_LOWAT
