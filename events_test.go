@@ -15,6 +15,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -30,23 +31,49 @@ type eventServer struct {
 	r        *reactor.Reactor
 	opts     []reactor.SocketOption
 	returned chan error
+	pipes    pipeListener // nil over TCP
 }
+
+var httpVersions = []string{"HTTP 1.1", "HTTP 1.1 under TLS", "HTTP 2"}
 
 // eachHTTPVersion runs f with servers that it must start.
 func eachHTTPVersion(t *testing.T, f func(t *testing.T, s *eventServer)) {
-	for _, version := range []string{"HTTP 1.1", "HTTP 1.1 under TLS", "HTTP 2"} {
-		t.Run(version, func(t *testing.T) {
-			s := &eventServer{spy: newSpy(t, reactor.Handler{}), r: newReactor(t), returned: make(chan error, KiB)}
-			s.Server = httptest.NewUnstartedServer(s)
-			s.Listener, s.EnableHTTP2 = reactor.Adoptable(s.Listener), version == "HTTP 2"
-			if version != "HTTP 1.1" {
-				s.TLS = serverTLS()
-			}
-			t.Cleanup(s.Close)
-			t.Cleanup(func() { s.r.Close() })
-			f(t, s)
-		})
+	for _, version := range httpVersions {
+		runOverTCP(t, version, f)
 	}
+}
+
+func runOverTCP(t *testing.T, version string, f func(t *testing.T, s *eventServer)) {
+	t.Run(version, func(t *testing.T) { f(t, newEventServer(t, newReactor(t), listen(t, "tcp"), version)) })
+}
+
+// runOverPipes is runOverTCP in a bubble, for a timeout that a busy machine must not run into.
+func runOverPipes(t *testing.T, version string, f func(t *testing.T, s *eventServer)) {
+	runInBubble(t, version, func(t *testing.T) {
+		ln := make(pipeListener)
+		s := newEventServer(t, newReactor(t, reactor.WithSynctest()), closesOnce{ln, sync.OnceValue(ln.Close)}, version)
+		s.pipes = ln
+		f(t, s)
+	})
+}
+
+// closesOnce is for httptest, which closes its listener twice.
+type closesOnce struct {
+	net.Listener
+	close func() error
+}
+
+func (ln closesOnce) Close() error { return ln.close() }
+
+func newEventServer(t *testing.T, r *reactor.Reactor, ln net.Listener, version string) *eventServer {
+	s := &eventServer{spy: newSpy(t, reactor.Handler{}), r: r, returned: make(chan error, KiB)}
+	s.Server = &httptest.Server{Listener: reactor.Adoptable(ln), Config: &http.Server{Handler: s}, EnableHTTP2: version == "HTTP 2"}
+	if version != "HTTP 1.1" {
+		s.TLS = serverTLS()
+	}
+	t.Cleanup(s.Close)
+	t.Cleanup(func() { s.r.Close() })
+	return s
 }
 
 func (s *eventServer) start() *eventServer {
@@ -54,6 +81,17 @@ func (s *eventServer) start() *eventServer {
 		s.StartTLS()
 	} else {
 		s.Start()
+	}
+	if s.pipes != nil {
+		transport := s.Client().Transport.(*http.Transport)
+		transport.DialContext = func(context.Context, string, string) (net.Conn, error) {
+			p, nc := pipeEnds(s.t)
+			s.pipes <- nc
+			return p.Conn, nil
+		}
+		if transport.TLSClientConfig != nil {
+			transport.TLSClientConfig.ServerName = "localhost"
+		}
 	}
 	return s
 }
@@ -219,20 +257,22 @@ func TestAnEventStreamHasItsHeadersAtOnceAndEndsCleanlyWhenItsClientLeaves(t *te
 
 func TestNeitherAWriteTimeoutNorCompressionSpoilsAnEventStream(t *testing.T) {
 	for _, flushes := range []bool{true, false} {
-		eachHTTPVersion(t, func(t *testing.T, s *eventServer) {
-			s.Config.WriteTimeout = 300 * time.Millisecond
-			s.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				w.Header().Set("Content-Encoding", "gzip")
-				if compressing := (gzipWriter{w, gzip.NewWriter(w)}); flushes {
-					s.ServeHTTP(&flushingGzipWriter{gzipWriter: compressing}, r)
-				} else {
-					s.ServeHTTP(compressing, r)
-				}
+		for _, version := range httpVersions {
+			runOverPipes(t, version, func(t *testing.T, s *eventServer) {
+				s.Config.WriteTimeout = 300 * time.Millisecond
+				s.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+					w.Header().Set("Content-Encoding", "gzip")
+					if compressing := (gzipWriter{w, gzip.NewWriter(w)}); flushes {
+						s.ServeHTTP(&flushingGzipWriter{gzipWriter: compressing}, r)
+					} else {
+						s.ServeHTTP(compressing, r)
+					}
+				})
+				source, c := s.start().open()
+				c.AfterFunc(s.Config.WriteTimeout*5/4, func() { c.WriteMessage(textMessage("late")) })
+				equal(t, source.next().Data, "late")
 			})
-			source, c := s.start().open()
-			c.AfterFunc(s.Config.WriteTimeout*5/4, func() { c.WriteMessage(textMessage("late")) })
-			equal(t, source.next().Data, "late")
-		})
+		}
 	}
 }
 
@@ -281,7 +321,7 @@ func TestOpenEventStreamsHoldUpNoShutdownInEitherOrder(t *testing.T) {
 }
 
 func TestAnEventStreamWhoseClientStopsReadingIsDropped(t *testing.T) {
-	eachHTTPVersion(t, func(t *testing.T, s *eventServer) {
+	isDropped := func(t *testing.T, s *eventServer) {
 		s.opts = []reactor.SocketOption{reactor.WithHeartbeat(100 * time.Millisecond)}
 		source, c := s.start().open()
 		ok(t, c.WriteMessage(textMessage(prose(16*MiB))))
@@ -290,7 +330,10 @@ func TestAnEventStreamWhoseClientStopsReadingIsDropped(t *testing.T) {
 		if _, err := io.Copy(io.Discard, source.in); err == nil {
 			t.Error("the stream ended cleanly, want an error")
 		}
-	})
+	}
+	runOverTCP(t, "HTTP 1.1", isDropped)
+	runOverTCP(t, "HTTP 1.1 under TLS", isDropped)
+	runOverPipes(t, "HTTP 2", isDropped) // Here a goroutine takes each comment, and may be later than the heartbeat.
 }
 
 func TestAQuietEventStreamGetsCommentsAndStaysOpen(t *testing.T) {
