@@ -79,8 +79,15 @@ func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
 	}
 	bothHearBoth()
 
+	bothLoseRedis := func() {
+		t.Helper()
+		for _, s := range []*instance{one, two} { // Health fails before the topics are abandoned.
+			becomes(t, func() int { return s.figures().Topics }, 0)
+		}
+		healthIs(http.StatusServiceUnavailable, one, two)
+	}
 	kill()
-	healthIs(http.StatusServiceUnavailable, one, two)
+	bothLoseRedis()
 	equal(t, one.status("POST", "/publish?topic=t", "refused"), http.StatusServiceUnavailable)
 	equal(t, two.status("GET", "/ws?topic=t", "", upgrade...), http.StatusServiceUnavailable)
 	bothReturn := func() {
@@ -95,10 +102,7 @@ func TestTwoInstancesShareTopicsThroughARedisThatComesAndGoes(t *testing.T) {
 	bothReturn()
 
 	signal(syscall.SIGSTOP) // A Redis that hangs is away too.
-	for _, s := range []*instance{one, two} {
-		becomes(t, func() int { return s.figures().Topics }, 0)
-	}
-	healthIs(http.StatusServiceUnavailable, one, two)
+	bothLoseRedis()
 	signal(syscall.SIGCONT)
 	bothReturn()
 
