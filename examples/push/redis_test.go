@@ -425,8 +425,13 @@ func TestRequestsThatWaitForASlowRedisAreBoundedThoughTheyHangUp(t *testing.T) {
 				answers <- string(answer)
 			}()
 		}
-		for refused := 0; refused < requests-mayWait; refused++ {
-			if answer := <-answers; !strings.HasSuffix(answer, "\r\n\r\ntoo much is waiting for redis\n") {
+		for refused, published := 0, 0; refused < requests-mayWait; {
+			switch answer := <-answers; {
+			case strings.HasSuffix(answer, "\r\n\r\ntoo much is waiting for redis\n"):
+				refused++
+			case strings.HasPrefix(answer, "HTTP/1.1 204 ") && published < mayWait: // The link passes one every 2 s.
+				published++
+			default:
 				t.Fatalf("after %d refusals, got %q; want another", refused, answer)
 			}
 		}
