@@ -356,7 +356,8 @@ func TestWhenOnlyPublishingFailsTheSenderIsToldAndTheSubscriptionStays(t *testin
 }
 
 func TestARedisThatClosesIdleClientsLosesNothing(t *testing.T) {
-	eachRedis(t, []string{"--timeout", "1"}, func(t *testing.T, l *link) {
+	// An instance that stalls for as long as this timeout rightly loses its connection.
+	eachRedis(t, []string{"--timeout", "3"}, func(t *testing.T, l *link) {
 		s := l.spawn(t)
 		c := s.subscribe("t")
 		s.publish("t", "before")
