@@ -171,7 +171,12 @@ func TestBusyClientsCannotMakeRedisCutTheInstanceOff(t *testing.T) {
 	var senders sync.WaitGroup
 	for i := range 64 {
 		c := s.subscribe(fmt.Sprint(i))
-		senders.Go(func() { io.WriteString(c.NetConn(), large) })
+		senders.Go(func() {
+			io.WriteString(c.NetConn(), large)
+			if _, got, err := c.ReadMessage(); len(got) != maxMessage { // Only this shows that Redis has passed it on.
+				t.Errorf("sender %d got %d bytes, %v; want its message", i, len(got), err)
+			}
+		})
 	}
 	for i := range 20 {
 		s.publish("quiet", fmt.Sprint(i))
