@@ -128,8 +128,12 @@ func TestSIGTERMStopsGracefully(t *testing.T) {
 
 func TestSecondSignalKills(t *testing.T) {
 	cmd, addr := spawn(t, ".")
-	// A client that does not read its echo holds up the shutdown.
+	// A client that does not read its echo holds up the shutdown, once it has been accepted.
 	c := dial(t, addr)
+	io.WriteString(c, "x")
+	if _, err := io.ReadFull(c, make([]byte, 1)); err != nil {
+		t.Fatal(err)
+	}
 	for chunk := random(64 << 10); ; {
 		c.SetWriteDeadline(time.Now().Add(200 * time.Millisecond))
 		if _, err := c.Write(chunk); err != nil {
