@@ -121,16 +121,17 @@ func (c *Conn) takesLastMessages() bool {
 }
 
 // overlooks reports whether the error of a callback or of work is only an effect of the end of a
-// connection with a protocol: a Write came too late, or a reset cancelled the work. Such an error
-// does not end the delivery of the last messages.
+// connection with a protocol: a Write came too late, or a reset cancelled a context. Such an error
+// does not end the delivery of the last messages. If it may have cost one, OnClose gets the reset.
 func (c *Conn) overlooks(err error) bool {
 	switch {
 	case c.protocol == nil || c.writable():
 		return false
 	case c.stage != broken:
-		return cameTooLate(err)
-	case errors.Is(err, context.Canceled): // Then OnClose gets the reset, unless there are no messages to lose.
-		return c.traits&overruled != 0 || c.handler.OnData == nil
+		return cameTooLate(err) && (!c.closing() || c.input == inputEnded || c.input == inputFinished)
+	case errors.Is(err, context.Canceled):
+		c.noteCancelledWork()
+		return true
 	}
 	return cameTooLate(err) || errors.Is(err, c.cause())
 }

@@ -102,6 +102,7 @@ func (*eventStream) form() form                                { return eventFor
 func (*eventStream) keepAlive() (output []byte, answered bool) { return emptyComment, false }
 func (*eventStream) roomAhead(int) int                         { return readSize }
 func (*eventStream) skim(in *Buffer, _ bool)                   { in.Reset() }
+func (*eventStream) midMessage(*Buffer) bool                   { return false }
 func (*eventStream) heldInput() int64                          { return 0 }
 
 func (s *eventStream) farewell(cause error, _ bool) ([]byte, change, error) {

@@ -38,6 +38,10 @@ type protocol interface {
 	// can deal with its own traffic. If the connection is closing, skim also drops the messages.
 	skim(in *Buffer, closing bool)
 
+	// midMessage reports whether a message has begun and not ended, given what OnData has left, or nil.
+	// It is asked only on the loop.
+	midMessage(in *Buffer) bool
+
 	// heldInput returns the memory that the protocol takes for input, outside the Buffer. It is never 0
 	// while the protocol holds a message.
 	heldInput() int64

@@ -397,6 +397,41 @@ func TestHalfAMessageAtShutdownIsWaitedForOrReported(t *testing.T) {
 	}
 }
 
+func TestAClientThatStallsInAFrameIsWaitedForOnlyIfThatBeginsAMessage(t *testing.T) {
+	for op, want := range map[byte]error{wsText: reactor.ErrCloseTimeout, wsPong: nil, wsClose: nil} {
+		for _, size := range []int{1, 6, 7} { // The header has six bytes.
+			runInBubble(t, fmt.Sprint(op, " ", size), func(t *testing.T) {
+				s := serveWSInBubble(t, wsEcho)
+				c, ws := s.open()
+				ok(t, ws.Close(1001, ""))
+				c.expectFrame(wsClose, closePayload(1001, ""))
+				c.send(masked(wsFin|op, "ab")[:size])
+				wantErr(t, s.closeErr(), want)
+			})
+		}
+	}
+}
+
+// SetOptions resets the watchdog off the loop, so -race finds any use there of the loop's own state.
+func TestSetOptionsIsSafeWhileTheLastMessagesArrive(t *testing.T) {
+	runInBubble(t, "", func(t *testing.T) {
+		var got string
+		set := make(chan error, 1)
+		s := serveWSInBubble(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+			got = string(m.Data)
+			go func() { set <- ws.Conn().SetOptions(reactor.WithCloseTimeout(time.Minute)) }()
+			return nil
+		}})
+		c, ws := s.open()
+		ok(t, ws.Close(1001, ""))
+		c.expectFrame(wsClose, closePayload(1001, ""))
+		wantErr(t, errOf(c.in.ReadByte()), io.EOF)
+		c.sendText("last")
+		ok(t, cmp.Or(await(t, set), s.closeErr()))
+		equal(t, got, "last")
+	})
+}
+
 func TestStatsAgreesWithOnCloseWhenAClientHangsUpAfterItsCloseFrame(t *testing.T) {
 	const rounds = 150
 	eachScheme(t, func(t *testing.T, secure bool) {
@@ -516,6 +551,26 @@ func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *tes
 			release()
 			wantErr(t, s.closeErr(), unix.ECONNRESET)
 			equal(t, await(t, saved), "second")
+		})
+	}
+}
+
+func TestWorkThatStopsSinceItsPeerHasResetCostsNoLaterMessage(t *testing.T) {
+	for name, saver := range savers {
+		t.Run(name, func(t *testing.T) {
+			var got string
+			s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+				got += string(m.Data)
+				ctx := ws.Conn().Context()
+				return saver(ws.Conn(), func(context.Context) error { return ctx.Err() })
+			}})
+			c, ws := s.open()
+			release := hold(t, ws.Conn().Loop())
+			c.send(masked(wsFin|wsText, "a") + masked(wsFin|wsText, "b") + masked(wsFin|wsText, "c") + masked(wsFin|wsClose, ""))
+			c.resetAndWait(ws)
+			release()
+			wantErrType[*os.SyscallError](t, s.closeErr())
+			equal(t, got, "abc")
 		})
 	}
 }
@@ -927,6 +982,16 @@ func TestWorkWhoseWriteComesAfterThePeersCloseFrameIsNoFailure(t *testing.T) {
 	c.sendClose(closePayload(1001, ""))
 	c.expectClose(1001)
 	ok(t, s.closeErr())
+}
+
+func TestWorkThatFailsWhileOurCloseWaitsForItIsReported(t *testing.T) {
+	s := serveWS(t, wsEcho)
+	c, ws := s.open()
+	gone := ws.Conn().Context().Done()
+	ok(t, savers["Go"](ws.Conn(), func(context.Context) error { <-gone; return net.ErrClosed }))
+	ok(t, ws.Close(1000, ""))
+	c.expectClose(1011)
+	wantErr(t, s.closeErr(), net.ErrClosed)
 }
 
 func TestAPauseThatLeavesNoMessageDoesNotSpoilACloseWith1001(t *testing.T) {

@@ -140,7 +140,7 @@ func (c *Conn) watchdogFired() {
 	if w := c.watchdog; w != nil {
 		w.firedAt = c.clock()
 		// A loop that is behind may not have seen the peer's input yet, so read before judging.
-		if w.firedAt >= c.earliestTimeout(w.firedAt) {
+		if w.firedAt >= c.earliestTimeout(w.firedAt) || c.parting() {
 			c.pending |= pendingRead
 		}
 	}
@@ -165,8 +165,8 @@ func (c *Conn) earliestTimeout(now int64) int64 {
 			read = max(read, deadline(now, c.cfg.readTimeout/4))
 		}
 		return min(deadline(w.lastMoved, c.cfg.idleTimeout), read, c.nextBeat())
-	case (c.output == outputLingering || c.hasHeardAll()) && c.stage != broken && !w.waiting && !w.quiet:
-		return min(deadline(w.began, c.cfg.closeTimeout), after(w.lastMoved, c.withinCloseTimeout(lingerQuiet)))
+	case c.output == outputLingering && c.stage != broken && !w.waiting && !w.quiet:
+		return min(deadline(w.began, c.cfg.closeTimeout), c.quietAt())
 	default:
 		return deadline(w.began, c.cfg.closeTimeout)
 	}
@@ -186,6 +186,8 @@ func (c *Conn) setWatchdogTimer(now int64) {
 		next = min(next, after(now, min(max(3*time.Duration(now-w.began), firstCloseCheck), slowestCloseCheck)))
 		if c.awaitsAnswer() && c.stage == established {
 			next = min(next, w.answerBy, after(now, answerWait/4))
+		} else if c.output == outputParted && c.quietAt() > now {
+			next = min(next, c.quietAt())
 		}
 	}
 	w.timer.Reset(time.Duration(next - c.clock()))
@@ -259,7 +261,7 @@ func (c *Conn) checkClosing(now int64) {
 	} else if c.stage == broken { // Its last input is bounded, so reading that counts as progress.
 		w.began = max(w.began, w.lastMoved)
 	}
-	quiet := now >= after(w.lastMoved, c.withinCloseTimeout(lingerQuiet))
+	quiet := now >= c.quietAt()
 	if !known && c.output == outputLingering {
 		c.transport.control(c.sock(), func(s socket) { w.waiting = !s.finIsAcknowledged() })
 	}
@@ -277,7 +279,8 @@ func (c *Conn) checkClosing(now int64) {
 	case delivered && quiet && c.output == outputParted && c.pauses == pausedByUser && c.has(pendingOffer):
 		c.close(errLeftPaused)
 		w.quiet = true
-	case delivered && quiet && c.hasHeardAll():
+	case delivered && quiet && c.output == outputParted && !c.has(pendingOffer) && c.pauses&^pausedByUser == 0 &&
+		!c.protocol.midMessage(c.in.buf):
 		c.close(nil)
 		w.quiet = true
 	case delivered && quiet && c.output == outputLingering && !w.quiet:
@@ -287,11 +290,8 @@ func (c *Conn) checkClosing(now int64) {
 	}
 }
 
-// hasHeardAll reports whether a connection that has parted may end once its peer falls silent. It may
-// not while a message is half received, or waits to be handled.
-func (c *Conn) hasHeardAll() bool {
-	return c.output == outputParted && c.in.buf == nil && !c.has(pendingOffer) && c.pauses&^pausedByUser == 0
-}
+// quietAt returns when a closing connection's peer will count as silent, if nothing moves until then.
+func (c *Conn) quietAt() int64 { return after(c.watchdog.lastMoved, c.withinCloseTimeout(lingerQuiet)) }
 
 // withinCloseTimeout shortens a wait that would otherwise fail a close that went well.
 func (c *Conn) withinCloseTimeout(wait time.Duration) time.Duration {

@@ -122,7 +122,7 @@ func (ws *WebSocket) start(c *Conn, setup func(*WebSocket) WebSocketHandler) Han
 // webSocketCallbacks find their WebSocket through the Conn, so that it needs no closures.
 var webSocketCallbacks = Handler{
 	OnData: func(c *Conn, in *Buffer) error { return c.protocol.(*WebSocket).handleData(in) },
-	OnEOF:  func(c *Conn, _ *Buffer) error { c.protocol.(*WebSocket).handleEOF(); return nil },
+	OnEOF:  func(c *Conn, in *Buffer) error { c.protocol.(*WebSocket).handleEOF(in); return nil },
 	OnDrain: func(c *Conn) error {
 		ws := c.protocol.(*WebSocket)
 		if ws.sendOwedPong(); ws.onDrain == nil {
@@ -146,6 +146,10 @@ func (ws *WebSocket) form() form { return ws.terms.Value().form }
 var pingFrame = appendFrame(nil, opPing, nil)
 
 func (ws *WebSocket) keepAlive() (output []byte, answered bool) { return pingFrame, true }
+
+func (ws *WebSocket) midMessage(in *Buffer) bool {
+	return ws.reader.op != opContinuation || in != nil && in.Len() > 0 && !opcode(in.Bytes()[0]&opcodeBits).isControl()
+}
 
 func (ws *WebSocket) heldInput() (size int64) {
 	if x := ws.extras; x != nil {
@@ -299,11 +303,11 @@ func (e fromCallback) Unwrap() []error { return []error{e.sent, e.cause} }
 var errNoCloseFrame = fmt.Errorf("reactor: the WebSocket ended with no close frame: %w", io.ErrUnexpectedEOF)
 
 // handleEOF ends a WebSocket whose peer has sent no close frame.
-func (ws *WebSocket) handleEOF() {
+func (ws *WebSocket) handleEOF(in *Buffer) {
 	c := ws.c
 	c.mu.Lock()
 	defer c.unlock()
-	if c.parting() && ws.reader.op == opContinuation { // No message is under way.
+	if c.parting() && !ws.midMessage(in) {
 		c.close(nil)
 	} else {
 		c.close(errNoCloseFrame)

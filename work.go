@@ -109,7 +109,7 @@ func (c *Conn) settleReset() {
 	switch w := c.work(); {
 	case !c.take(pendingFarewell) || c.stage != broken || c.traits&peerClosed != 0:
 	case w != nil && w.cancelEarlier != nil:
-		c.traits |= overruled
+		c.noteCancelledWork()
 		w.cancelEarlier()
 	default:
 		c.cancelWork()
@@ -125,11 +125,18 @@ func (c *Conn) finishesWork() bool { return c.stage == broken && c.isWorking() }
 
 // cancelWork ends the context of all work, whose output is no longer wanted.
 func (c *Conn) cancelWork() {
-	if c.isWorking() && c.handler.OnData != nil {
-		c.traits |= overruled // That work may have been saving a message.
+	if c.isWorking() {
+		c.noteCancelledWork()
 	}
 	if w := c.work(); w != nil {
 		w.cancel()
+	}
+}
+
+// noteCancelledWork rules out a clean close, if that work may have been saving a message.
+func (c *Conn) noteCancelledWork() {
+	if c.handler.OnData != nil {
+		c.traits |= overruled
 	}
 }
 
