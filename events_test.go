@@ -373,14 +373,17 @@ func TestAStreamOutlivesAHeartbeatThatWaitedBehindAWithdrawnMessage(t *testing.T
 	})
 }
 
-func TestAnEventStreamStartsNoWorkAfterAReset(t *testing.T) {
-	s := &eventServer{spy: newSpy(t, reactor.Handler{}), r: newReactor(t), returned: make(chan error, 1)}
-	s.Server = httptest.NewServer(s)
-	defer s.Close()
-	p := dial(t, s.Listener.Addr())
+// openToReset opens a stream on ln by HTTP/1.1, with a client that has its own socket.
+func openToReset(t *testing.T, ln net.Listener) (*eventServer, peer, *reactor.Conn) {
+	s := newEventServer(t, newReactor(t, new(logBuffer).option()), ln, "HTTP 1.1").start()
+	p := dial(t, ln.Addr())
 	p.send("GET / HTTP/1.1\r\nHost: app.test\r\n\r\n")
 	p.expect("HTTP/1.1 200")
-	c := s.conn()
+	return s, p, s.conn()
+}
+
+func TestAnEventStreamStartsNoWorkAfterAReset(t *testing.T) {
+	s, p, c := openToReset(t, listen(t, "tcp"))
 	release := hold(t, c.Loop())
 	p.reset()
 	eventually(t, "a Write finds the reset", func() bool { return c.WriteMessage(reactor.Message{Data: noise(32 * KiB)}) != nil })
@@ -390,15 +393,9 @@ func TestAnEventStreamStartsNoWorkAfterAReset(t *testing.T) {
 }
 
 func TestABridgedEventStreamEndsCleanlyThoughAResetCancelsItsWork(t *testing.T) {
-	s := &eventServer{spy: newSpy(t, reactor.Handler{}), r: newReactor(t, new(logBuffer).option()), returned: make(chan error, 1)}
-	s.Server = httptest.NewUnstartedServer(s)
-	s.Listener = hidingListener{s.Listener, nil}
-	s.Start()
-	defer s.Close()
-	p := dial(t, s.Listener.Addr())
-	p.send("GET / HTTP/1.1\r\nHost: app.test\r\n\r\n")
-	p.expect("HTTP/1.1 200")
-	c, cancelled := s.conn(), make(chan struct{})
+	s, p, c := openToReset(t, hidingListener{listen(t, "tcp"), nil})
+	equal(t, s.r.Stats().Bridged, 1)
+	cancelled := make(chan struct{})
 	release := hold(t, c.Loop())
 	ok(t, c.Go(nil, func(ctx context.Context, _ []byte, _ *reactor.Buffer) error {
 		<-ctx.Done()

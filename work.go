@@ -103,11 +103,11 @@ func (c *Conn) contextForNewWork() context.Context {
 	return w.ctx
 }
 
-// settleReset ends the search for the peer's farewell. If there was none, a reset cancels the work
-// that began before it.
+// settleReset ends a broken connection's search for the peer's farewell. If there was none, the reset
+// cancels the work that began before it.
 func (c *Conn) settleReset() {
 	switch w := c.work(); {
-	case !c.take(pendingFarewell) || c.stage != broken || c.traits&peerClosed != 0:
+	case !c.take(pendingFarewell) || c.traits&peerClosed != 0:
 	case w != nil && w.cancelEarlier != nil:
 		c.noteCancelledWork()
 		w.cancelEarlier()
