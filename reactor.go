@@ -153,10 +153,10 @@ func (r *Reactor) Drain(ctx context.Context) error {
 
 // Shutdown stops the Reactor gracefully. It closes the acceptors and packet sockets, refuses
 // new Dials and Adopts, calls every connection's OnShutdown, and waits for them all to close.
-// That takes about half a second if a peer stays connected. If ctx ends first, it aborts the
-// rest and returns ctx's error; if Close or Quit cuts it short, it returns net.ErrClosed. Even
-// then it waits for a callback that is running. Called after Close, it only waits, and returns
-// Err.
+// That takes about half a second if a peer stays connected, and a second more if a WebSocket's
+// peer does not answer; see [WebSocket.Close]. If ctx ends first, it aborts the rest and returns
+// ctx's error; if Close or Quit cuts it short, it returns net.ErrClosed. Even then it waits for a
+// callback that is running. Called after Close, it only waits, and returns Err.
 //
 // When Shutdown returns, every OnClose has run, and no descriptor or goroutine is left. The
 // exceptions are Go work that is still running a quarter of a second after its context was

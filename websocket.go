@@ -87,9 +87,9 @@ type WebSocketHandler struct {
 	// finds a [*CloseError] in it. If a callback's error was the reason, errors.Is finds
 	// that too.
 	//
-	// If there was no close frame, or we closed first and output was lost, err says why: it is
-	// [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get. A peer that
-	// closes first need not read what was still queued for it, and err does not report that.
+	// If there was no close frame, or we closed first and output or half of a last message was lost,
+	// err says why: it is [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get.
+	// A peer that closes first need not read what was still queued for it, and err does not report that.
 	OnClose func(ws *WebSocket, err error)
 }
 
@@ -235,9 +235,9 @@ func isCloseCode(code int) bool {
 // time for which its messages wait for your work. The codes 1001
 // and 1012 are no fault of the peer, so the messages that it sent before its own close frame still
 // reach OnMessage. After any other code they are dropped, as they are, with an error, if a
-// [Conn.PauseRead] outlasts that second. After the FIN, a peer that has not answered is heard until
-// it has been silent for half a second. In the middle of a message it has the whole close timeout,
-// and OnClose gets an error if the rest does not come.
+// [Conn.PauseRead] outlasts that second. With those two codes, a peer that has not answered is heard
+// after the FIN too, until it has been silent for half a second. In the middle of a message it has the
+// whole close timeout, and OnClose gets an error if the rest does not come.
 //
 // On a WebSocket that is already closing, Close returns net.ErrClosed and sends nothing. A code
 // other than 1000, 1001 and 1012 then still keeps any further message from OnMessage.

@@ -160,7 +160,7 @@ func (c *Conn) releaseWork() {
 // Reading pauses while the number of unfinished calls is at the limit of [WithMaxInFlight]. A
 // call of Go beyond that limit still starts. Close waits for the replies, up to the close
 // timeout. ctx is cancelled when the connection is reset, aborted or timed out, and OnClose then
-// does not wait for work or its result. The peer's EOF does not cancel ctx, since the peer may be
+// need not wait for work or its result. The peer's EOF does not cancel ctx, since the peer may be
 // waiting for the reply. If work queues a task on the loop, that task may run after the next frame
 // has been handled.
 //
@@ -174,8 +174,9 @@ func (c *Conn) releaseWork() {
 // On a WebSocket, a reply that is not whole frames counts as an error of work. So that a peer's last
 // messages are saved, Go and Await also run work for a message that crosses a close frame with code
 // 1001 or 1012, or that came before a reset. Its reply is dropped. A net.ErrClosed that is not in a
-// *net.OpError is then taken for that of a late Write, and ignored. A reset that follows the peer's
-// close frame cancels no work. To finish a save even if the peer vanishes without one, give it
+// *net.OpError is then taken for that of a late Write, and ignored. After a reset, context.Canceled
+// stops no later message either, and OnClose gets the reset. A reset that follows the peer's close
+// frame cancels no work. To finish a save even if the peer vanishes without one, give it
 // [context.WithoutCancel].
 func (c *Conn) Go(request []byte, work func(ctx context.Context, request []byte, reply *Buffer) error) error {
 	if work == nil {
@@ -298,8 +299,8 @@ func (j *goJob) dropReply(err error) {
 // The callback does not run once c is closing. If OnShutdown is nil, Shutdown and Drain wait
 // for the callback before they close c. ctx is cancelled in the same cases as the context of
 // [Conn.Go]. If work panics, the connection closes with a [*PanicError], and the callback does
-// not run. On a connection that is closing or has failed, Await returns net.ErrClosed, except for
-// a WebSocket's last messages; see [Conn.Go].
+// not run. On a connection that is closing or has failed, Await returns net.ErrClosed. A WebSocket's
+// last messages are the exception: both work and the callback run for them; see [Conn.Go].
 func (c *Conn) Await(work func(ctx context.Context) error, then func(err error) error) error {
 	if work == nil || then == nil {
 		return errNoFunc
