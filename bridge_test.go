@@ -123,6 +123,7 @@ func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
 		TestTheFINWaitsASecondForTheClientsCloseFrame,
 		TestHalfAMessageAtShutdownIsWaitedForOrReported,
 		TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved,
+		TestAwaitsCallbackRunsAfterAResetWhetherOrNotAMessageFollows,
 		TestTheCloseTimeoutSparesLastMessagesThatAreBeingSaved,
 		TestOnlyACloseThatBlamesThePeerStopsItsLastMessages,
 		TestAPausedWebSocketAnswersACloseFrameOnceItsWorkHasEnded,

@@ -136,10 +136,10 @@ func (i *connInput) receive() {
 }
 
 // keepsLast reports whether a broken connection has input that is waiting for a pause to end, that
-// has yet to come from its transport or be skimmed, or whose work has yet to finish.
+// has yet to come from its transport or be skimmed, or whose work or then callback has yet to finish.
 func (i *connInput) keepsLast() bool {
 	c := i.conn()
-	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0) ||
+	return c.outwaitsPause() && (i.buf != nil || c.pauses&pausesWithInput != 0 || c.awaiting() && c.takesLastMessages()) ||
 		i.awaitsLast() || c.has(pendingFarewell) && c.stage == broken || c.finishesWork()
 }
 

@@ -555,6 +555,47 @@ func TestWorkThatAResetCancelsIsNoCleanCloseAndLaterMessagesAreStillSaved(t *tes
 	}
 }
 
+func TestAwaitsCallbackRunsAfterAResetWhetherOrNotAMessageFollows(t *testing.T) {
+	for _, messages := range []string{"a", "ab"} {
+		for _, before := range []string{"nothing", "a FIN", "our close frame"} {
+			t.Run(messages+" and "+before, func(t *testing.T) {
+				var saved, published string
+				started := make(chan struct{})
+				s := serveWS(t, reactor.WebSocketHandler{OnMessage: func(ws *reactor.WebSocket, m reactor.Message) error {
+					text := string(m.Data)
+					return ws.Conn().Await(func(ctx context.Context) error {
+						if text == "a" {
+							close(started)
+							<-ctx.Done() // The save ends, and succeeds, only after the reset.
+						}
+						saved += text
+						return nil
+					}, func(err error) error { published += text; return err })
+				}})
+				c, ws := s.open()
+				for _, text := range messages {
+					c.sendText(string(text))
+				}
+				switch await(t, started); before {
+				case "a FIN":
+					ok(t, c.closeWrite())
+					await(t, ws.Conn().Context().Done())
+				case "our close frame":
+					ok(t, ws.Close(1001, ""))
+					c.expectFrame(wsClose, closePayload(1001, ""))
+				}
+				release := hold(t, ws.Conn().Loop())
+				c.resetAndWait(ws)
+				ws.Write(textMessage("hello?")) // A bridge that has read the FIN finds a reset only by writing.
+				release()
+				wantErrType[*os.SyscallError](t, s.closeErr())
+				equal(t, published, messages)
+				equal(t, saved, messages)
+			})
+		}
+	}
+}
+
 func TestWorkThatStopsSinceItsPeerHasResetCostsNoLaterMessage(t *testing.T) {
 	for name, saver := range savers {
 		t.Run(name, func(t *testing.T) {

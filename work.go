@@ -300,7 +300,8 @@ func (j *goJob) dropReply(err error) {
 // for the callback before they close c. ctx is cancelled in the same cases as the context of
 // [Conn.Go]. If work panics, the connection closes with a [*PanicError], and the callback does
 // not run. On a connection that is closing or has failed, Await returns net.ErrClosed. A WebSocket's
-// last messages are the exception: both work and the callback run for them; see [Conn.Go].
+// last messages are the exception: both work and the callback run for them; see [Conn.Go]. So a reset
+// may cancel a WebSocket's work, but OnClose waits for the callback, up to the close timeout.
 func (c *Conn) Await(work func(ctx context.Context) error, then func(err error) error) error {
 	if work == nil || then == nil {
 		return errNoFunc
