@@ -3,6 +3,7 @@ package reactor
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 )
@@ -71,7 +72,8 @@ var (
 	errNoFunc  = errors.New("reactor: nil function")
 	errNoSetup = errors.New("nil setup function")
 
-	errLeftPaused = errors.New("reactor: the peer's last messages were dropped, since reading was paused")
+	errLeftPaused  = errors.New("reactor: the peer's last messages were dropped, since reading was paused")
+	errHalfARecord = fmt.Errorf("reactor: the peer fell silent in the middle of a TLS record: %w", io.ErrUnexpectedEOF)
 
 	errBadDescriptor = errors.New("not a descriptor")
 	errBadEvents     = errors.New("unknown bits in Events")

@@ -175,6 +175,15 @@ func (i *connInput) read(limit int) int {
 	return n
 }
 
+// giveUp ends the input of a peer that has fallen silent. It returns an error if the transport holds
+// part of a TLS record, which crypto/tls reveals only at an EOF.
+func (i *connInput) giveUp() error {
+	if _, err := i.conn().transport.decode(make([]byte, 1), nil, io.EOF); err != io.EOF {
+		return errHalfARecord
+	}
+	return nil
+}
+
 // readSocket returns the part of space that it filled.
 func (i *connInput) readSocket(space []byte) ([]byte, error) {
 	c := i.conn()

@@ -397,6 +397,21 @@ func TestHalfAMessageAtShutdownIsWaitedForOrReported(t *testing.T) {
 	}
 }
 
+func TestHalfATLSRecordAtShutdownIsReported(t *testing.T) {
+	for _, size := range []int{1, 5, 100} { // A record's header has five bytes.
+		runInBubble(t, fmt.Sprint(size), func(t *testing.T) {
+			s := serveSchemeInBubble(t, true, wsEcho)
+			c, _ := s.open()
+			c.socket().send(("\x17\x03\x03\x10\x00" + string(noise(100)))[:size])
+			done := async(func() error { return s.r.Shutdown(t.Context()) })
+			c.expectFrame(wsClose, closePayload(1001, ""))
+			wantErr(t, errOf(c.in.ReadByte()), io.EOF)
+			wantErr(t, s.closeErr(), io.ErrUnexpectedEOF)
+			await(t, done)
+		})
+	}
+}
+
 func TestAClientThatStallsInAFrameIsWaitedForOnlyIfThatBeginsAMessage(t *testing.T) {
 	for op, want := range map[byte]error{wsText: reactor.ErrCloseTimeout, wsPong: nil, wsClose: nil} {
 		for _, size := range []int{1, 6, 7} { // The header has six bytes.

@@ -281,7 +281,7 @@ func (c *Conn) checkClosing(now int64) {
 		w.quiet = true
 	case delivered && quiet && c.output == outputParted && !c.has(pendingOffer) && c.pauses&^pausedByUser == 0 &&
 		!c.protocol.midMessage(c.in.buf):
-		c.close(nil)
+		c.close(c.in.giveUp())
 		w.quiet = true
 	case delivered && quiet && c.output == outputLingering && !w.quiet:
 		w.quiet = true

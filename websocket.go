@@ -237,7 +237,9 @@ func isCloseCode(code int) bool {
 // reach OnMessage. After any other code they are dropped, as they are, with an error, if a
 // [Conn.PauseRead] outlasts that second. With those two codes, a peer that has not answered is heard
 // after the FIN too, until it has been silent for half a second. In the middle of a message it has the
-// whole close timeout, and OnClose gets an error if the rest does not come.
+// whole close timeout, and OnClose gets an error if the rest does not come. Under TLS, a message begins
+// with its first whole record. A peer that falls silent within that record is not waited for, but
+// OnClose gets an error, unless the connection is bridged.
 //
 // On a WebSocket that is already closing, Close returns net.ErrClosed and sends nothing. A code
 // other than 1000, 1001 and 1012 then still keeps any further message from OnMessage.
