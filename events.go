@@ -29,17 +29,18 @@ import (
 // On HTTP/1.1 the connection moves to the loop as with [Loop.Upgrade], and ServeEvents returns when
 // setup has. On HTTP/2 the stream is bridged, and ServeEvents returns at its end. The Shutdown of
 // the http.Server then asks the stream to finish, as the Reactor's does, and its WriteTimeout does
-// not apply.
+// not apply. That Shutdown can miss a stream that opens after it has begun; the order of stopping
+// that [Reactor.Drain] shows does not.
 //
 // On HTTP/2 the connection stays with net/http, as for any handler. Set [http.HTTP2Config.WriteByteTimeout],
 // or a client that stalls its whole connection keeps that, and its handler, after its stream has been
 // dropped. Middleware with no Unwrap method has the same effect. Output counts as delivered once net/http
 // has taken it, so the server's Shutdown can cut short a client that is still far behind.
 //
-// The headers are sent when setup has returned: those that were set on w, Cache-Control: no-cache
-// and X-Accel-Buffering: no. Send events with [Conn.WriteMessage]. Raw bytes must be UTF-8 and end
-// with a blank line, and the calls that a WebSocket refuses are refused here too. OnData and OnEOF
-// are never called. OnClose gets nil when the client leaves.
+// The headers are sent when setup has returned: those that were set on w before the call of
+// ServeEvents, Cache-Control: no-cache and X-Accel-Buffering: no. Send events with [Conn.WriteMessage].
+// Raw bytes must be UTF-8 and end with a blank line, and the calls that a WebSocket refuses are refused
+// here too. OnData and OnEOF are never called. OnClose gets nil when the client leaves.
 //
 // ServeEvents takes [WithHeartbeat], and the options of [Loop.Adopt] that Upgrade takes. It checks
 // no Origin, since another site's page can read the stream only if you set CORS headers. On an

@@ -320,6 +320,26 @@ func TestOpenEventStreamsHoldUpNoShutdownInEitherOrder(t *testing.T) {
 	}
 }
 
+// The server's first stream registers with its Shutdown, which here has begun already.
+func TestTheDocumentedOrderOfStoppingEndsAnHTTP2StreamThatOpensLate(t *testing.T) {
+	runOverTCP(t, "HTTP 2", func(t *testing.T, s *eventServer) {
+		drained, stopped := make(chan error, 1), make(chan error, 1)
+		s.h.OnShutdown = func(c *reactor.Conn) error { return cmp.Or(c.WriteMessage(textMessage("bye")), c.Close()) }
+		s.Config.RegisterOnShutdown(func() { drained <- s.r.Drain(t.Context()) })
+		s.Config.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			go func() { stopped <- cmp.Or(s.Config.Shutdown(t.Context()), s.r.Drain(t.Context()), shutdown(s.r)) }()
+			if err := <-drained; err != nil {
+				t.Error(err)
+			}
+			s.ServeHTTP(w, r)
+		})
+		source, _ := s.start().open()
+		equal(t, source.next().Data, "bye")
+		wantErr(t, errOf(source.in.ReadByte()), io.EOF)
+		ok(t, cmp.Or(await(t, stopped), s.closeErr()))
+	})
+}
+
 func TestAnEventStreamWhoseClientStopsReadingIsDropped(t *testing.T) {
 	isDropped := func(t *testing.T, s *eventServer) {
 		s.opts = []reactor.SocketOption{reactor.WithHeartbeat(100 * time.Millisecond)}

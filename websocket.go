@@ -89,7 +89,8 @@ type WebSocketHandler struct {
 	//
 	// If there was no close frame, or we closed first and output or half of a last message was lost,
 	// err says why: it is [ErrHeartbeat], io.ErrUnexpectedEOF, or what a [Handler]'s OnClose would get.
-	// A peer that closes first need not read what was still queued for it, and err does not report that.
+	// err does not report what the peer chose to give up: the output that was still queued when it
+	// closed first, or a message that it broke off with a close frame.
 	OnClose func(ws *WebSocket, err error)
 }
 
