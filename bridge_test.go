@@ -122,6 +122,7 @@ func TestWebSocketsBehaveTheSameOverABridge(t *testing.T) {
 		TestMessagesThatCrossAShutdownsCloseFrameAreDelivered,
 		TestTheFINWaitsASecondForTheClientsCloseFrame,
 		TestHalfAMessageAtShutdownIsWaitedForOrReported,
+		TestASlowCallbackDoesNotMakeAClientWhoseMessagesWaitSeemSilent,
 		TestTheMessagesOfAClientThatClosesAndHangsUpAreAllSaved,
 		TestAwaitsCallbackRunsAfterAResetWhetherOrNotAMessageFollows,
 		TestTheCloseTimeoutSparesLastMessagesThatAreBeingSaved,

@@ -397,6 +397,28 @@ func TestHalfAMessageAtShutdownIsWaitedForOrReported(t *testing.T) {
 	}
 }
 
+// Pacing cuts each read to the input limit, so that under TLS most of the messages wait in the transport.
+func TestASlowCallbackDoesNotMakeAClientWhoseMessagesWaitSeemSilent(t *testing.T) {
+	text := masked(wsFin|wsText, prose(94))
+	eachSchemeInBubble(t, "paced", func(t *testing.T, secure bool) {
+		heard := 0
+		s := serveSchemeInBubble(t, secure, reactor.WebSocketHandler{OnMessage: func(*reactor.WebSocket, reactor.Message) error {
+			heard++
+			time.Sleep(600 * time.Millisecond)
+			return nil
+		}}, reactor.WithMessageLimit(94), reactor.WithInputLimit(len(text)))
+		c, ws := s.open()
+		ws.Conn().PaceReads(func(int) time.Duration { return 0 })
+		ok(t, ws.Close(1001, ""))
+		c.expectFrame(wsClose, closePayload(1001, ""))
+		wantErr(t, errOf(c.in.ReadByte()), io.EOF)
+		time.Sleep(250 * time.Millisecond)
+		c.send(strings.Repeat(text, 10) + masked(wsFin|wsClose, ""))
+		ok(t, s.closeErr())
+		equal(t, heard, 10)
+	})
+}
+
 func TestHalfATLSRecordAtShutdownIsReported(t *testing.T) {
 	for _, size := range []int{1, 5, 100} { // A record's header has five bytes.
 		runInBubble(t, fmt.Sprint(size), func(t *testing.T) {

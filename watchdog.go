@@ -197,9 +197,7 @@ func (c *Conn) setWatchdogTimer(now int64) {
 func (c *Conn) checkServing(now int64) {
 	w := c.watchdog
 	c.advanceReadClockTo(now)
-	if c.delivering() && c.in.isReady() {
-		c.noteHeard() // Input is waiting to be read, so the peer is not silent.
-	}
+	c.noteWaitingInput()
 	if w.acked != c.out.sent && (w.probe != nil || now >= min(deadline(w.lastMoved, c.cfg.idleTimeout/4), c.nextBeat())) {
 		c.noteAcknowledged(now)
 	}
@@ -255,6 +253,7 @@ func (c *Conn) beat(now int64) {
 // checkClosing enforces the close timeout, and finds out when the peer has all the output.
 func (c *Conn) checkClosing(now int64) {
 	w := c.watchdog
+	c.noteWaitingInput()
 	progressed, known := c.askKernel()
 	if progressed {
 		w.began, w.lastMoved = now, now
@@ -314,6 +313,13 @@ func (c *Conn) noteHeard() {
 		if w.phase == phaseServing {
 			w.began, w.probe = w.lastMoved, nil
 		}
+	}
+}
+
+// noteWaitingInput keeps a peer from counting as silent while the loop is behind on its input.
+func (c *Conn) noteWaitingInput() {
+	if c.delivering() && c.in.isReady() {
+		c.noteHeard()
 	}
 }
 
