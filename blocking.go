@@ -458,7 +458,7 @@ type sentMark struct {
 // BlockingWriter returns a writer for goroutines, whose Write returns only when the kernel has
 // taken the bytes, as a net.Conn's does. io.Copy to it takes bounded memory however slow the peer
 // is. It sends a large slice in pieces, between which other writers' bytes can come. On a
-// WebSocket, each Write stays whole instead.
+// WebSocket or an event stream, each Write stays whole instead.
 //
 // The writer's Write returns an error in the places where [Conn.WaitSent] would. That check
 // takes microseconds, so once a Write has succeeded, later Writes make it only when they have

@@ -10,9 +10,9 @@ import (
 // This file declares Conn, makes one, and has the methods that describe it, configure it or give it
 // timers.
 
-// A Conn is a TCP or Unix stream connection, served by one loop. Its methods are
-// safe from any goroutine, and only WaitSent and a BlockingWriter block. A Conn is
-// never reused: after it closes, methods return net.ErrClosed or do nothing.
+// A Conn is a TCP or Unix stream connection, or an HTTP/2 stream from [Loop.ServeEvents], served
+// by one loop. Its methods are safe from any goroutine, and only WaitSent and a BlockingWriter
+// block. A Conn is never reused: after it closes, methods return net.ErrClosed or do nothing.
 type Conn struct {
 	// Fixed.
 	ch       Channel

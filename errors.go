@@ -38,7 +38,8 @@ var (
 	// ErrCloseTimeout ends a close that made no progress for [WithCloseTimeout].
 	ErrCloseTimeout = timeoutError("close")
 
-	// ErrHeartbeat ends a connection whose peer did not answer a ping; see [WithHeartbeat].
+	// ErrHeartbeat ends a WebSocket whose peer did not answer a ping, or an event stream whose
+	// client did not acknowledge its output; see [WithHeartbeat].
 	ErrHeartbeat = timeoutError("heartbeat")
 )
 
